@@ -1,0 +1,34 @@
+"""Deep reinforcement learning on PyTorch Lightning's own Trainer."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from rl_lightning.datamodules.sampler import SamplerDataModule
+    from rl_lightning.fitting.lightning import Trainer
+    from rl_lightning.modules.addons.base import Addon
+    from rl_lightning.modules.base import load
+    from rl_lightning.modules.policy_gradient.a2c import A2CModule
+    from rl_lightning.modules.policy_gradient.ppo import PPOModule
+
+__all__ = ["A2CModule", "Addon", "PPOModule", "SamplerDataModule", "Trainer", "load"]
+
+# Imported on use, so that a worker process does not spend seconds loading Lightning.
+_HOMES = {
+    "A2CModule": "modules.policy_gradient.a2c",
+    "Addon": "modules.addons.base",
+    "PPOModule": "modules.policy_gradient.ppo",
+    "SamplerDataModule": "datamodules.sampler",
+    "Trainer": "fitting.lightning",
+    "load": "modules.base",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -1,0 +1,136 @@
+"""Scores from episodes that training never sees."""
+
+from typing import Any
+
+import torch
+
+from rl_lightning.core import checks
+from rl_lightning.core.checks import Count
+from rl_lightning.core.seeding import Stream, derive_seed, seeded_globals
+from rl_lightning.envs.group import EnvGroup
+from rl_lightning.envs.making import EnvLike, EnvMaker
+from rl_lightning.envs.opening import open_envs
+from rl_lightning.fitting import metrics
+from rl_lightning.fitting.flags import callbacks_of
+from rl_lightning.fitting.lightning import pl
+from rl_lightning.samplers.episodes import play_episodes
+from rl_lightning.samplers.weights import acting_copy
+
+_MOST_DEFAULT_ENVS = 10
+_CAP_WITHOUT_TIME_LIMIT = 10_000
+
+
+class Evaluation(pl.Callback):
+    """Plays episodes after each epoch, and in `trainer.validate` and `trainer.test`.
+
+    Every evaluation of a run uses the same seeds, so that scores differ by the policy alone and a checkpoint
+    reproduces its own. `trainer.test` uses others, since the best snapshot was chosen on these.
+
+    Args:
+        episodes: how many to play.
+        num_envs: how many to play side by side. None is up to 10.
+        env: the env to play in. None is the training env.
+        env_kwargs: its arguments. Without `env`, they are laid over the training env's.
+        name: logs under `eval/NAME/`, so that several sets can be told apart.
+        max_episode_steps: cuts an episode short; `eval/capped` is the share that were. None is the env's own
+            time limit, or 10,000 steps if it has none.
+        deterministic: take the most likely action, not a random draw.
+    """
+
+    evaluates = True
+
+    def __init__(
+        self,
+        *,
+        episodes: Count = 10,
+        num_envs: Count | None = None,
+        env: EnvLike | None = None,
+        env_kwargs: dict[str, Any] | None = None,
+        name: str | None = None,
+        max_episode_steps: Count | None = None,
+        deterministic: bool = True,
+    ) -> None:
+        EnvMaker("" if env is None else env, env_kwargs)  # Refuses a wrong type now, not at `fit`.
+        self.episodes = checks.count("episodes", episodes)
+        self.num_envs = checks.optional_count("num_envs", num_envs)
+        self.env = env
+        self.env_kwargs = env_kwargs
+        self.name = name
+        self.max_episode_steps = checks.optional_count("max_episode_steps", max_episode_steps)
+        self.deterministic = checks.flag("deterministic", deterministic)
+        self.prefix = f"eval/{name}/" if name else "eval/"
+        self._envs: EnvGroup | None = None
+
+    def setup(self, trainer: pl.Trainer, module: Any, stage: str) -> None:
+        if (
+            sum(isinstance(each, Evaluation) and each.prefix == self.prefix for each in callbacks_of(trainer))
+            > 1
+        ):
+            raise ValueError(
+                f"Two Evaluation callbacks would both log {self.prefix}return. Give each a name."
+            )
+        training = module.source.maker
+        if self.env is None:
+            maker = EnvMaker(training.env, {**training.kwargs, **(self.env_kwargs or {})})
+        else:
+            maker = EnvMaker(self.env, self.env_kwargs)
+        self._maker = maker
+        # Another env is opened now, so that a mistake in it shows before training and not an epoch later.
+        if (self.env is not None or self.env_kwargs) and trainer.is_global_zero:
+            with seeded_globals(0):
+                self._open(module)
+
+    def on_train_epoch_end(self, trainer: pl.Trainer, module: Any) -> None:
+        self._evaluate(trainer, module, Stream.EVALUATION)
+
+    def on_validation_epoch_end(self, trainer: pl.Trainer, module: Any) -> None:
+        if trainer.state.fn != "fit":
+            self._evaluate(trainer, module, Stream.EVALUATION)
+
+    def on_test_epoch_end(self, trainer: pl.Trainer, module: Any) -> None:
+        self._evaluate(trainer, module, Stream.TEST)
+
+    def teardown(self, *_: Any, **__: Any) -> None:
+        envs, self._envs = self._envs, None
+        if envs is not None:
+            envs.close()
+
+    on_exception = teardown
+
+    def _open(self, module: Any) -> EnvGroup:
+        if self._envs is None:
+            self._envs = open_envs(self._maker, min(self.episodes, self.num_envs or _MOST_DEFAULT_ENVS))
+            if not self._envs.spec.fits(module.spec):
+                raise ValueError(
+                    f"The evaluation env has {self._envs.spec}, but the module has {module.spec}."
+                )
+        return self._envs
+
+    def _evaluate(self, trainer: pl.Trainer, module: Any, stream: Stream) -> None:
+        scores = trainer.strategy.broadcast(
+            self._play(trainer, module, stream) if trainer.is_global_zero else {}
+        )
+        if trainer.state.fn == "fit":
+            metrics.write(trainer, scores, module.env_steps)
+            metrics.offer_to_monitors(module, scores)
+        else:
+            metrics.return_from_trainer(module, scores, module.env_steps)
+
+    def _play(self, trainer: pl.Trainer, module: Any, stream: Stream) -> dict[str, float]:
+        episodes = 1 if getattr(trainer, "fast_dev_run", False) else self.episodes
+        seeds = [derive_seed(module.seed, stream, episode) for episode in range(episodes)]
+        # An env that draws from a global generator must not shift the draws of training.
+        with torch.inference_mode(False), seeded_globals(derive_seed(module.seed, stream)):
+            envs = self._open(module)
+            cap = self.max_episode_steps or (None if envs.has_time_limit() else _CAP_WITHOUT_TIME_LIMIT)
+            outcomes = play_episodes(
+                acting_copy(module.acting_policy()), envs, seeds, cap, self.deterministic
+            )
+        info, envs.info = envs.info, {}
+        scores = {
+            **metrics.with_spread("return", [outcome.score for outcome in outcomes]),
+            **metrics.with_spread("length", [outcome.length for outcome in outcomes]),
+            "capped": sum(outcome.is_capped for outcome in outcomes) / len(outcomes),
+            **{f"info/{key}": total / count for key, (total, count) in info.items()},
+        }
+        return {self.prefix + name: value for name, value in scores.items()}

@@ -1,0 +1,50 @@
+"""The `rl-lightning` command."""
+
+import sys
+import traceback
+from collections.abc import Sequence
+from pathlib import Path
+
+from rl_lightning.cli import presets
+from rl_lightning.core import checks
+
+_COMMANDS = {
+    "fit": "train an agent",
+    "validate": "score a checkpoint on its run's evaluation seeds",
+    "test": "score a checkpoint on held-out seeds",
+    "presets": "list the tuned settings that --preset takes",
+}
+_EXAMPLES = """
+examples:
+  rl-lightning fit --preset ppo-cartpole --data.total_steps 5e4
+  rl-lightning fit --model A2CModule --data.env Acrobot-v1
+  rl-lightning test --ckpt_path runs/version_0/snapshots/last.ckpt
+  rl-lightning fit --help
+  rl-lightning fit --model.help PPOModule"""
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    command, *rest = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
+    try:
+        if command in ("-h", "--help"):
+            listed = "\n".join(f"  {name:<10}{text}" for name, text in _COMMANDS.items())
+            print(f"usage: rl-lightning COMMAND [OPTIONS]\n\ncommands:\n{listed}\n{_EXAMPLES}")
+        elif checks.choice("The command", command, list(_COMMANDS)) == "presets":
+            print(presets.listing())
+        else:
+            rest = presets.expand(rest)
+            from rl_lightning.cli.lightning_cli import run  # Seconds of imports, which the above do without.
+
+            run(command, rest)
+    except (ValueError, TypeError, OSError, ImportError, RuntimeError, FloatingPointError) as error:
+        if not _is_our_message(error):
+            raise
+        sys.exit(f"rl-lightning: error: {error}")
+
+
+def _is_our_message(error: BaseException) -> bool:
+    """Whether it comes from a `raise` of ours. For anything else, the traceback is the explanation."""
+    frame = traceback.extract_tb(error.__traceback__)[-1]
+    return Path(__file__).parents[1] in Path(frame.filename).parents and (frame.line or "").startswith(
+        "raise "
+    )

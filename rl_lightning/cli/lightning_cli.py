@@ -1,0 +1,182 @@
+"""`fit`, `validate` and `test`, as a `LightningCLI`."""
+
+import contextlib
+import functools
+import importlib
+import json
+import os
+import secrets
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import yaml
+
+import rl_lightning
+from rl_lightning.callbacks import Evaluation, Snapshot
+from rl_lightning.cli.presets import take_option
+from rl_lightning.cli.progress_csv import ProgressCSV
+from rl_lightning.cli.run_folder import RunRecord, claim_folder
+from rl_lightning.core import recipes
+from rl_lightning.datamodules.sampler import SamplerDataModule
+from rl_lightning.fitting.checkpoints import read_checkpoint
+from rl_lightning.fitting.lightning import pl
+from rl_lightning.modules import stored
+from rl_lightning.modules.base import RLModule
+
+if TYPE_CHECKING:
+    from pytorch_lightning.cli import LightningCLI
+else:
+    LightningCLI = importlib.import_module(f"{pl.__name__}.cli").LightningCLI
+
+
+def run(command: str, arguments: list[str]) -> None:
+    for name in rl_lightning.__all__:
+        getattr(rl_lightning, name)  # `--model NAME` finds only classes that have been imported.
+    if os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())  # For `my_file.MyEnv`, as under `python -m`.
+    paths, _ = take_option(arguments, "--ckpt_path")
+    record = (
+        stored.find_record(read_checkpoint(paths[-1]), paths[-1]) if paths and paths[-1] != "null" else None
+    )
+    CLI([command, *_stored_model(record), *arguments], record)
+
+
+def _stored_model(record: dict[str, Any] | None) -> list[str]:
+    """A checkpoint's settings as the first arguments, where any of the user's override them."""
+    if record is None or stored.public_class(record) is None:
+        return []
+    name = stored.class_name(record)
+    settings = {key: value for key, value in record["arguments"].items() if _is_setting(key, value)}
+    with contextlib.suppress(recipes.UnresolvedError, KeyError, AttributeError):
+        optimizer = recipes.resolve(record["arguments"]["optimizer"])
+        if optimizer.__module__.startswith("torch.optim"):
+            settings["optimizer"] = optimizer.__name__
+    return [f"--model={json.dumps({'class_path': f'rl_lightning.{name}', 'init_args': settings})}"]
+
+
+def _is_setting(name: str, value: Any) -> bool:
+    """Plain data that names no code, whatever the parser makes of it."""
+    if not recipes.is_plain(value):
+        return False
+    if name in ("encoder", "optimizer", "addons"):
+        return not value
+    return "class_path" not in json.dumps(value)
+
+
+class CLI(LightningCLI):
+    def __init__(self, arguments: list[str], record: dict[str, Any] | None) -> None:
+        self._record = record
+        self._folder: Path | None = None
+        try:
+            super().__init__(
+                RLModule,
+                SamplerDataModule,
+                subclass_mode_model=True,
+                args=arguments,
+                save_config_callback=None,
+                # Lightning would give every unseeded run the seed 0.
+                seed_everything_default=int(os.environ.get("PL_GLOBAL_SEED", secrets.randbits(31))),
+                trainer_defaults={"max_epochs": -1, "default_root_dir": "runs"},
+                parser_kwargs={"prog": "rl-lightning"},
+                auto_configure_optimizers=False,
+                load_from_checkpoint_support=False,
+            )
+        finally:
+            if self._folder is not None and not any(path.is_file() for path in self._folder.rglob("*")):
+                for path in [*self._folder.iterdir(), self._folder]:
+                    path.rmdir()
+
+    @staticmethod
+    def subcommands() -> dict[str, set[str]]:
+        return {name: skipped for name, skipped in LightningCLI.subcommands().items() if name != "predict"}
+
+    def add_arguments_to_parser(self, parser: Any) -> None:
+        parser.set_defaults({"model": {"class_path": "rl_lightning.PPOModule"}})
+        parser.add_class_arguments(Evaluation, "evaluation")
+        parser.add_class_arguments(Snapshot, "snapshot")
+        parser.epilog = "--preset NAME starts from tuned settings. `rl-lightning presets` lists them."
+
+    def parse_arguments(self, parser: Any, args: Any) -> None:
+        self.config = parser.parse_args(args)  # Without the warning that `sys.argv` holds arguments too.
+
+    def before_instantiate_classes(self) -> None:
+        config = self.config[self.subcommand]
+        if self.subcommand != "fit" and not config.ckpt_path:
+            raise ValueError(
+                f"{self.subcommand} needs --ckpt_path, such as runs/version_0/snapshots/last.ckpt."
+            )
+        if (
+            self._record is None and config.ckpt_path and Path(config.ckpt_path).is_file()
+        ):  # From a config file.
+            self._record = stored.find_record(read_checkpoint(config.ckpt_path), config.ckpt_path)
+
+    def after_instantiate_classes(self) -> None:
+        if self._record is None:
+            return
+        module: Any = self.model
+        saved_class = stored.class_name(self._record)
+        if self.subcommand != "fit" and type(module).__qualname__ != saved_class:
+            raise ValueError(f"The checkpoint holds a {saved_class}. Pass --model, or its run's --config.")
+        for name in ("encoder", "addons"):
+            if self._record["arguments"].get(name) and not module.init_arguments.get(name):
+                raise ValueError(
+                    f"The checkpoint has its own {name}. Pass --model.{name}, or its run's --config."
+                )
+        module.task, module.env_steps = self._record["task"], self._record["env_steps"]
+
+    def instantiate_trainer(self, **kwargs: Any) -> pl.Trainer:
+        parsed = self.config_init[self.subcommand]
+        settings = {**vars(parsed.trainer), **kwargs}
+        callbacks = _as_list(settings["callbacks"])
+        evaluation, snapshot = parsed.evaluation, parsed.snapshot
+        is_evaluated = any(
+            isinstance(each, Evaluation) and each.prefix == evaluation.prefix for each in callbacks
+        )
+        if not is_evaluated and settings["limit_val_batches"] != 0:
+            callbacks.append(evaluation)
+        if self.subcommand != "fit":
+            return pl.Trainer(**{**settings, "callbacks": callbacks, "logger": settings["logger"] or False})
+
+        if settings["enable_checkpointing"] is not False and not any(
+            isinstance(each, Snapshot) for each in callbacks
+        ):
+            callbacks.append(snapshot)
+        if settings["enable_checkpointing"] is None:  # Snapshots take the place of Lightning's default files.
+            settings["enable_checkpointing"] = any(
+                isinstance(each, pl.callbacks.Checkpoint) for each in callbacks
+            )
+        root = Path(settings["default_root_dir"] or "runs").expanduser()
+        folder = root  # Only rank 0 writes, so the others need none of their own.
+        if getattr(pl.utilities.rank_zero_only, "rank", 0) == 0 and not settings["fast_dev_run"]:
+            folder = self._folder = claim_folder(root)
+            dump = functools.partial(_resolve_config, self._dump_settings())
+            callbacks.append(RunRecord(folder, sys.argv[1:], dump))
+        for each in callbacks:
+            if isinstance(each, Snapshot) and each.dirpath is None:
+                each.dirpath = folder / "snapshots"
+        if settings["logger"] is not False and not settings["barebones"]:
+            chosen = [] if settings["logger"] is True else _as_list(settings["logger"])
+            board = pl.loggers.TensorBoardLogger(folder, name="", version="", default_hp_metric=False)
+            settings["logger"] = [board, ProgressCSV(folder), *chosen]
+        return pl.Trainer(**{**settings, "callbacks": callbacks, "default_root_dir": folder})
+
+    def _dump_settings(self) -> dict[str, Any]:
+        return yaml.safe_load(
+            self._parser(self.subcommand).dump(self.config[self.subcommand], skip_none=False)
+        )
+
+
+def _resolve_config(config: dict[str, Any], module: Any) -> str:
+    """The config with the values that were left to the module filled in."""
+    plan = module.source.plan
+    resolved = {
+        name: getattr(plan, name) for name in ("num_envs", "rollout_steps", "total_steps", "steps_per_epoch")
+    }
+    if plan.task is not None:
+        resolved |= {"env": plan.task["env"], "env_kwargs": plan.task["kwargs"] or None}
+    return yaml.safe_dump({**config, "data": config["data"] | resolved}, sort_keys=False, allow_unicode=True)
+
+
+def _as_list(value: Any) -> list[Any]:
+    return [] if value is None else list(value) if isinstance(value, list | tuple) else [value]

@@ -1,0 +1,1 @@
+"""Records a function's tensor operations once, and replays them as native code."""

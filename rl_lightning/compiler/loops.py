@@ -1,0 +1,122 @@
+"""Writes C++ loop nests over tensors whose shapes and strides are fixed."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+C_TYPES = {
+    torch.bool: "bool",
+    torch.uint8: "unsigned char",
+    torch.int32: "int",
+    torch.int64: "i64",
+    torch.float32: "float",
+    torch.float64: "double",
+}
+
+
+class Kernel(NamedTuple):
+    """The body of a function that gets the addresses of `tensors` in the array `p`."""
+
+    body: str
+    tensors: Sequence[Tensor]
+
+
+class Axis(NamedTuple):
+    size: int
+    strides: tuple[int, ...]
+
+
+def pointwise(out: Tensor, expression: str, dtype: torch.dtype | None = None, /, **operands: Any) -> Kernel:
+    """`out = expression`, whose `{name}` fields are tensors or numbers, cast to `dtype` (the type `T`)."""
+    names = [name for name, value in operands.items() if isinstance(value, Tensor)]
+    tensors = [out, *(operands[name].expand(out.shape) for name in names)]
+    axes = _axes(tensors)
+    fields = {
+        name: f"T({_element(axes, names.index(name) + 1) if name in names else literal(value)})"
+        for name, value in operands.items()
+    }
+    statement = f"{_element(axes, 0)} = {expression.format(**fields)};"
+    typedef = f"typedef {C_TYPES[dtype or out.dtype]} T;\n"
+    return Kernel(typedef + _pointers(tensors) + _nest(axes, statement, "simd"), tensors)
+
+
+def accumulate(out: Tensor, source: Tensor, maximum: bool = False) -> list[Kernel]:
+    """The sum or maximum of `source` over the dimensions in which `out` has size 1."""
+    tensors = [source, out.expand(source.shape)]
+    axes = _axes(tensors)
+    value, target = _element(axes, 0), _element(axes, 1)
+    if maximum:
+        loops = _nest(axes, f"{target} = max_({target}, {value});")
+    elif axes[-1].strides[1]:
+        loops = _nest(axes, f"{target} += {value};", "simd")
+    else:
+        row = _nest(axes[-1:], f"sum += {value};", "simd reduction(+:sum)", first=len(axes) - 1)
+        loops = _nest(axes[:-1], f"{{ {C_TYPES[out.dtype]} sum = 0;\n{row} {target} += sum; }}")
+    start = pointwise(out, "{start}", start=-math.inf if maximum else 0)
+    return [start, Kernel(_pointers(tensors) + loops, tensors)]
+
+
+def along(dim: int, statement: str, whole: Tensor, *others: Tensor) -> Kernel:
+    """Run `statement` once for each element of `others`, which all have one shape.
+
+    `{0}`, `{1}` and so on are those elements. `row[i * stride]`, for `i` below `size`, is the line of
+    `whole` along `dim` at the same place.
+    """
+    strides = [0 if axis == dim % whole.dim() else stride for axis, stride in enumerate(whole.stride())]
+    tensors = [*others, whole.as_strided(others[0].shape, strides)]
+    axes = _axes(tensors)
+    *elements, row = (_element(axes, index) for index in range(len(tensors)))
+    constants = f"const i64 size = {whole.shape[dim]}, stride = {whole.stride(dim)};\n"
+    loops = _nest(axes, f"{{ auto *row = &{row}; {statement.format(*elements)} }}")
+    return Kernel(constants + _pointers(tensors) + loops, tensors)
+
+
+def product(out: Tensor, left: Tensor, right: Tensor, add: bool) -> Kernel:
+    """A matrix product. `Product` in kernels.h says which layouts it takes."""
+    sizes = [*out.shape, left.shape[1], *left.stride(), right.stride(0), out.stride(0), int(add)]
+    tensors = [out, left, right]
+    return Kernel(f"{_pointers(tensors)}Product<{', '.join(map(str, sizes))}>::into(t0, t1, t2);", tensors)
+
+
+def literal(value: bool | int | float) -> str:
+    if not isinstance(value, float):
+        return f"i64({int(value) % 2**64}ULL)"
+    if math.isfinite(value):
+        return repr(float(value))
+    return '__builtin_nan("")' if math.isnan(value) else f"{'-' * (value < 0)}__builtin_inf()"
+
+
+def _axes(tensors: Sequence[Tensor]) -> list[Axis]:
+    """The loops, outermost first: in the first tensor's memory order, and merged wherever possible."""
+    found = [
+        Axis(size, tuple(tensor.stride(dim) for tensor in tensors))
+        for dim, size in enumerate(tensors[0].shape)
+        if size != 1
+    ]
+    merged: list[Axis] = []
+    for axis in sorted(found, key=lambda axis: -axis.strides[0]):
+        if merged and merged[-1].strides == tuple(stride * axis.size for stride in axis.strides):
+            axis = Axis(merged.pop().size * axis.size, axis.strides)
+        merged.append(axis)
+    return merged or [Axis(1, (0,) * len(tensors))]
+
+
+def _element(axes: Sequence[Axis], tensor: int) -> str:
+    terms = [f"i{depth} * {axis.strides[tensor]}" for depth, axis in enumerate(axes) if axis.strides[tensor]]
+    return f"t{tensor}[{' + '.join(terms) or 0}]"
+
+
+def _pointers(tensors: Sequence[Tensor]) -> str:
+    return "".join(
+        f"auto *t{index} = ({C_TYPES[tensor.dtype]} *)p[{index}];\n" for index, tensor in enumerate(tensors)
+    )
+
+
+def _nest(axes: Sequence[Axis], statement: str, pragma: str = "", first: int = 0) -> str:
+    loops = [f"for (i64 i{d} = 0; i{d} < {axis.size}; i{d}++)\n" for d, axis in enumerate(axes, first)]
+    if pragma and axes[-1].size >= 8:
+        loops.insert(-1, f"#pragma omp {pragma}\n")
+    return "".join(loops) + statement

@@ -1,0 +1,263 @@
+"""Turns recorded operations into kernels. Whatever is large or not listed here is left to PyTorch."""
+
+import string
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves
+
+from rl_lightning.compiler.loops import C_TYPES, Kernel, accumulate, along, pointwise, product
+from rl_lightning.compiler.recording import Call
+
+# Beyond these sizes a call's overhead no longer matters, and PyTorch's threads do.
+_MOST_ELEMENTS = 2**18
+_MOST_MULTIPLICATIONS = 2**25
+
+# The fields are the argument names in ATen's schemas. In-place forms use the same entry.
+_POINTWISE = {
+    **dict.fromkeys(["_to_copy", "clone"], "{self}"),
+    **dict.fromkeys(["zero", "zeros", "zeros_like", "new_zeros"], "0"),
+    **dict.fromkeys(["ones", "ones_like", "new_ones"], "1"),
+    **dict.fromkeys(["full", "full_like", "new_full"], "{fill_value}"),
+    **dict.fromkeys(["sgn", "sign"], "({self} > 0) - ({self} < 0)"),
+    "abs": "{self} < 0 ? -{self} : {self}",
+    "add": "{self} + {alpha} * {other}",
+    "addcdiv": "{self} + {value} * {tensor1} / {tensor2}",
+    "addcmul": "{self} + {value} * {tensor1} * {tensor2}",
+    "bitwise_and": "{self} & {other}",
+    "bitwise_or": "{self} | {other}",
+    "clamp": "min_(max_({self}, {min}), {max})",
+    "clamp_max": "min_({self}, {max})",
+    "clamp_min": "max_({self}, {min})",
+    "copy": "{src}",
+    "div": "{self} / {other}",
+    "exp": "exp_({self})",
+    "fill": "{value}",
+    "lerp": "{self} + {weight} * ({end} - {self})",
+    "log": "log_({self})",
+    "log1p": "log1p_({self})",
+    "logical_and": "{self} && {other}",
+    "logical_not": "!{self}",
+    "logical_or": "{self} || {other}",
+    "masked_fill": "{mask} ? {value} : {self}",
+    "maximum": "max_({self}, {other})",
+    "minimum": "min_({self}, {other})",
+    "mul": "{self} * {other}",
+    "neg": "-{self}",
+    "reciprocal": "1 / {self}",
+    "relu": "max_({self}, T(0))",
+    "rsqrt": "1 / sqrt_({self})",
+    "rsub": "{other} - {alpha} * {self}",
+    "scalar_tensor": "{s}",
+    "sigmoid": "1 / (1 + exp_(-{self}))",
+    "sigmoid_backward": "{grad_output} * (1 - {output}) * {output}",
+    "sqrt": "sqrt_({self})",
+    "sub": "{self} - {alpha} * {other}",
+    "tanh": "tanh_({self})",
+    "tanh_backward": "{grad_output} * (1 - {output} * {output})",
+    "threshold_backward": "{self} <= {threshold} ? T(0) : {grad_output}",
+    "where": "{condition} ? {self} : {other}",
+}
+_COMPARISONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
+_POWERS = {1: "{self}", 2: "{self} * {self}"}
+_CHECK_INDEX = "if ({1} < 0 || {1} >= size) return 1; "
+
+Arguments = dict[str, Any]
+Kernels = list[Kernel] | None
+
+
+class Lowering:
+    """Lowers the calls of one recording, in order."""
+
+    def __init__(self) -> None:
+        self._packed: dict[tuple[Any, ...], Tensor] = {}
+
+    def __call__(self, call: Call) -> Kernels:
+        kernels = self._lower(call)
+        if call.op._schema.is_mutable:
+            written = {
+                tensor.untyped_storage().data_ptr()
+                for tensor in tree_leaves((call.args, call.kwargs))
+                if isinstance(tensor, Tensor)
+            }
+            self._packed = {key: value for key, value in self._packed.items() if key[0] not in written}
+        return kernels
+
+    def _lower(self, call: Call) -> Kernels:
+        in_place = call.name.endswith("_")
+        name, arguments = call.name.removesuffix("_"), call.arguments()
+        out = arguments.get("self") if in_place else call.results[0] if len(call.results) == 1 else None
+        if out is None or call.op.namespace != "aten" or not _suits(out, arguments):
+            return None
+        if name in ("mm", "addmm") and not in_place:
+            return self._product(out, arguments)
+        if name in _STRUCTURED:
+            is_scalar = isinstance(arguments.get("self"), Tensor) and arguments["self"].dim() == 0
+            return None if in_place or is_scalar else _STRUCTURED[name](out, arguments)
+        return _pointwise(name, out, arguments)
+
+    def _product(self, out: Tensor, arguments: Arguments) -> Kernels:
+        has_bias = "mat1" in arguments
+        left, right = arguments["mat1" if has_bias else "self"], arguments["mat2"]
+        is_scaled = arguments.get("alpha", 1) != 1 or arguments.get("beta", 1) != 1
+        is_large = out.numel() * left.shape[1] > _MOST_MULTIPLICATIONS
+        if is_scaled or is_large or out.dtype != torch.float32 or not out.is_contiguous():
+            return None
+        kernels = [_copy(out, arguments["self"])] if has_bias else []
+        rows, columns = right.shape
+        if right.stride(1) != 1 or columns % 16:
+            # A recurrent core multiplies by the same weights at every step, so they are laid out once.
+            key = (right.untyped_storage().data_ptr(), right.storage_offset(), right.shape, right.stride())
+            if key not in self._packed:
+                self._packed[key] = right.new_zeros(rows, columns + -columns % 16)[:, :columns]
+                kernels.append(_copy(self._packed[key], right))
+            right = self._packed[key]
+        return [*kernels, product(out, left, right, add=has_bias)]
+
+
+def _suits(out: Tensor, arguments: Arguments) -> bool:
+    tensors = [leaf for leaf in tree_leaves(arguments) if isinstance(leaf, Tensor)]
+    # Picking a minibatch's rows costs as much as the rows, however large the rollout is.
+    sized = [out] if "index" in arguments else [out, *tensors]
+    return all(tensor.numel() <= _MOST_ELEMENTS for tensor in sized) and all(
+        tensor.dtype in C_TYPES and tensor.numel() and tensor.data_ptr() and not tensor.is_neg()
+        for tensor in [out, *tensors]
+    )
+
+
+def _pointwise(name: str, out: Tensor, arguments: Arguments) -> Kernels:
+    expression, dtype = _POINTWISE.get(name), out.dtype
+    if name in _COMPARISONS:
+        expression = f"{{self}} {_COMPARISONS[name]} {{other}}"
+        dtype = torch.result_type(arguments["self"], arguments["other"])
+    elif name == "pow" and not isinstance(arguments["exponent"], Tensor):
+        expression = _POWERS.get(arguments["exponent"])
+    elif name == "bitwise_not" and dtype == torch.bool:
+        expression = "!{self}"
+    elif name == "clamp" and (arguments["min"] is None or arguments["max"] is None):
+        expression = _POINTWISE["clamp_min" if arguments["max"] is None else "clamp_max"]
+    elif name.startswith("logical"):
+        dtype = torch.bool
+    if expression is None or arguments.get("rounding_mode") is not None:
+        return None
+    fields = {field for _, field, _, _ in string.Formatter().parse(expression) if field}
+    operands = {field: arguments.get(field) for field in sorted(fields)}
+    if not all(isinstance(value, Tensor | bool | int | float) for value in operands.values()):
+        return None
+    return [pointwise(out, expression, dtype, **operands)]
+
+
+def _copy(out: Tensor, source: Tensor) -> Kernel:
+    return pointwise(out, "{source}", source=source)
+
+
+def _kept_shape(source: Tensor, dims: list[int] | None) -> list[int]:
+    reduced = {dim % source.dim() for dim in dims or range(source.dim())}
+    return [1 if dim in reduced else size for dim, size in enumerate(source.shape)]
+
+
+def _sum(out: Tensor, arguments: Arguments) -> Kernels:
+    source = arguments["self"]
+    if out.dtype == torch.bool or not torch.can_cast(source.dtype, out.dtype):
+        return None
+    return accumulate(out.view(_kept_shape(source, arguments.get("dim"))), source)
+
+
+def _mean(out: Tensor, arguments: Arguments) -> Kernels:
+    summed = _sum(out, arguments)
+    count = arguments["self"].numel() // out.numel()
+    return summed and [*summed, pointwise(out, "{total} / {count}", total=out, count=count)]
+
+
+def _log_softmax(out: Tensor, arguments: Arguments) -> Kernels:
+    source = arguments["self"]
+    peak, total = (out.new_empty(_kept_shape(source, [arguments["dim"]])) for _ in range(2))
+    return [
+        *accumulate(peak, source, maximum=True),
+        pointwise(out, "exp_({x} - {peak})", x=source, peak=peak),
+        *accumulate(total, out),
+        pointwise(total, "log_({total})", total=total),
+        pointwise(out, "{x} - {peak} - {total}", x=source, peak=peak, total=total),
+    ]
+
+
+def _log_softmax_backward(out: Tensor, arguments: Arguments) -> Kernels:
+    gradient = arguments["grad_output"]
+    if out.dim() == 0:
+        return None
+    total = out.new_empty(_kept_shape(gradient, [arguments["dim"]]))
+    return [
+        *accumulate(total, gradient),
+        pointwise(
+            out, "{gradient} - exp_({y}) * {total}", gradient=gradient, y=arguments["output"], total=total
+        ),
+    ]
+
+
+def _argmax(out: Tensor, arguments: Arguments) -> Kernels:
+    source, dim = arguments["self"], arguments["dim"]
+    if dim is None:
+        return None
+    search = (
+        "i64 best = 0; for (i64 i = 1; i < size; i++) {{ auto x = row[i * stride], top = row[best * stride];"
+        " if (top == top && !(x <= top)) best = i; }} {0} = best;"
+    )
+    return [along(dim, search, source, out.view(_kept_shape(source, [dim])))]
+
+
+def _gather(out: Tensor, arguments: Arguments) -> Kernels:
+    if out.dim() != arguments["self"].dim():
+        return None
+    statement = _CHECK_INDEX + "{0} = row[{1} * stride];"
+    return [along(arguments["dim"], statement, arguments["self"], out, arguments["index"])]
+
+
+def _index_select(out: Tensor, arguments: Arguments) -> Kernels:
+    shape = [-1 if dim == arguments["dim"] % out.dim() else 1 for dim in range(out.dim())]
+    return _gather(out, arguments | {"index": arguments["index"].view(shape).expand(out.shape)})
+
+
+def _scatter_add(out: Tensor, arguments: Arguments) -> Kernels:
+    index = arguments["index"]
+    if not index.dim() == arguments["src"].dim() == out.dim():
+        return None
+    source = arguments["src"][tuple(map(slice, index.shape))]
+    statement = _CHECK_INDEX + "row[{1} * stride] += {0};"
+    return [_copy(out, arguments["self"]), along(arguments["dim"], statement, out, source, index)]
+
+
+def _cat(out: Tensor, arguments: Arguments) -> Kernels:
+    parts, dim = arguments["tensors"], arguments["dim"]
+    return list(map(_copy, out.split([part.shape[dim] for part in parts], dim), parts))
+
+
+def _stack(out: Tensor, arguments: Arguments) -> Kernels:
+    return list(map(_copy, out.unbind(arguments["dim"]), arguments["tensors"]))
+
+
+def _select_backward(out: Tensor, arguments: Arguments) -> Kernels:
+    selected = out.select(arguments["dim"], arguments["index"])
+    return [pointwise(out, "0"), _copy(selected, arguments["grad_output"])]
+
+
+def _slice_backward(out: Tensor, arguments: Arguments) -> Kernels:
+    sliced = torch.ops.aten.slice(out, *(arguments[name] for name in ("dim", "start", "end", "step")))
+    return [pointwise(out, "0"), _copy(sliced, arguments["grad_output"])]
+
+
+_STRUCTURED: dict[str, Callable[[Tensor, Arguments], Kernels]] = {
+    "_log_softmax": _log_softmax,
+    "_log_softmax_backward_data": _log_softmax_backward,
+    "argmax": _argmax,
+    "cat": _cat,
+    "gather": _gather,
+    "index_select": _index_select,
+    "mean": _mean,
+    "scatter_add": _scatter_add,
+    "select_backward": _select_backward,
+    "slice_backward": _slice_backward,
+    "stack": _stack,
+    "sum": _sum,
+}

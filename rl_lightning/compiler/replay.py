@@ -1,0 +1,69 @@
+"""A recording made runnable: stretches of native kernels, with PyTorch's own operations between them."""
+
+import ctypes
+import functools
+from collections.abc import Callable
+
+from torch import Tensor
+from torch.utils._pytree import tree_leaves
+
+from rl_lightning.compiler import toolchain
+from rl_lightning.compiler.loops import Kernel
+from rl_lightning.compiler.lowering import Lowering
+from rl_lightning.compiler.recording import Call, Recording
+
+
+class Replay:
+    def __init__(self, recording: Recording) -> None:
+        # The kernels hold raw addresses. These lists keep the memory behind them alive.
+        self._calls = recording.calls
+        self._stretches: list[list[Kernel] | Call] = []
+        lower = Lowering()
+        for call in recording.calls:
+            kernels = lower(call)
+            if kernels is None:
+                self._stretches.append(call)
+            elif self._stretches and isinstance(self._stretches[-1], list):
+                self._stretches[-1] += kernels
+            else:
+                self._stretches.append(kernels)
+
+        # Equal kernels share one function, so an unrolled LSTM builds as fast as a single step.
+        bodies = [kernel.body for part in self._stretches if isinstance(part, list) for kernel in part]
+        self._names = {body: f"kernel{index}" for index, body in enumerate(dict.fromkeys(bodies))}
+        self._library = toolchain.build(
+            "".join(
+                f'extern "C" int {name}(void **p) {{\n{body}\nreturn 0;\n}}\n'
+                for body, name in self._names.items()
+            )
+        )
+        self._steps = [
+            self._native(part) if isinstance(part, list) else functools.partial(_run_in_torch, part)
+            for part in self._stretches
+        ]
+
+    @property
+    def left_to_torch(self) -> list[str]:
+        """The names of the operations that have no native kernel."""
+        return [part.name for part in self._stretches if isinstance(part, Call)]
+
+    def __call__(self) -> None:
+        for step in self._steps:
+            if step():
+                raise IndexError("An index is out of range. Pass compiled=False to see where.")
+
+    def _native(self, kernels: list[Kernel]) -> Callable[[], int | None]:
+        words: list[int | None] = []
+        for body, tensors in kernels:
+            function = ctypes.cast(getattr(self._library, self._names[body]), ctypes.c_void_p).value
+            words += [function, len(tensors), *map(Tensor.data_ptr, tensors)]
+        table = (ctypes.c_void_p * len(words))(*words)
+        return functools.partial(self._library.run, table, ctypes.c_longlong(len(kernels)))
+
+
+def _run_in_torch(call: Call) -> None:
+    result = call.op(*call.args, **call.kwargs)
+    outputs = [result] if isinstance(result, Tensor) else tree_leaves(result)
+    for recorded, output in zip(call.results, outputs, strict=True):
+        if recorded is not None:
+            recorded.copy_(output)

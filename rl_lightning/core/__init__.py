@@ -1,0 +1,1 @@
+"""Specs, contracts, schedules and seeding: what every other layer agrees on."""

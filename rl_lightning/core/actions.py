@@ -1,0 +1,68 @@
+"""From the actions that a policy emits to actions in the env's own space.
+
+A policy numbers discrete choices from 0, and sees a bounded Box as [-1, 1]. Batches hold that scale.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from rl_lightning.core.spaces import Layout, Leaf
+
+# Envs often write "unbounded" as the largest value of a dtype. Such a bound is no scale to act on.
+_UNBOUNDED = 1e9
+
+
+def blank_actions(layout: Layout, count: int) -> list[np.ndarray]:
+    """Zeros for each leaf of `count` actions, in the dtypes that a policy emits."""
+    return [np.zeros((count, *leaf.shape), np.float32 if leaf.is_box else np.int64) for leaf in layout.leaves]
+
+
+class ActionDecoder:
+    def __init__(self, layout: Layout) -> None:
+        self._layout = layout
+        self._decoders = [_leaf_decoder(leaf) for leaf in layout.leaves]
+
+    def batch(self, leaves: Sequence[np.ndarray]) -> Any:
+        """Batched actions, as a vector env takes them. They are new arrays, for the env to keep or edit."""
+        return self._layout.assemble(self._decode(leaves))
+
+    def each(self, leaves: Sequence[np.ndarray]) -> list[Any]:
+        """One action per env."""
+        columns = [
+            _rows(leaf, values)
+            for leaf, values in zip(self._layout.leaves, self._decode(leaves), strict=True)
+        ]
+        if not self._layout.is_nested:
+            return columns[0]
+        return [self._layout.assemble(row) for row in zip(*columns, strict=True)]
+
+    def _decode(self, leaves: Sequence[np.ndarray]) -> list[np.ndarray]:
+        return [decode(values) for decode, values in zip(self._decoders, leaves, strict=True)]
+
+
+def _rows(leaf: Leaf, values: np.ndarray) -> list[Any]:
+    if leaf.shape:
+        return list(values)
+    if not isinstance(leaf.space, spaces.Discrete):
+        return [values[index, ...] for index in range(len(values))]  # 0-d arrays, not scalars
+    return values.tolist() if leaf.dtype == np.int64 else list(values)
+
+
+def _leaf_decoder(leaf: Leaf) -> Callable[[np.ndarray], np.ndarray]:
+    if not isinstance(leaf.space, spaces.Box):
+        return lambda indices: (indices + leaf.start).astype(leaf.dtype, copy=False)
+
+    low, high = leaf.space.low.astype(np.float64), leaf.space.high.astype(np.float64)
+    bounded = (np.abs(low) < _UNBOUNDED) & (np.abs(high) < _UNBOUNDED)
+    scale_low, scale_high = np.where(bounded, low, -1.0), np.where(bounded, high, 1.0)
+    centre, radius = (scale_high + scale_low) / 2, (scale_high - scale_low) / 2
+    is_whole = leaf.dtype.kind != "f"
+
+    def decode(values: np.ndarray) -> np.ndarray:
+        clipped = np.minimum(np.maximum(values * radius + centre, low), high)
+        return (np.rint(clipped) if is_whole else clipped).astype(leaf.dtype)
+
+    return decode

@@ -1,0 +1,66 @@
+"""The contract between an algorithm and whatever acts for it."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from rl_lightning.core.spaces import Tree
+
+State = dict[str, Tensor]
+"""What a policy remembers, one row per env. Empty for a policy with no memory."""
+
+
+class Step(NamedTuple):
+    """What a policy sees of B envs at one moment."""
+
+    observation: Tree
+    previous_action: Tree
+    previous_reward: Tensor
+    first: Tensor
+    """True where `observation` opens an episode. The previous action and reward are 0 there."""
+    action_mask: Tensor
+    noise: Tensor
+    """A row of `Policy.draw_noise` per env."""
+
+
+class Policy(nn.Module):
+    """The only part of a module that a sampler gets.
+
+    It keeps nothing per env on `self`. What changes during a run (statistics, an exploration rate) is a
+    buffer, so that it travels with the weights.
+    """
+
+    reads_reward = False
+
+    def initial_state(self, count: int) -> State:
+        return {}
+
+    def draw_noise(self, generator: np.random.Generator, steps: int) -> np.ndarray:
+        """One env's exploration noise for a whole collection, as `[steps, size]`.
+
+        Drawing it per env and ahead of time makes acting a pure function, which is fast, and which gives an
+        env the same noise in whichever worker it lives.
+        """
+        return np.zeros((steps, 0))
+
+    def act(self, step: Step, state: State, explore: bool) -> tuple[Tree, State, dict[str, Tensor]]:
+        """The actions, the next state, and extras to store in the batch. Resets `state` on `step.first`."""
+        raise NotImplementedError
+
+
+@contextmanager
+def acting_mode(module: nn.Module) -> Iterator[None]:
+    """No gradients, dropout or batch statistics for a block. Each submodule then gets its own mode back."""
+    training = [part for part in module.modules() if part.training]
+    for part in training:
+        part.training = False
+    try:
+        with torch.no_grad():
+            yield
+    finally:
+        for part in training:
+            part.training = True

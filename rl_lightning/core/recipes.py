@@ -1,0 +1,161 @@
+"""Constructor arguments as plain data, and back, without letting a file choose code to run."""
+
+import functools
+import importlib
+import inspect
+import os
+import sys
+import sysconfig
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+FactoryLike = str | dict | Callable[..., Any]
+"""A callable, its import path, or `{"class_path": PATH, "init_args": {...}}` as YAML writes it."""
+
+_TAG = "__recipe__"
+_MISSING = {_TAG: "missing"}
+
+
+class UnresolvedError(Exception):
+    """A stored value that only the user can supply."""
+
+
+class RemembersArguments:
+    """Keeps the arguments that an object was made with, so that a checkpoint can make it again."""
+
+    init_arguments: dict[str, Any]
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if "__init__" in vars(cls):
+            cls.__init__ = _remembering(cls.__init__)  # type: ignore[method-assign]
+
+
+def _remembering(init: Callable[..., None]) -> Callable[..., None]:
+    signature = inspect.signature(init)
+
+    @functools.wraps(init)
+    def remember(self: Any, *args: Any, **kwargs: Any) -> None:
+        if "init_arguments" not in vars(self):  # The outermost call is the user's.
+            # Defaults are stored too, so that a later change of default leaves old checkpoints as they were.
+            defaults = {
+                name: parameter.default
+                for name, parameter in signature.parameters.items()
+                if parameter.default is not parameter.empty and is_plain(parameter.default)
+            }
+            positional = dict(zip(list(signature.parameters)[1:], args, strict=False))
+            vars(self)["init_arguments"] = {**defaults, **positional, **kwargs}
+        init(self, *args, **kwargs)
+
+    return remember
+
+
+def is_plain(value: Any) -> bool:
+    if type(value) in (list, tuple):
+        return all(map(is_plain, value))
+    if type(value) is dict:
+        return _TAG not in value and is_plain(list(value.items()))
+    return value is None or type(value) in (bool, int, float, str)
+
+
+def import_path(target: Any) -> str:
+    return f"{target.__module__}:{target.__qualname__}"
+
+
+def import_factory(name: str, factory: FactoryLike) -> Callable[..., Any]:
+    """The callable that a user has named. This imports, so it is never given a checkpoint's words."""
+    if isinstance(factory, Mapping):
+        if "class_path" not in factory or set(factory) - {"class_path", "init_args"}:
+            raise ValueError(f"{name} takes the keys class_path and init_args, not {list(factory)}.")
+        return functools.partial(
+            import_factory(name, factory["class_path"]), **factory.get("init_args") or {}
+        )
+    if isinstance(factory, str):
+        module, _, attribute = factory.replace(":", ".").rpartition(".")
+        try:
+            factory = getattr(importlib.import_module(module), attribute)
+        except (ImportError, AttributeError, ValueError) as error:
+            raise ValueError(f"{name}={factory!r} is not an importable 'module.name': {error}") from error
+    if not callable(factory) or isinstance(factory, torch.nn.Module | torch.optim.Optimizer):
+        raise TypeError(
+            f"{name} must be a class or a function that makes one, not a {type(factory).__name__}."
+        )
+    return factory
+
+
+def describe(value: Any) -> Any:
+    """`value` in builtin types. What has no name (a lambda, an arbitrary object) is marked as missing."""
+    if is_plain(value) or type(value) is torch.Tensor:
+        return value
+    if isinstance(value, np.generic):
+        return describe(value.item())
+    if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
+        return {_TAG: "array", "values": value.tolist(), "dtype": value.dtype.name}
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if isinstance(value, RemembersArguments):
+        arguments = describe(getattr(value, "init_arguments", {}))
+        return {_TAG: "instance", "of": describe(type(value)), "arguments": arguments}
+    if isinstance(value, functools.partial) and not value.args:
+        return {_TAG: "partial", "of": describe(value.func), "arguments": describe(value.keywords)}
+    if isinstance(value, list | tuple):
+        return [describe(item) for item in value]
+    if isinstance(value, Mapping) and is_plain(list(value)) and _TAG not in value:
+        return {key: describe(item) for key, item in value.items()}
+    if (inspect.isclass(value) or inspect.isfunction(value)) and "<" not in value.__qualname__:
+        return {_TAG: "name", "path": import_path(value)}
+    return dict(_MISSING)
+
+
+def resolve(stored: Any) -> Any:
+    """The value that `describe` described. Imports nothing."""
+    if isinstance(stored, list | tuple):
+        return type(stored)(resolve(item) for item in stored)
+    if not isinstance(stored, dict):
+        return stored
+    kind = stored.get(_TAG)
+    if kind is None:
+        return {key: resolve(item) for key, item in stored.items()}
+    if kind == "array":
+        return np.array(stored["values"], stored["dtype"])
+    if kind == "name":
+        return find_imported(stored["path"])
+    if kind == "partial":
+        return functools.partial(resolve(stored["of"]), **resolve(stored["arguments"]))
+    if kind == "instance":
+        made_by = resolve(stored["of"])
+        if inspect.isclass(made_by) and issubclass(made_by, RemembersArguments):
+            return made_by(**resolve(stored["arguments"]))
+    raise UnresolvedError("it was a lambda, a local definition or an object, which a checkpoint cannot hold")
+
+
+def find_imported(path: str) -> Any:
+    """A network or optimiser class, or a function of the user's own, from a module that is already loaded.
+
+    Being imported is not enough: `os.system` always is.
+    """
+    module_name, _, qualified_name = path.partition(":")
+    target: Any = sys.modules.get(module_name)
+    for name in qualified_name.split("."):
+        target = getattr(target, "__dict__", {}).get(name)  # Not getattr: a lazy module would import.
+    if target is None:
+        raise UnresolvedError(f"{qualified_name} has not been imported from {module_name}")
+    if inspect.isclass(target) and issubclass(target, torch.nn.Module | torch.optim.Optimizer):
+        return target
+    if inspect.isfunction(target) and _is_users_own(target):
+        return target
+    raise UnresolvedError(f"{path} is neither a network, an optimiser nor a function of your own")
+
+
+def _is_users_own(function: Callable[..., Any]) -> bool:
+    if function.__module__ == "__main__":
+        return True
+    file = getattr(sys.modules.get(function.__module__), "__file__", None)
+    if file is None or function.__module__.partition(".")[0] == "rl_lightning":
+        return False
+    file = os.path.realpath(file)
+    is_installed = {"site-packages", "dist-packages"} & set(file.split(os.sep))
+    return not is_installed and not file.startswith(os.path.realpath(sysconfig.get_path("stdlib")) + os.sep)

@@ -1,0 +1,39 @@
+"""Settings that change over a run."""
+
+from collections.abc import Callable
+
+from rl_lightning.core import checks
+
+ScheduleLike = float | str | Callable[[float], float]
+"""A number, `"linear:START:END"`, or a function of the share of the run that remains (1 down to 0)."""
+
+
+class Schedule:
+    """A non-negative setting as a function of the share of the run that remains."""
+
+    def __init__(self, name: str, setting: ScheduleLike) -> None:
+        self.name = name
+        self._function = setting if callable(setting) else None
+        self._start = self._end = 0.0
+        if self._function is None:
+            ends = self._split(setting) if isinstance(setting, str) else [setting, setting]
+            self._start, self._end = (checks.number(name, end, low=0) for end in ends)
+        self.is_constant = self._function is None and self._start == self._end
+
+    def __call__(self, remaining: float) -> float:
+        if self._function is None:
+            return self._end + (self._start - self._end) * remaining
+        return checks.number(f"{self.name}({remaining:g})", self._function(remaining), low=0)
+
+    def _split(self, text: str) -> list[str]:
+        kind, *ends = (part.strip() for part in text.split(":"))
+        if kind == "linear" and len(ends) == 2:
+            return ends
+        try:
+            float(text)
+        except ValueError:
+            raise ValueError(
+                f"{self.name} must be a number, a schedule such as 'linear:3e-4:0', or a function of "
+                f"the share of the run that remains, not {text!r}."
+            ) from None
+        return [text, text]

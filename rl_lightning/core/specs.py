@@ -1,0 +1,75 @@
+"""What a module must know of an env to build its networks, and how a checkpoint stores it."""
+
+from typing import Any
+
+import numpy as np
+from gymnasium import Space, spaces
+
+from rl_lightning.core.masks import MaskReader
+from rl_lightning.core.spaces import Layout
+
+
+class Spec:
+    """The observation and action spaces of one env."""
+
+    def __init__(self, observation_space: Space, action_space: Space) -> None:
+        self.observation_space = observation_space
+        self.action_space = action_space
+        self.observations = Layout(observation_space, "observation")
+        self.actions = Layout(action_space, "action")
+        self.masks = MaskReader(self.actions)
+
+    def __repr__(self) -> str:
+        return f"observations {self.observation_space} and actions {self.action_space}"
+
+    def fits(self, other: "Spec") -> bool:
+        return self.observations.fits(other.observations) and self.actions.fits(other.actions)
+
+    def to_plain(self) -> dict[str, Any]:
+        """Builtin types only, which `torch.load(weights_only=True)` accepts."""
+        return {"observation": _describe(self.observation_space), "action": _describe(self.action_space)}
+
+    @classmethod
+    def from_plain(cls, plain: dict[str, Any]) -> "Spec":
+        return cls(_restore(plain["observation"]), _restore(plain["action"]))
+
+
+def _describe(space: Space) -> dict[str, Any]:
+    if isinstance(space, spaces.Dict):
+        keys = [key if type(key) is int else str(key) for key in space.spaces]
+        return {"kind": "Dict", "keys": keys, "parts": [_describe(part) for part in space.spaces.values()]}
+    if isinstance(space, spaces.Tuple):
+        return {"kind": "Tuple", "parts": [_describe(part) for part in space.spaces]}
+    common = {"shape": [int(size) for size in space.shape or ()], "dtype": np.dtype(space.dtype).name}
+    if isinstance(space, spaces.Box):
+        return {"kind": "Box", "low": _compact(space.low), "high": _compact(space.high), **common}
+    if isinstance(space, spaces.Discrete):
+        return {"kind": "Discrete", "n": int(space.n), "start": int(space.start), **common}
+    if isinstance(space, spaces.MultiDiscrete):
+        return {"kind": "MultiDiscrete", "n": space.nvec.tolist(), "start": space.start.tolist(), **common}
+    return {"kind": "MultiBinary", **common}
+
+
+def _compact(bound: np.ndarray) -> Any:
+    """One number where all are equal, as an image's bounds are."""
+    return bound.flat[0].item() if bound.size and (bound == bound.flat[0]).all() else bound.tolist()
+
+
+def _restore(plain: dict[str, Any]) -> Space:
+    kind = plain["kind"]
+    if kind in ("Dict", "Tuple"):
+        parts = [_restore(part) for part in plain["parts"]]
+        if kind == "Tuple":
+            return spaces.Tuple(parts)
+        return spaces.Dict(list(zip(plain["keys"], parts, strict=True)))  # Pairs keep their order.
+    shape, dtype = tuple(plain["shape"]), np.dtype(plain["dtype"]).type
+    if kind == "Box":
+        low, high = (np.full(shape, plain[bound], dtype) for bound in ("low", "high"))
+        return spaces.Box(low, high, shape, dtype)
+    if kind == "Discrete":
+        # Early Gymnasium 1.x has no dtype argument here.
+        options: dict[str, Any] = {} if dtype is np.int64 else {"dtype": dtype}
+        return spaces.Discrete(plain["n"], start=plain["start"], **options)
+    if kind == "MultiDiscrete":
+        return spaces.MultiDiscrete(plain["n"], dtype, start=plain["start"])
+    return spaces.MultiBinary(shape[0] if len(shape) == 1 else shape)

@@ -1,0 +1,1 @@
+"""DataModules: they join a source of experience to the Trainer."""

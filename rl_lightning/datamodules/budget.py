@@ -1,0 +1,53 @@
+"""How long a run and its epochs are, from the DataModule's arguments and the Trainer's."""
+
+import math
+from typing import NamedTuple
+
+from rl_lightning.fitting.flags import callbacks_of
+from rl_lightning.fitting.lightning import pl
+
+_LIGHTNINGS_DEFAULT_EPOCHS = 1000
+_SHORTEST_DEFAULT_EPOCH = 10_000
+_MOST_DEFAULT_EPOCHS = 100
+
+
+class Budget(NamedTuple):
+    total_steps: int | None
+    steps_per_epoch: int
+    horizon: int | None
+
+
+def settle_budget(
+    trainer: pl.Trainer, total_steps: int | None, steps_per_epoch: int | None, default: int, collection: int
+) -> Budget:
+    """
+    Args:
+        default: the module's budget, for a run with no other limit.
+        collection: the env steps of one collection, over all ranks.
+    """
+    if trainer.max_epochs == _LIGHTNINGS_DEFAULT_EPOCHS:
+        trainer.fit_loop.max_epochs = -1
+    max_epochs = -1 if trainer.max_epochs is None else trainer.max_epochs
+    is_timed = any(
+        isinstance(callback, pl.callbacks.Timer) and callback.time_remaining() is not None
+        for callback in callbacks_of(trainer)
+    )
+    if total_steps is None and max_epochs < 0 and trainer.max_steps < 0 and not is_timed:
+        total_steps = default
+    if steps_per_epoch is None:
+        steps_per_epoch = max(_SHORTEST_DEFAULT_EPOCH, (total_steps or 0) // _MOST_DEFAULT_EPOCHS)
+
+    epoch = max(steps_per_epoch, collection)
+    if isinstance(trainer.limit_train_batches, int):
+        epoch = min(epoch, trainer.limit_train_batches * collection)
+    least = {
+        "min_epochs": (trainer.min_epochs or 0) * epoch,
+        "min_steps": (trainer.min_steps or 0) * collection,
+    }
+    for name, steps in least.items():
+        if total_steps is not None and steps > math.ceil(total_steps / collection) * collection:
+            raise ValueError(f"{name} asks for {steps:,} env steps. Lower it, or raise total_steps to that.")
+
+    limits = [total_steps, max_epochs * epoch, trainer.max_steps * collection]
+    horizon = min((limit for limit in limits if limit is not None and limit > 0), default=None)
+    return Budget(total_steps, steps_per_epoch, horizon)

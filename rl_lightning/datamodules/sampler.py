@@ -1,0 +1,245 @@
+"""The DataModule for online algorithms."""
+
+import math
+import os
+from typing import Any
+
+from rl_lightning.callbacks.evaluation import Evaluation
+from rl_lightning.core import checks
+from rl_lightning.core.checks import Count
+from rl_lightning.core.contracts import Learner, RunPlan, Statistics
+from rl_lightning.core.notices import logger
+from rl_lightning.core.seeding import Stream, derive_seed, fresh_seed, seeded_globals
+from rl_lightning.datamodules.budget import Budget, settle_budget
+from rl_lightning.datamodules.rollouts import Rollouts
+from rl_lightning.envs.making import EnvFacts, EnvLike, EnvMaker
+from rl_lightning.fitting.flags import callbacks_of
+from rl_lightning.fitting.lightning import pl
+from rl_lightning.samplers.affinity import check_affinity, usable_cpus
+from rl_lightning.samplers.contract import Job, Sampler
+from rl_lightning.samplers.parallel import ParallelSampler, UnpicklableError, probe_in_worker
+from rl_lightning.samplers.serial import SerialSampler
+
+# Workers take a second or two to start, and a fraction of a millisecond to meet.
+_STEPS_THAT_REPAY_WORKERS = 50_000
+_QUICK_STEPS_THAT_REPAY_WORKERS = 500_000
+_QUICK_STEPS_THAT_REPAY_MEETING = 256
+
+
+class SamplerDataModule(pl.LightningDataModule):
+    """Where experience comes from, and how much of it. None means the module's recommended value.
+
+    Args:
+        env: a Gymnasium id, a class or a factory, of a single or a vector env.
+        env_kwargs: arguments for making it.
+        num_envs: envs per rank.
+        rollout_steps: steps of each env per collection.
+        total_steps: the budget in env steps, over all ranks. The Trainer's limits may end the run sooner.
+        steps_per_epoch: env steps between evaluations and snapshots. None is 10,000, or 1% of a longer run.
+        seed: of the envs, the weights and the learner. None follows `seed_everything`.
+        sampler: "serial" collects in this process, "parallel" in workers, and "auto" picks.
+        num_workers: worker processes per rank. 0 is serial.
+        affinity: where workers are pinned: "auto", a list of CPUs, or None for nowhere.
+        max_decorrelation_steps: each env first takes up to this many steps, which are not counted.
+        wait_reset: an env whose episode ends idles until the collection is over.
+        worker_timeout: the seconds without progress after which a worker counts as hung. None waits forever.
+    """
+
+    def __init__(
+        self,
+        env: EnvLike | None = None,
+        *,
+        env_kwargs: dict[str, Any] | None = None,
+        num_envs: Count | None = None,
+        rollout_steps: Count | None = None,
+        total_steps: Count | None = None,
+        steps_per_epoch: Count | None = None,
+        seed: int | None = None,
+        sampler: str = "auto",
+        num_workers: Count | None = None,
+        affinity: list[int] | str | None = "auto",
+        max_decorrelation_steps: Count | None = None,
+        wait_reset: bool = False,
+        worker_timeout: float | None = 60.0,
+    ) -> None:
+        super().__init__()
+        EnvMaker("" if env is None else env, env_kwargs)  # Refuses a wrong type now, not at `fit`.
+        self.env = env
+        self.env_kwargs = env_kwargs
+        self.num_envs = checks.optional_count("num_envs", num_envs)
+        self.rollout_steps = checks.optional_count("rollout_steps", rollout_steps)
+        self.total_steps = checks.optional_count("total_steps", total_steps)
+        self.steps_per_epoch = checks.optional_count("steps_per_epoch", steps_per_epoch)
+        self.seed = checks.optional_count("seed", seed, 0)
+        self.sampler = checks.choice("sampler", sampler or "auto", ["auto", "serial", "parallel"])
+        self.num_workers = checks.optional_count("num_workers", num_workers, 0)
+        self.affinity = check_affinity(affinity)
+        self.max_decorrelation_steps = checks.optional_count(
+            "max_decorrelation_steps", max_decorrelation_steps, 0
+        )
+        self.wait_reset = checks.flag("wait_reset", wait_reset or False)
+        self.worker_timeout = checks.optional_positive("worker_timeout", worker_timeout)
+        if self.sampler == "serial" and self.num_workers:
+            raise ValueError(
+                f"sampler='serial' has no workers, but num_workers={num_workers}. Drop one of them."
+            )
+        self._asks_for_workers = bool(
+            self.num_workers or (self.sampler == "parallel" and num_workers is None)
+        )
+        if self._asks_for_workers and os.name != "posix":
+            raise ValueError("Workers need Linux or macOS. Use sampler='serial', or WSL.")
+        self._rollouts: Rollouts | None = None
+        self._own_evaluation: Evaluation | None = None
+
+    def setup(self, stage: str) -> None:
+        trainer, learner = self._parties()
+        needs = learner.data_needs()
+        self.maker = self._choose_env(learner, needs.env)
+        seed = next(seed for seed in (self.seed, learner.seed, fresh_seed()) if seed is not None)
+        seed = trainer.strategy.broadcast(seed)
+        facts = self._probe(self.num_envs or needs.num_envs, seed)
+        num_envs = self.num_envs or facts.width or needs.num_envs
+        rollout_steps = self.rollout_steps or needs.rollout_steps
+        budget = Budget(None, 1, None)
+        if stage == "fit":
+            collection = num_envs * rollout_steps * trainer.world_size
+            budget = settle_budget(
+                trainer, self.total_steps, self.steps_per_epoch, needs.total_steps, collection
+            )
+        elif not any(isinstance(callback, Evaluation) for callback in callbacks_of(trainer)):
+            self._own_evaluation = Evaluation()
+            callbacks_of(trainer).append(self._own_evaluation)
+        self.plan = RunPlan(
+            spec=facts.spec,
+            seed=seed,
+            seed_is_chosen=self.seed is not None,
+            num_envs=num_envs,
+            rollout_steps=rollout_steps,
+            **budget._asdict(),
+            task=self.maker.task(),
+        )
+        if stage == "fit":
+            self._unit = self._check_vector_env(facts)
+            self._workers = self._count_workers(facts, trainer.num_devices)
+        learner.bind(self)
+
+    def train_dataloader(self) -> Rollouts:
+        trainer, learner = self._parties()
+        if self._rollouts is None:
+            # A collection has at least one real step per env in two. Resuming may use up an epoch's worth,
+            # and Lightning warns about a length below its logging interval.
+            most = 4 * math.ceil(self.plan.steps_per_epoch / self.plan.num_envs) + trainer.log_every_n_steps
+            self._rollouts = Rollouts(learner, self._start_sampler, self.plan.steps_per_epoch, most)
+        return self._rollouts
+
+    def val_dataloader(self) -> range:
+        return range(1)  # One empty step, after which `Evaluation` plays.
+
+    def test_dataloader(self) -> range:
+        return range(1)
+
+    def take_statistics(self) -> Statistics:
+        return self.train_dataloader().take_statistics()
+
+    def teardown(self, stage: str) -> None:
+        rollouts, self._rollouts = self._rollouts, None
+        if self._own_evaluation is not None:
+            callbacks_of(self._parties()[0]).remove(self._own_evaluation)
+            self._own_evaluation = None
+        if rollouts is not None:
+            rollouts.close()
+
+    def on_exception(self, exception: BaseException) -> None:
+        self.teardown("")  # Lightning does not call it after an error or an interrupt.
+
+    def _parties(self) -> tuple[Any, Learner]:
+        if self.trainer is None:
+            raise RuntimeError("A SamplerDataModule works only inside trainer.fit, validate or test.")
+        learner = self.trainer.lightning_module
+        if not isinstance(learner, Learner):
+            raise TypeError(
+                f"SamplerDataModule needs a module of rl_lightning, not a {type(learner).__name__}."
+            )
+        return self.trainer, learner
+
+    def _choose_env(self, learner: Learner, default: str) -> EnvMaker:
+        if self.env is not None:
+            return EnvMaker(self.env, self.env_kwargs)
+        task = learner.task
+        if task is None and not learner.env_steps:
+            return EnvMaker(default, self.env_kwargs)
+        if task is None or ":" in task["env"]:  # Gymnasium would import what stands before the colon.
+            raise ValueError(
+                "The module was trained on an env that a checkpoint cannot name. Pass it as env."
+            )
+        return EnvMaker(task["env"], {**task["kwargs"], **(self.env_kwargs or {})})
+
+    def _probe(self, wanted: int, seed: int) -> EnvFacts:
+        if self._asks_for_workers and not self.maker.is_stock_or_unknown_id():
+            return probe_in_worker(self.maker, wanted, self.worker_timeout)
+        with seeded_globals(seed):
+            return self.maker.probe(wanted)
+
+    def _check_vector_env(self, facts: EnvFacts) -> int:
+        """The number of envs that cannot be split between workers."""
+        if facts.width is None:
+            return 1
+        if (self.wait_reset or self.max_decorrelation_steps) and not facts.steps_singly:
+            raise ValueError(
+                "wait_reset and max_decorrelation_steps need envs that can be stepped one by one, which "
+                "those of a vector env cannot. Pass a single env."
+            )
+        if self.plan.num_envs % facts.width:
+            raise ValueError(
+                f"num_envs={self.plan.num_envs} is no multiple of the vector env's {facts.width} envs."
+            )
+        return 1 if self.maker.takes_width else facts.width
+
+    def _count_workers(self, facts: EnvFacts, ranks_per_machine: int) -> int:
+        units = self.plan.num_envs // self._unit
+        cpus = max(1, len(usable_cpus(self.affinity)) // ranks_per_machine)
+        if self.num_workers is not None:
+            if self.num_workers > units:
+                raise ValueError(
+                    f"num_workers={self.num_workers} needs at least {self.num_workers * self._unit} envs, "
+                    f"not {self.plan.num_envs}. Raise num_envs or lower num_workers."
+                )
+            return self.num_workers
+        if self.sampler != "auto":
+            return min(units, cpus) if self.sampler == "parallel" else 0
+        steps, collection = self.plan.horizon or math.inf, self.plan.num_envs * self.plan.rollout_steps
+        if facts.is_quick:
+            repays = (
+                steps >= _QUICK_STEPS_THAT_REPAY_WORKERS and collection >= _QUICK_STEPS_THAT_REPAY_MEETING
+            )
+        else:
+            repays = steps >= _STEPS_THAT_REPAY_WORKERS
+        can_help = min(units, cpus) > 1 and facts.width is None and os.name == "posix"
+        return min(units, cpus) if repays and can_help else 0
+
+    def _start_sampler(self) -> Sampler:
+        trainer, learner = self._parties()
+        assert learner.seed is not None
+        job = Job(
+            maker=self.maker,
+            num_envs=self.plan.num_envs,
+            rollout_steps=self.plan.rollout_steps,
+            # With the step count, a resumed run does not play its first episodes again.
+            seed=derive_seed(learner.seed, Stream.SAMPLER, trainer.global_rank, learner.env_steps),
+            max_decorrelation_steps=self.max_decorrelation_steps or 0,
+            wait_reset=self.wait_reset,
+            compiled=learner.compiles,
+        )
+        sampler: Sampler
+        if self._workers:
+            sampler = ParallelSampler(job, self._workers, self.affinity, self.worker_timeout, self._unit)
+            try:
+                sampler.start(learner.acting_policy())
+                return sampler
+            except UnpicklableError as error:
+                if self._asks_for_workers:
+                    raise
+                logger.warning(f"Sampling without workers. {error}")
+        sampler = SerialSampler(job)
+        sampler.start(learner.acting_policy())
+        return sampler

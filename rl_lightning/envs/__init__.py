@@ -1,0 +1,6 @@
+"""Making and adapting envs. Importing this registers the small built-in tasks."""
+
+import gymnasium
+
+gymnasium.register("rl_lightning/Counter-v0", "rl_lightning.envs.tasks:Counter")
+gymnasium.register("rl_lightning/Recall-v0", "rl_lightning.envs.tasks:Recall")

@@ -1,0 +1,116 @@
+"""Several envs, single or vector, behind one set of arrays."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rl_lightning.core.actions import ActionDecoder
+from rl_lightning.core.specs import Spec
+
+_NUMBERS = {bool, int, float, np.bool_, *(np.dtype(code).type for code in "bhilqBHILQefd")}
+
+
+class Episode(NamedTuple):
+    env: int
+    score: float
+    length: int
+
+
+class EnvGroup:
+    """B envs that reset themselves. The arrays are updated in place, and have one row per env.
+
+    `observation`, `first` and `action_mask` describe the moment before the next step. `next_observation`,
+    `reward`, `terminated`, `truncated` and `valid` describe the last one.
+
+    Args:
+        offset: the number of the first env among all of its rank, for error messages.
+    """
+
+    def __init__(self, spec: Spec, size: int, offset: int) -> None:
+        self.spec = spec
+        self.size = size
+        self.offset = offset
+        self.observation, self.next_observation = (
+            [np.zeros((size, *leaf.shape), leaf.observation_dtype) for leaf in spec.observations.leaves]
+            for _ in range(2)
+        )
+        self.first = np.ones(size, bool)
+        self.action_mask = np.ones((size, spec.masks.size), bool)
+        self.reward = np.zeros(size, np.float32)
+        self.terminated, self.truncated, self.valid = np.zeros((3, size), bool)
+        self.idle = [False] * size
+        """Envs to leave out of the next steps. A vector env cannot, and steps them all the same."""
+        self.episodes: list[Episode] = []
+        self.info: dict[str, list[float]] = {}
+        self.lengths = [0] * size
+        self._scores = [0.0] * size
+        self._decoder = ActionDecoder(spec.actions)
+        self._is_masked = [False] * size
+
+    def reset(self, seeds: Sequence[int]) -> None:
+        """Start a new episode in every env."""
+        raise NotImplementedError
+
+    def step(self, action: Sequence[np.ndarray]) -> None:
+        """Step every env with the leaves of a policy's action."""
+        raise NotImplementedError
+
+    def wake(self) -> None:
+        """Let every idle env go on, resetting those whose episode is over."""
+        self.idle = [False] * self.size
+
+    def score(self, index: int) -> float:
+        """The raw return of the episode so far."""
+        return self._scores[index]
+
+    def has_time_limit(self) -> bool:
+        return False
+
+    def close(self) -> None:
+        raise NotImplementedError
+
+    def _fail(self, index: int, problem: str) -> ValueError:
+        return ValueError(f"Env {self.offset + index} {problem}")
+
+    def _finish(self, index: int, score: float) -> None:
+        self.episodes.append(Episode(index, score, self.lengths[index]))
+        self._scores[index], self.lengths[index] = 0.0, 0
+
+    def _set_mask(self, index: int, mask: Any) -> None:
+        if mask is not None and self.spec.masks.size:
+            try:
+                self.action_mask[index] = self.spec.masks(mask)
+            except ValueError as error:
+                raise self._fail(index, f"gave a bad mask: {error}") from None
+            self._is_masked[index] = True
+        elif self._is_masked[index]:
+            self.action_mask[index] = True
+            self._is_masked[index] = False
+
+    def _note_info(self, info: dict[str, Any], prefix: str = "") -> None:
+        totals = self.info
+        for key, value in info.items():
+            if type(value) in _NUMBERS and math.isfinite(value):
+                name = f"{prefix}{key}" if prefix else key
+                entry = totals.get(name) or totals.setdefault(name, [0.0, 0])
+                entry[0] += float(value)
+                entry[1] += 1
+
+    def _check(self, arrays: list[np.ndarray]) -> None:
+        """Name a bad value before a policy acts on it."""
+        for leaf, array in zip(self.spec.observations.leaves, arrays, strict=True):
+            if array.dtype == np.float32:
+                good, problem = np.isfinite(array), "a NaN or an infinity"
+            elif not leaf.is_box:
+                good, problem = ~leaf.out_of_range(array), f"a value outside {leaf.space}"
+            else:
+                continue
+            if np.count_nonzero(good) != good.size:
+                raise self._fail(int(np.argwhere(~good)[0, 0]), f"returned {problem} in its {leaf.label}.")
+
+    def _check_reward(self, index: int, reward: float) -> None:
+        if not -3e38 < reward < 3e38:
+            shown = "NaN" if math.isnan(reward) else reward
+            raise self._fail(index, f"returned a reward of {shown}. Rewards must be finite in float32.")

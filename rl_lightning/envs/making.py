@@ -1,0 +1,153 @@
+"""From what a user passes as `env` to live envs, in this process or in another."""
+
+import contextlib
+import dataclasses
+import importlib
+import inspect
+import sys
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import cloudpickle
+import gymnasium
+from gymnasium.envs.registration import load_env_creator
+from gymnasium.vector import SyncVectorEnv, VectorEnv
+
+from rl_lightning.core import checks, recipes
+from rl_lightning.core.specs import Spec
+from rl_lightning.envs.legacy import LegacyEnv
+
+EnvLike = str | Callable[..., Any]
+
+# Namespaces that another package registers on import: its module, and its name for pip.
+_PROVIDERS = {"ALE": ("ale_py", "ale-py"), "dm_control": ("shimmy", "'shimmy[dm-control]'")}
+_QUICK_PACKAGES = ("gymnasium.envs.classic_control", "gymnasium.envs.toy_text", "rl_lightning.")
+
+
+class EnvFacts(NamedTuple):
+    spec: Spec
+    width: int | None
+    """How many envs one vector env holds. None for a single env."""
+    is_quick: bool
+    """Whether it is known to step in microseconds."""
+    steps_singly: bool
+    """Whether one env can be left out of a step."""
+
+
+class EnvMaker:
+    """Makes the env. It pickles together with the ids that the user has registered."""
+
+    def __init__(self, env: EnvLike, kwargs: Mapping[str, Any] | None = None) -> None:
+        if hasattr(env, "step") and not inspect.isclass(env):
+            raise TypeError(
+                "env must be an id, a class or a function that makes the env, since several copies are "
+                f"needed. Pass `lambda: ...` around the code that made this {type(env).__name__}."
+            )
+        if not (isinstance(env, str) or callable(env)):
+            raise TypeError(f"env must be a Gymnasium id, a class or a function, not {env!r}.")
+        if not isinstance(kwargs, Mapping | None):
+            raise TypeError(f"env_kwargs must be a dict, not {kwargs!r}.")
+        self.env = env
+        self.kwargs = dict(kwargs or {})
+        self._registrations: dict[str, bytes] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_registrations": self._registrations or _foreign_registrations()}
+
+    def task(self) -> dict[str, Any] | None:
+        """The env in a form that a checkpoint can hold, if it has one. An id with a colon would import."""
+        is_plain = isinstance(self.env, str) and ":" not in self.env and recipes.is_plain(self.kwargs)
+        return {"env": self.env, "kwargs": self.kwargs} if is_plain else None
+
+    def make(self, wanted: int) -> gymnasium.Env | VectorEnv:
+        """One env. A factory with a `num_envs` parameter is asked for `wanted` envs at once."""
+        self._restore_registrations()
+        if isinstance(self.env, str):
+            env = _make_from_id(self.env, self.kwargs, wanted)
+        else:
+            env = self.env(**({"num_envs": wanted} if self.takes_width else {}), **self.kwargs)
+        if isinstance(env, gymnasium.Env | VectorEnv):
+            return env
+        if hasattr(env, "num_envs"):
+            raise TypeError(
+                f"{type(env).__name__} is not a Gymnasium VectorEnv. Pass one of its single envs."
+            )
+        if not all(hasattr(env, name) for name in ("step", "reset", "observation_space", "action_space")):
+            raise TypeError(f"env made {env!r}, which lacks step, reset, observation_space or action_space.")
+        return LegacyEnv(env)
+
+    @property
+    def takes_width(self) -> bool:
+        if "num_envs" in self.kwargs:
+            return False
+        if isinstance(self.env, str):
+            return self.env in gymnasium.registry and gymnasium.registry[self.env].entry_point is None
+        try:
+            return "num_envs" in inspect.signature(self.env).parameters
+        except (TypeError, ValueError):
+            return False
+
+    def is_stock_or_unknown_id(self) -> bool:
+        """Whether making the env is sure to run none of the user's code."""
+        if not isinstance(self.env, str) or ":" in self.env:
+            return False
+        return self.env not in gymnasium.registry or _is_stock(gymnasium.registry[self.env].entry_point)
+
+    def probe(self, wanted: int) -> EnvFacts:
+        with contextlib.closing(self.make(wanted)) as env:
+            is_quick = type(env.unwrapped).__module__.startswith(_QUICK_PACKAGES)
+            width = env.num_envs if isinstance(env, VectorEnv) else None
+            return EnvFacts(spec_of(env), width, is_quick, width is None or type(env) is SyncVectorEnv)
+
+    def _restore_registrations(self) -> None:
+        while self._registrations:
+            name, pickled = self._registrations.popitem()
+            # An entry that this process cannot load matters only if it is used, and is then reported.
+            with contextlib.suppress(Exception):
+                gymnasium.registry.setdefault(name, cloudpickle.loads(pickled))
+
+
+def spec_of(env: gymnasium.Env | VectorEnv) -> Spec:
+    if isinstance(env, VectorEnv):
+        return Spec(env.single_observation_space, env.single_action_space)
+    return Spec(env.observation_space, env.action_space)
+
+
+def _is_stock(entry_point: Any) -> bool:
+    return isinstance(entry_point, str) and entry_point.startswith(("gymnasium.", "rl_lightning."))
+
+
+def _foreign_registrations() -> dict[str, bytes]:
+    """A factory may call `gymnasium.make` on an id that a script or a notebook registered."""
+    pickled = {}
+    for name, entry in gymnasium.registry.items():
+        point: Any = entry.entry_point
+        if not _is_stock(point):
+            with contextlib.suppress(Exception):
+                if isinstance(point, str) and point.startswith("__main__:"):
+                    point = load_env_creator(point)
+                    entry = dataclasses.replace(entry, entry_point=point)
+                pickled[name] = cloudpickle.dumps(entry)
+    return pickled
+
+
+def _make_from_id(name: str, kwargs: dict[str, Any], wanted: int) -> Any:
+    module, package = _PROVIDERS.get(name.partition("/")[0], (None, None))
+    if module and name not in gymnasium.registry:
+        try:
+            importlib.import_module(module)
+        except ImportError as error:
+            raise ImportError(f"{name} needs a package that is missing: pip install {package}") from error
+    legacy = sys.modules.get("gym")
+    if name not in gymnasium.registry and legacy and name in getattr(legacy.envs, "registry", ()):
+        return legacy.make(name, disable_env_checker=True, **kwargs)  # Its checker fails under NumPy 2.
+    if name in gymnasium.registry and gymnasium.registry[name].entry_point is None:
+        return gymnasium.make_vec(name, **{"num_envs": wanted, **kwargs})
+    try:
+        # Observations are checked at every step here, which makes the first-step checker's warnings noise.
+        return gymnasium.make(name, **{"disable_env_checker": True, **kwargs})
+    except (gymnasium.error.UnregisteredEnv, gymnasium.error.DeprecatedEnv) as error:
+        hint = checks.suggestion(name, gymnasium.registry) or " Import the package that registers it first."
+        raise ValueError(f"There is no env {name!r}.{hint}") from error
+    except gymnasium.error.DependencyNotInstalled as error:
+        raise ImportError(f"{name} needs a package that is missing: {error}") from error

@@ -1,0 +1,37 @@
+"""Makes the right kind of group for an env."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+from gymnasium.vector import SyncVectorEnv, VectorEnv
+
+from rl_lightning.envs.group import EnvGroup
+from rl_lightning.envs.making import EnvMaker, spec_of
+from rl_lightning.envs.single import SingleEnvs
+from rl_lightning.envs.vector import VectorEnvs
+
+
+def open_envs(
+    maker: EnvMaker,
+    count: int,
+    offset: int = 0,
+    wait_reset: bool = False,
+    on_progress: Callable[[], None] = lambda: None,
+) -> EnvGroup:
+    """At least `count` envs: more only where `count` is no multiple of a vector env's width."""
+    with ExitStack() as stack:
+        envs: list[Any] = []
+        while sum(env.num_envs if isinstance(env, VectorEnv) else 1 for env in envs) < count:
+            envs.append(maker.make(count))
+            stack.callback(envs[-1].close)
+            on_progress()
+            if not spec_of(envs[-1]).fits(spec_of(envs[0])):
+                raise ValueError(f"One env has {spec_of(envs[0])}, but another has {spec_of(envs[-1])}.")
+        close = stack.pop_all().close
+    if type(envs[0]) is SyncVectorEnv:
+        # It is only a loop. Stepping its envs directly leaves no reset rows, and shows their raw scores.
+        return SingleEnvs([single for env in envs for single in env.envs], offset, wait_reset, close)
+    if isinstance(envs[0], VectorEnv):
+        return VectorEnvs(envs, offset)
+    return SingleEnvs(envs, offset, wait_reset)

@@ -1,0 +1,139 @@
+"""A group of single envs, stepped in a plain loop."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import gymnasium
+import numpy as np
+
+from rl_lightning.envs.group import EnvGroup
+from rl_lightning.envs.making import spec_of
+from rl_lightning.envs.scoring import Tap, as_number, layers, stated_score
+
+
+class SingleEnvs(EnvGroup):
+    """
+    Args:
+        wait_reset: an env whose episode ends goes idle, and is reset by `wake`.
+        close: what closes the envs, where they belong to something else.
+    """
+
+    def __init__(
+        self,
+        envs: Sequence[gymnasium.Env],
+        offset: int,
+        wait_reset: bool,
+        close: Callable[[], None] | None = None,
+    ) -> None:
+        super().__init__(spec_of(envs[0]), len(envs), offset)
+        self._envs = envs
+        self._wait_reset = wait_reset
+        self._close = close
+        self._taps = [Tap.under(env) for env in envs]
+        self._ended: dict[int, tuple[float, bool]] = {}
+        self._leaves = self.spec.observations.leaves
+
+    def reset(self, seeds: Sequence[int]) -> None:
+        self._ended.clear()
+        self.idle = [False] * self.size
+        self._scores, self.lengths = [0.0] * self.size, [0] * self.size
+        for index, seed in enumerate(seeds):
+            self._reset(index, seed=seed)
+        self._check(self.observation)
+        for current, successor in zip(self.observation, self.next_observation, strict=True):
+            successor[...] = current
+
+    def step(self, action: Sequence[np.ndarray]) -> None:
+        actions = self._decoder.each(action)
+        rewards = [0.0] * self.size
+        self.terminated.fill(False)
+        self.truncated.fill(False)
+        self.valid[:] = [not is_idle for is_idle in self.idle]
+        for index, env in enumerate(self._envs):
+            if self.idle[index]:
+                continue
+            result = env.step(actions[index])
+            try:
+                observation, reward, terminated, truncated, info = result
+                reward = rewards[index] = reward if type(reward) is float else as_number(reward)
+            except (TypeError, ValueError) as error:
+                raise self._fail(
+                    index,
+                    "must return (observation, reward, terminated, truncated, info) from `step`, with "
+                    f"one number as the reward: {error}",
+                ) from None
+            self._check_reward(index, reward)
+            self._write(self.next_observation, index, observation)
+            self._scores[index] += reward
+            self.lengths[index] += 1
+            if info:
+                self._note_info(info)
+            if terminated or truncated:
+                self._end(index, bool(terminated), bool(truncated), info or {})
+            elif info or self._is_masked[index]:
+                self._set_mask(index, info.get("action_mask") if info else None)
+        self.reward[:] = rewards
+        self._check(self.next_observation)
+        for current, successor in zip(self.observation, self.next_observation, strict=True):
+            current[...] = successor
+        self.first[self.valid] = False
+        if self._ended and not self._wait_reset:
+            self._restart()
+
+    def wake(self) -> None:
+        super().wake()
+        self._restart()
+
+    def score(self, index: int) -> float:
+        tap = self._taps[index]
+        return self._scores[index] if tap is None or tap.score is None else tap.score
+
+    def has_time_limit(self) -> bool:
+        return any(type(layer).__name__ == "TimeLimit" for layer in layers(self._envs[0]))
+
+    def close(self) -> None:
+        for close in [self._close] if self._close else [env.close for env in self._envs]:
+            close()
+
+    def _end(self, index: int, terminated: bool, truncated: bool, info: dict[str, Any]) -> None:
+        self.terminated[index], self.truncated[index] = terminated, truncated
+        self._note_info(info, prefix="final/")
+        stated, tap = stated_score(info), self._taps[index]
+        may_be_a_life = stated is None and not truncated and tap is not None and tap.score is not None
+        self._ended[index] = (self.score(index) if stated is None else stated, may_be_a_life)
+        self.idle[index] = self._wait_reset
+
+    def _restart(self) -> None:
+        for index, (score, may_be_a_life) in self._ended.items():
+            tap = self._taps[index]
+            resets = tap.resets if tap else 0
+            self._reset(index)
+            # A wrapper that ends episodes at each lost life resets the game only when that is over.
+            if not (may_be_a_life and tap and tap.resets == resets):
+                self._finish(index, score)
+        self._ended.clear()
+        self._check(self.observation)
+
+    def _reset(self, index: int, **seed: Any) -> None:
+        result = self._envs[index].reset(**seed)
+        if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict | None)):
+            raise self._fail(index, "must return (observation, info) from `reset`.")
+        self._write(self.observation, index, result[0])
+        self._set_mask(index, (result[1] or {}).get("action_mask"))
+        self.first[index] = True
+
+    def _write(self, arrays: list[np.ndarray], index: int, observation: Any) -> None:
+        """Copy at once, since an env may go on using its array."""
+        for leaf, array in zip(self._leaves, arrays, strict=False):
+            try:
+                value = leaf.pick(observation) if leaf.path else observation
+                # NumPy would broadcast some wrong shapes without a word.
+                shape = value.shape if type(value) is np.ndarray else np.shape(value)
+                if shape != leaf.shape:
+                    raise ValueError(f"its shape is {tuple(shape)}, not {leaf.shape}")
+                array[index] = value
+            except (LookupError, TypeError, ValueError, OverflowError) as error:
+                reason = f"{error} is missing" if isinstance(error, KeyError) else error
+                raise self._fail(
+                    index, f"returned an {leaf.label} that is no {leaf.space}: {reason}."
+                ) from None

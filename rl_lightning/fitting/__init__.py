@@ -1,0 +1,1 @@
+"""What it takes to run an RL loop under Lightning's Trainer."""

@@ -1,0 +1,88 @@
+"""Starts and ends a run. It is a callback so that a subclass's own hooks need no `super()`."""
+
+import warnings
+from contextlib import ExitStack
+from typing import Any
+
+from rl_lightning.core.notices import logger
+from rl_lightning.core.seeding import Stream, derive_seed, seeded_globals
+from rl_lightning.fitting.checkpoints import CheckedIO
+from rl_lightning.fitting.flags import callbacks_of
+from rl_lightning.fitting.lightning import pl
+from rl_lightning.fitting.progress_bar import StepsBar
+from rl_lightning.fitting.reporter import Reporter
+
+
+class Lifecycle(pl.Callback):
+    def __init__(self) -> None:
+        self._run = ExitStack()
+        self._settings: list[dict[str, Any]] = []
+
+    def on_fit_start(self, trainer: pl.Trainer, module: Any) -> None:
+        if trainer.lr_scheduler_configs:
+            raise ValueError(
+                "configure_optimizers returned a scheduler, which would never be stepped. Pass a schedule "
+                "instead: learning_rate='linear:3e-4:0', or a function of the share of the run that remains."
+            )
+        # Evaluation follows each epoch, so `fit` has no use for Lightning's validation loop.
+        self._run.callback(setattr, trainer, "limit_val_batches", trainer.limit_val_batches)
+        trainer.limit_val_batches = 0
+        self._settings = [
+            {name: value for name, value in group.items() if name != "params"} for group in _groups(trainer)
+        ]
+
+    def on_train_start(self, trainer: pl.Trainer, module: Any) -> None:
+        # Lightning has restored a checkpoint's optimiser settings over those that this run was given.
+        for group, settings in zip(_groups(trainer), self._settings, strict=True):
+            group.update(settings)
+        seed = derive_seed(module.seed, Stream.LEARNER, trainer.global_rank, module.env_steps)
+        self._run.enter_context(seeded_globals(seed))
+        module.begin_training()
+        if _is_spent(module):
+            trainer.should_stop = True
+            trainer.fit_loop.min_epochs = 0
+            if trainer.is_global_zero:
+                logger.warning(
+                    f"Nothing to train: the module has had {module.env_steps:,} env steps, and the budget "
+                    f"is {module.source.plan.total_steps:,}. Raise total_steps to go on."
+                )
+
+    def on_train_batch_end(self, trainer: pl.Trainer, module: Any, *_: Any) -> None:
+        if _is_spent(module):
+            trainer.should_stop = True
+        elif trainer.world_size > 1:  # Lightning does not share one rank's wish to stop.
+            trainer.should_stop = trainer.strategy.reduce_boolean_decision(trainer.should_stop, all=False)
+
+    def teardown(self, trainer: pl.Trainer, module: Any, stage: str) -> None:
+        self._run.close()
+        module.release()
+
+    def on_exception(self, trainer: pl.Trainer, module: Any, exception: BaseException) -> None:
+        self.teardown(trainer, module, "")
+
+
+def install(trainer: pl.Trainer) -> None:
+    """Add the callbacks that every run needs, and put them in working order."""
+    stock_bars = (pl.callbacks.TQDMProgressBar, pl.callbacks.RichProgressBar)
+    callbacks = callbacks_of(trainer)
+    others = [
+        StepsBar(getattr(each, "is_enabled", True)) if type(each) in stock_bars else each
+        for each in callbacks
+        if not isinstance(each, Lifecycle | Reporter)
+    ]
+    # Evaluation comes before whatever reads its scores, and snapshots after whatever changes the module.
+    others.sort(key=lambda each: getattr(each, "saves", False) - getattr(each, "evaluates", False))
+    callbacks[:] = [Lifecycle(), Reporter(), *others]
+    # Lightning 2.6 trips this deprecation in torch with every loader. Nothing that a user does can mend it.
+    warnings.filterwarnings("ignore", r".*isinstance\(treespec, LeafSpec\)", module=r".*lightning.*")
+    if type(trainer.strategy.checkpoint_io) is pl.plugins.TorchCheckpointIO:
+        trainer.strategy.checkpoint_io = CheckedIO()
+
+
+def _groups(trainer: pl.Trainer) -> list[dict[str, Any]]:
+    return [group for optimizer in trainer.optimizers for group in optimizer.param_groups]
+
+
+def _is_spent(module: Any) -> bool:
+    budget = module.source.plan.total_steps
+    return budget is not None and module.env_steps >= budget

@@ -1,0 +1,39 @@
+"""Metrics against env steps, for any logger and for callbacks that monitor them."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import torch
+
+from rl_lightning.fitting.lightning import pl
+
+
+def with_spread(name: str, values: Sequence[float]) -> dict[str, float]:
+    """Nothing at all for no values: a return of 0 would be a lie."""
+    if not values:
+        return {}
+    array = np.asarray(values, np.float64)
+    measures = {"": array.mean(), "_std": array.std(), "_min": array.min(), "_max": array.max()}
+    return {name + suffix: float(value) for suffix, value in measures.items()}
+
+
+def write(trainer: pl.Trainer, metrics: Mapping[str, float], env_steps: int) -> None:
+    # `self.log` would cost a millisecond a key, and would round the step to float32.
+    if trainer.is_global_zero:
+        for logger in trainer.loggers:
+            logger.log_metrics(dict(metrics), step=env_steps)
+
+
+def offer_to_monitors(module: pl.LightningModule, metrics: Mapping[str, float]) -> None:
+    """Put values that are equal on all ranks into `trainer.callback_metrics`."""
+    # A maximum needs no weights, and syncing keeps Lightning from warning that ranks may differ.
+    module.log_dict(metrics, logger=False, batch_size=1, reduce_fx="max", sync_dist=True)
+
+
+def return_from_trainer(module: pl.LightningModule, metrics: Mapping[str, float], env_steps: int) -> None:
+    """Make these the result of `validate` or `test`, which Lightning also prints and logs, at `step`."""
+    exact = {
+        name: torch.tensor(value, dtype=torch.float64)
+        for name, value in {**metrics, "step": env_steps}.items()
+    }
+    module.log_dict(exact, batch_size=1, reduce_fx="max", sync_dist=True)

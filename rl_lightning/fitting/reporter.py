@@ -1,0 +1,75 @@
+"""Gathers what happens during training, and logs it."""
+
+import time
+from collections import deque
+from typing import Any
+
+from rl_lightning.core.contracts import Statistics
+from rl_lightning.fitting import metrics
+from rl_lightning.fitting.lightning import pl
+
+_MONITORED = ("train/return", "train/length", "loss/total")
+
+
+class Reporter(pl.Callback):
+    """Logs what has happened since its last row, every `log_every_n_steps` collections and every epoch."""
+
+    def __init__(self) -> None:
+        self.recent_returns: deque[float] = deque(maxlen=100)
+        self._latest: dict[str, float] = {}
+
+    def on_train_start(self, trainer: pl.Trainer, module: Any) -> None:
+        self._start_row(module)
+
+    def on_train_batch_start(self, *_: Any) -> None:
+        self._batch_started = time.perf_counter()
+
+    def on_train_batch_end(self, trainer: Any, module: Any, *_: Any) -> None:
+        self._learning_seconds += time.perf_counter() - self._batch_started
+        self._collections += 1
+        statistics = module.source.take_statistics()
+        self.recent_returns.extend(statistics.returns)
+        self._statistics.absorb(statistics)
+        for name, value in module.step_metrics.items():
+            self._step_metrics.setdefault(name, []).append(value)
+        if self._collections == trainer.log_every_n_steps:
+            self._log_row(trainer, module)
+
+    def on_train_epoch_end(self, trainer: pl.Trainer, module: Any) -> None:
+        if self._collections:
+            self._log_row(trainer, module)
+        metrics.offer_to_monitors(
+            module, {name: self._latest[name] for name in _MONITORED if name in self._latest}
+        )
+
+    def _start_row(self, module: Any) -> None:
+        self._started = time.perf_counter()
+        self._env_steps, self._updates = module.env_steps, module.updates
+        self._waited_seconds = module.ranks.waited_seconds
+        self._learning_seconds = 0.0
+        self._collections = 0
+        self._statistics = Statistics()
+        self._step_metrics: dict[str, list[float]] = {}
+
+    def _log_row(self, trainer: pl.Trainer, module: Any) -> None:
+        seconds = time.perf_counter() - self._started
+        waiting_seconds = module.ranks.waited_seconds - self._waited_seconds
+        pooled = Statistics()
+        for statistics in module.ranks.gather(self._statistics):
+            pooled.absorb(statistics)
+        row = {
+            **metrics.with_spread("train/return", pooled.returns),
+            **metrics.with_spread("train/length", pooled.lengths),
+            "train/episodes": len(pooled.returns),
+            "train/updates": module.updates,
+            **{name: sum(values) / len(values) for name, values in self._step_metrics.items()},
+            **{f"info/{key}": total / count for key, (total, count) in pooled.info.items()},
+            "time/steps_per_second": (module.env_steps - self._env_steps) / seconds,
+            "time/updates_per_second": (module.updates - self._updates) / seconds,
+            "time/sampling_share": self._statistics.sampling_seconds / seconds,
+            "time/learning_share": max(self._learning_seconds - waiting_seconds, 0) / seconds,
+            "time/waiting_share": waiting_seconds / seconds,
+        }
+        self._start_row(module)
+        self._latest |= row
+        metrics.write(trainer, row, module.env_steps)

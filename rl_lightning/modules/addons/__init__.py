@@ -1,0 +1,1 @@
+"""Parts that change a batch or add a loss, in any module."""

@@ -1,0 +1,313 @@
+"""What every algorithm shares: building from a spec, counting, updating, predicting and being stored."""
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from tensordict import TensorDict
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from rl_lightning.compiler.toolchain import compiler_problem
+from rl_lightning.core import checks, recipes
+from rl_lightning.core.contracts import DataNeeds, Source
+from rl_lightning.core.notices import logger
+from rl_lightning.core.policy import Policy
+from rl_lightning.core.schedules import Schedule, ScheduleLike
+from rl_lightning.core.seeding import Stream, derive_seed, seeded_globals
+from rl_lightning.core.specs import Spec
+from rl_lightning.fitting import flags, lifecycle
+from rl_lightning.fitting.checkpoints import read_checkpoint
+from rl_lightning.fitting.lightning import pl
+from rl_lightning.modules import stored
+from rl_lightning.modules.addons.base import Addon
+from rl_lightning.modules.optimization import Optimization
+from rl_lightning.policies.predict import PredictState, predict
+from rl_lightning.updates.ranks import Ranks
+from rl_lightning.updates.update import Losses, Update
+
+# Building takes a second or two, and saves a few milliseconds an update.
+_UPDATES_THAT_REPAY_COMPILING = 1000
+
+
+class RLModule(recipes.RemembersArguments, pl.LightningModule):
+    """An algorithm defines `data_needs`, `build_networks` (which sets `self.policy`), `make_updates`,
+    `updates_per_collection` and `learn`."""
+
+    policy: Policy
+    _source: Source | None
+
+    def __init__(
+        self,
+        *,
+        learning_rate: ScheduleLike,
+        max_grad_norm: float | None,
+        optimizer: recipes.FactoryLike,
+        optimizer_kwargs: Mapping[str, Any] | None,
+        encoder: recipes.FactoryLike | None,
+        addons: Sequence[Addon],
+        compiled: bool | str,
+    ) -> None:
+        super().__init__()
+        self.automatic_optimization = False
+        self.optimization = Optimization(optimizer, optimizer_kwargs, learning_rate)
+        self.encoder_factory = None if encoder is None else recipes.import_factory("encoder", encoder)
+        self.max_grad_norm = checks.optional_positive("max_grad_norm", max_grad_norm)
+        self.compiled = checks.choice("compiled", compiled, ["auto", True, False])
+        if not (isinstance(addons, Sequence) and all(isinstance(addon, Addon) for addon in addons)):
+            raise TypeError(f"addons must be a list of instances of rl_lightning.Addon, not {addons!r}.")
+        self.addons: Any = nn.ModuleList(addons)
+        self.env_steps = 0
+        """Environment steps so far, over all ranks."""
+        self.updates = 0
+        """Minibatch updates so far. A step that ranks share counts once."""
+        self.spec: Spec | None = None
+        self.seed: int | None = None
+        self.task: dict[str, Any] | None = None
+        self.step_metrics: dict[str, float] = {}
+        """What the latest `training_step` has to log."""
+        self.release()
+        # A name is stored as what it named, since `load` never imports on a file's word.
+        for name, factory in (("encoder", self.encoder_factory), ("optimizer", self.optimization.factory)):
+            if isinstance(self.init_arguments.get(name), str | Mapping):
+                self.init_arguments[name] = factory
+        self.save_hyperparameters(recipes.describe(self.init_arguments))
+
+    # What an algorithm defines.
+
+    def data_needs(self) -> DataNeeds:
+        raise NotImplementedError
+
+    def build_networks(self, spec: Spec) -> None:
+        raise NotImplementedError
+
+    def make_updates(self) -> None:
+        """Call `add_update` for each loss and its optimiser."""
+        raise NotImplementedError
+
+    def updates_per_collection(self, rollout_steps: int, num_envs: int) -> float:
+        raise NotImplementedError
+
+    def learn(self, batch: TensorDict) -> None:
+        raise NotImplementedError
+
+    def schedules(self) -> list[Schedule]:
+        return [self.optimization.learning_rate]
+
+    def configure_optimizers(self) -> Any:
+        return self.optimization.make(self.parameters())
+
+    # What an algorithm calls.
+
+    def add_update(self, losses: Losses, optimizer: Optimizer) -> Update:
+        update = Update(
+            losses,
+            optimizer,
+            self,
+            max_grad_norm=self.max_grad_norm,
+            compiled=self.compiles,
+            ranks=self.ranks,
+        )
+        self.active_updates.append(update)
+        return update
+
+    @property
+    def remaining(self) -> float:
+        """The share of the run that remained before the current collection, from 1 down to 0."""
+        horizon = self.source.plan.horizon
+        return max(1 - self.env_steps / horizon, 0.0) if horizon else 1.0
+
+    # What users call.
+
+    def predict(
+        self,
+        observation: Any,
+        state: PredictState | None = None,
+        episode_start: Any = None,
+        deterministic: bool = True,
+        *,
+        reward: Any = None,
+        action_mask: Any = None,
+    ) -> tuple[Any, PredictState | None]:
+        """The action, in the env's own space, for one raw observation or a batch; and the next `state`.
+
+        Args:
+            state: what the last call returned. None starts new episodes.
+            episode_start: per env, whether the observation opens an episode.
+            deterministic: take the most likely action, not a random draw.
+            reward: the last raw reward, which a recurrent policy reads.
+            action_mask: the env's `info["action_mask"]`, or one for each observation of a batch.
+        """
+        if self.spec is None:
+            raise RuntimeError("This module has no networks yet. Fit it, or get one from rl_lightning.load.")
+        return predict(
+            self.policy, self.spec, observation, state, episode_start, deterministic, reward, action_mask
+        )
+
+    @classmethod
+    def load_from_checkpoint(cls, checkpoint_path: Any, map_location: Any = None, **overrides: Any) -> Any:  # type: ignore[override]
+        """As `rl_lightning.load`, but the module is made from this class."""
+        if overrides.pop("weights_only", None) is False or overrides.pop("strict", None) is False:
+            raise ValueError("Checkpoints of rl_lightning are always loaded whole, and with weights_only.")
+        module = _load(checkpoint_path, cls, overrides)
+        return module if map_location is None else module.to(map_location)
+
+    # The meeting with a DataModule.
+
+    def acting_policy(self) -> Policy:
+        return self.policy
+
+    def build(self, spec: Spec) -> None:
+        """Make the networks, unless that has been done."""
+        if self.spec is None:
+            self.build_networks(spec)
+        elif not self.spec.fits(spec):
+            raise ValueError(f"The module was built for {self.spec}, but is now given {spec}.")
+        self.spec = spec
+
+    def bind(self, source: Source) -> None:
+        trainer, plan = self.trainer, source.plan
+        flags.refuse_unworkable(trainer, self)
+        lifecycle.install(trainer)
+        self._source, self.seed = source, plan.seed
+        self.ranks = Ranks(trainer.global_rank, trainer.world_size)
+        with seeded_globals(derive_seed(plan.seed, Stream.WEIGHTS)):
+            self.build(plan.spec)
+        if trainer.state.fn == "fit":
+            self.task = plan.task
+            if plan.horizon is None and (names := [s.name for s in self.schedules() if not s.is_constant]):
+                raise ValueError(f"To anneal {names[0]}, the run's length must be known. Set total_steps.")
+
+    @property
+    def source(self) -> Source:
+        if self._source is None:
+            raise RuntimeError(f"{type(self).__name__} needs its data from a SamplerDataModule.")
+        return self._source
+
+    def begin_training(self) -> None:
+        self.compiles = self._decide_on_compiling()
+        self.optimization.follow(self.trainer.optimizers)
+        self.make_updates()
+
+    def release(self) -> None:
+        """Drop what belongs to one run, so that the module can be copied, pickled or fitted again."""
+        self._source = None
+        self.ranks = Ranks()
+        self.compiles = False
+        self.active_updates: list[Update] = []
+        self.optimization.follow([])
+
+    def _decide_on_compiling(self) -> bool:
+        """From the configuration alone, never from a clock, so that a seed stays reproducible."""
+        plan, trainer = self.source.plan, self.trainer
+        if self.compiled == "auto" and plan.horizon is not None:
+            collections = (plan.horizon - self.env_steps) / (
+                plan.rollout_steps * plan.num_envs * self.ranks.size
+            )
+            planned = collections * self.updates_per_collection(plan.rollout_steps, plan.num_envs)
+            if planned < _UPDATES_THAT_REPAY_COMPILING:
+                return False
+        if not self.compiled:
+            return False
+        if self.device.type != "cpu" or trainer.precision != "32-true" or torch.is_anomaly_enabled():
+            problem: str | None = "compiling needs a CPU, full precision and no anomaly detection"
+        else:
+            problem = compiler_problem()
+        if trainer.is_global_zero:
+            if problem:
+                logger.warning(f"The update runs eagerly, because {problem}.")
+            else:
+                logger.info("Compiling the update and the policy. This takes a few seconds, and is cached.")
+        return problem is None
+
+    # Lightning's hooks.
+
+    def configure_callbacks(self) -> list[pl.Callback]:
+        flags.refuse_unworkable(self.trainer, self)  # Ahead of Lightning's own checks, which name no mend.
+        return []
+
+    def training_step(self, batch: TensorDict, batch_idx: int) -> None:
+        self.step_metrics = {}
+        self.optimization.anneal(self.remaining)
+        steps = int(self.ranks.sum(batch["valid"].sum()))
+        self.learn(batch)
+        self.ranks.average_buffers(self)
+        self.env_steps += steps
+        for update in self.active_updates:
+            for name, value in update.take_means().items():
+                self.step_metrics[name if "/" in name else f"loss/{name}"] = value
+        optimizers = self.optimizers()
+        first = optimizers[0] if isinstance(optimizers, list) else optimizers
+        self.step_metrics["train/learning_rate"] = float(first.param_groups[0]["lr"])
+        # No parameter has a gradient here, so this changes nothing but `global_step`. Without it,
+        # `max_steps` would never fire and `ModelCheckpoint` would save nothing.
+        first.step(lambda: 0.0)
+
+    def validation_step(self, *_: Any) -> None:
+        """`Evaluation` plays the episodes."""
+
+    def test_step(self, *_: Any) -> None:
+        """`Evaluation` plays the episodes."""
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        # The record has them. Left here, they would silently beat the command line in a `LightningCLI`.
+        checkpoint.pop(self.CHECKPOINT_HYPER_PARAMS_KEY, None)
+
+    def get_extra_state(self) -> dict[str, Any]:
+        return {
+            "version": stored.FORMAT_VERSION,
+            "class": recipes.import_path(type(self)),
+            "arguments": recipes.describe(self.init_arguments),
+            "spec": self.spec and self.spec.to_plain(),
+            "task": self.task,
+            "seed": self.seed,
+            "env_steps": self.env_steps,
+            "updates": self.updates,
+        }
+
+    def set_extra_state(self, state: dict[str, Any]) -> None:
+        """Builds the networks, since neither `load` nor the parent of spawned ranks has seen an env."""
+        stored.check_version(state)
+        if state["spec"] is not None:
+            spec = Spec.from_plain(state["spec"])
+            if self.spec is None:
+                with seeded_globals(0):  # The weights are about to be replaced: leave the user's stream be.
+                    self.build(spec)
+            elif not self.spec.fits(spec):
+                raise ValueError(f"The checkpoint was trained with {spec}, but the env has {self.spec}.")
+        self.env_steps, self.updates = state["env_steps"], state["updates"]
+        if self._source is None:
+            self.task = state["task"]
+        if self._source is None or not self._source.plan.seed_is_chosen:
+            self.seed = state["seed"]
+
+    def load_state_dict(self, state_dict: Mapping[str, Tensor], *args: Any, **kwargs: Any) -> Any:
+        try:
+            return super().load_state_dict(state_dict, *args, **kwargs)
+        except RuntimeError as error:
+            record: Any = state_dict.get(stored.RECORD_KEY)
+            if record is None:
+                raise
+            raise ValueError(f"{stored.describe_misfit(record, self.init_arguments)}\n{error}") from None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_source": None, "active_updates": []}
+
+
+def load(path: str | os.PathLike[str], **overrides: Any) -> Any:
+    """The module that a checkpoint holds, on the CPU and ready to `predict`. It needs no env.
+
+    The file never chooses code to run. A custom encoder or addon is found only if it has been imported;
+    otherwise pass it, as `encoder=` or `addons=`. `overrides` replace any of the stored arguments.
+    """
+    return _load(path, None, overrides)
+
+
+def _load(path: str | os.PathLike[str], module_class: type | None, overrides: Mapping[str, Any]) -> Any:
+    checkpoint = read_checkpoint(path)
+    record = stored.find_record(checkpoint, path)
+    module = (module_class or stored.find_class(record, RLModule))(**stored.find_arguments(record, overrides))
+    module.on_load_checkpoint(checkpoint)
+    module.load_state_dict(checkpoint["state_dict"])
+    return module

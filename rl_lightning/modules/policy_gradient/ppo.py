@@ -1,0 +1,234 @@
+"""Proximal policy optimisation (Schulman et al. 2017, arXiv:1707.06347)."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from tensordict import TensorDict
+from torch import Tensor
+
+from rl_lightning.core import checks, recipes
+from rl_lightning.core.checks import Count
+from rl_lightning.core.contracts import DataNeeds
+from rl_lightning.core.policy import acting_mode
+from rl_lightning.core.schedules import Schedule, ScheduleLike
+from rl_lightning.core.specs import Spec
+from rl_lightning.modules.addons.base import Addon
+from rl_lightning.modules.base import RLModule
+from rl_lightning.modules.policy_gradient.values import rollout_values, unroll
+from rl_lightning.networks.encoders import is_image
+from rl_lightning.networks.heads import ActionDistribution
+from rl_lightning.networks.layers import mlp
+from rl_lightning.networks.normalizers import RewardNormalizer
+from rl_lightning.networks.observations import ObservationEncoder
+from rl_lightning.ops.losses import approximate_kl, clipped_surrogate
+from rl_lightning.ops.masked import explained_variance, masked_mean, masked_standardize
+from rl_lightning.ops.returns import generalized_advantages
+from rl_lightning.policies.actor import Actor
+from rl_lightning.updates.minibatches import shuffled_columns
+
+
+class Outputs(NamedTuple):
+    """What the networks make of a minibatch, with its leading dimensions `[T, B]`."""
+
+    features: Tensor
+    distribution: ActionDistribution
+    log_prob: Tensor
+    value: Tensor
+
+
+class PPOModule(RLModule):
+    """PPO for any fixed-shape spaces, with or without memory.
+
+    Args:
+        learning_rate: a number, "linear:START:END", or a function of the share of the run that remains.
+        gamma: the discount.
+        gae_lambda: trades bias (0) against variance (1) in the advantages.
+        clip_range: how far the probability ratio may move from 1. A number or a schedule.
+        n_epochs: passes over each rollout.
+        batch_size: steps in a minibatch, per rank; None for the whole rollout. With memory it is rounded
+            down to whole rollouts of single envs, and is at least one.
+        ent_coef: the weight of the entropy bonus.
+        vf_coef: the weight of the value loss.
+        max_grad_norm: the limit on the gradient's norm, or None.
+        target_kl: a rollout's updates stop once the policy has moved 1.5 times this far.
+        normalize_advantage: standardise the advantages of each minibatch.
+        hidden_sizes: the layers of the actor's and the critic's MLP. None is (64, 64), or none on an image.
+        encoder: makes the network that actor and critic share, from the observation space.
+        recurrent: add an LSTM that also reads the previous action and reward: True for 64 units, or a size.
+        normalize_observations: standardise Box observations, other than bytes, by running statistics.
+        normalize_rewards: divide rewards by the running spread of the discounted return.
+        addons: parts that change the batch or add losses.
+        optimizer: any torch optimiser, by class or by name.
+        optimizer_kwargs: its arguments, other than the learning rate.
+        compiled: run the update and the policy as native code. "auto" does so if the run repays it.
+    """
+
+    policy: Actor
+    clip: Tensor
+
+    def __init__(
+        self,
+        *,
+        learning_rate: ScheduleLike = 3e-4,
+        gamma: float = 0.99,
+        gae_lambda: float = 0.95,
+        clip_range: ScheduleLike = 0.2,
+        n_epochs: Count = 10,
+        batch_size: Count | None = 64,
+        ent_coef: float = 0.0,
+        vf_coef: float = 0.5,
+        max_grad_norm: float | None = 0.5,
+        target_kl: float | None = None,
+        normalize_advantage: bool = True,
+        hidden_sizes: Sequence[int] | None = None,
+        encoder: recipes.FactoryLike | None = None,
+        recurrent: bool | int = False,
+        normalize_observations: bool = False,
+        normalize_rewards: bool = False,
+        addons: Sequence[Addon] = (),
+        optimizer: recipes.FactoryLike = "Adam",
+        optimizer_kwargs: dict[str, Any] | None = None,
+        compiled: bool | str = "auto",
+    ) -> None:
+        super().__init__(
+            learning_rate=learning_rate,
+            max_grad_norm=max_grad_norm,
+            optimizer=optimizer,
+            optimizer_kwargs=optimizer_kwargs,
+            encoder=encoder,
+            addons=addons,
+            compiled=compiled,
+        )
+        self.gamma = checks.number("gamma", gamma, 0, 1)
+        self.gae_lambda = checks.number("gae_lambda", gae_lambda, 0, 1)
+        self.clip_range = Schedule("clip_range", clip_range)
+        self.n_epochs = checks.count("n_epochs", n_epochs)
+        self.batch_size = checks.optional_count("batch_size", batch_size)
+        self.ent_coef = checks.number("ent_coef", ent_coef)
+        self.vf_coef = checks.number("vf_coef", vf_coef, 0)
+        self.target_kl = checks.optional_positive("target_kl", target_kl)
+        self.normalize_advantage = checks.flag("normalize_advantage", normalize_advantage)
+        self.hidden_sizes = None if hidden_sizes is None else checks.sizes("hidden_sizes", hidden_sizes)
+        self.memory_size = (
+            64 * recurrent if isinstance(recurrent, bool) else checks.count("recurrent", recurrent, 0)
+        )
+        self.normalize_observations = checks.flag("normalize_observations", normalize_observations)
+        self.reward_normalizer = (
+            RewardNormalizer() if checks.flag("normalize_rewards", normalize_rewards) else None
+        )
+        self.register_buffer("clip", torch.zeros(()), persistent=False)  # So that annealing never recompiles.
+
+    def data_needs(self) -> DataNeeds:
+        num_envs, rollout_steps = (64, 32) if self.memory_size else (8, 256)
+        return DataNeeds("CartPole-v1", num_envs, rollout_steps, total_steps=100_000)
+
+    def build_networks(self, spec: Spec) -> None:
+        hidden_sizes = self.hidden_sizes
+        if hidden_sizes is None:
+            hidden_sizes = () if all(map(is_image, spec.observations.leaves)) else (64, 64)
+        encoder = ObservationEncoder(spec.observations, self.encoder_factory, self.normalize_observations)
+        self.policy = Actor(spec, encoder, hidden_sizes, self.memory_size)
+        self.critic = mlp(self.policy.feature_size, hidden_sizes, 1, output_gain=1.0)
+        for addon in self.addons:
+            addon.build(spec, self.policy.feature_size)
+
+    def schedules(self) -> list[Schedule]:
+        return [*super().schedules(), self.clip_range]
+
+    def make_updates(self) -> None:
+        if len(self.trainer.optimizers) != 1:
+            raise ValueError(
+                f"{type(self).__name__} has one loss, so configure_optimizers must return one optimiser. "
+                "For different settings per part, give it parameter groups."
+            )
+        self.add_update(self._minibatch_losses, self.trainer.optimizers[0])
+
+    def updates_per_collection(self, rollout_steps: int, num_envs: int) -> float:
+        width, size = self._minibatch_shape(rollout_steps, num_envs)
+        return self.n_epochs * math.ceil(width / size)
+
+    def learn(self, batch: TensorDict) -> None:
+        self.clip.fill_(self.clip_range(self.remaining))
+        self._optimize(self._with_targets(batch.copy()))
+        # Only now, so that learning has seen the observations exactly as the acting policy saw them.
+        self.policy.encoder.update_statistics(batch["observation"], batch["valid"], self.ranks.sum)
+
+    def _with_targets(self, batch: TensorDict) -> TensorDict:
+        with acting_mode(self):
+            value, next_value = rollout_values(self.policy, self.critic, batch)
+            for addon in self.addons:
+                batch = addon.transform_collection(batch)
+            reward, valid = batch["reward"], batch["valid"]
+            if self.reward_normalizer is not None:
+                reward = self.reward_normalizer(reward, batch["first"], valid, self.gamma, self.ranks.sum)
+            advantage = generalized_advantages(
+                reward,
+                value,
+                next_value,
+                batch["terminated"],
+                batch["truncated"],
+                self.gamma,
+                self.gae_lambda,
+            )
+        batch["advantage"], batch["value_target"] = advantage, advantage + value
+        if math.isfinite(fit := explained_variance(value, batch["value_target"], valid)):
+            self.step_metrics["train/explained_variance"] = fit
+        return batch
+
+    def _optimize(self, batch: TensorDict) -> None:
+        width, size = self._minibatch_shape(*batch.shape)
+        (update,) = self.active_updates
+        update.load(batch if self.memory_size else batch.reshape(1, width))
+        for _ in range(self.n_epochs):
+            for columns in shuffled_columns(width, size):
+                if not update.step(columns, unless=self._has_moved_too_far):
+                    return
+                self.updates += 1
+
+    def _minibatch_shape(self, rollout_steps: int, num_envs: int) -> tuple[int, int]:
+        """The columns in all and in a minibatch. A column is one step, or with memory one env's rollout."""
+        length = rollout_steps if self.memory_size else 1
+        width = rollout_steps * num_envs // length
+        return width, width if self.batch_size is None else max(1, self.batch_size // length)
+
+    def _has_moved_too_far(self, terms: Mapping[str, float]) -> bool:
+        return self.target_kl is not None and terms["approx_kl"] > 1.5 * self.target_kl
+
+    def _minibatch_losses(self, batch: TensorDict) -> dict[str, Tensor]:
+        for addon in self.addons:
+            batch = addon.transform_minibatch(batch)
+        features, _ = unroll(self.policy, batch)
+        distribution = self.policy.distribution(features, batch["action_mask"])
+        value = self.critic(features).squeeze(-1)
+        terms = self.losses(
+            batch, Outputs(features, distribution, distribution.log_prob(batch["action"]), value)
+        )
+        for addon in self.addons:
+            for name, term in addon.losses(batch, features).items():
+                terms[name] = terms[name] + term if name in terms else term
+        return terms
+
+    def losses(self, batch: TensorDict, outputs: Outputs) -> dict[str, Tensor]:
+        """Named scalars for one minibatch. Those with a gradient are summed and minimised; all are logged."""
+        valid, advantage = batch["valid"], batch["advantage"]
+        if self.normalize_advantage:
+            advantage = masked_standardize(advantage, valid)
+        entropy = masked_mean(outputs.distribution.entropy(), valid)
+        return {
+            **self.policy_losses(batch, outputs.log_prob, advantage),
+            "value": self.vf_coef * masked_mean((outputs.value - batch["value_target"]).square(), valid),
+            "entropy": -self.ent_coef * entropy,
+            "train/entropy": entropy.detach(),
+        }
+
+    def policy_losses(self, batch: TensorDict, log_prob: Tensor, advantage: Tensor) -> dict[str, Tensor]:
+        valid = batch["valid"]
+        log_ratio = torch.where(valid, log_prob - batch["log_prob"], 0.0)
+        ratio = log_ratio.exp()
+        return {
+            "policy": masked_mean(clipped_surrogate(ratio, advantage, self.clip), valid),
+            "approx_kl": masked_mean(approximate_kl(log_ratio.detach()), valid),
+            "clip_fraction": masked_mean(((ratio.detach() - 1).abs() > self.clip).float(), valid),
+        }

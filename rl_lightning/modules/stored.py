@@ -1,0 +1,98 @@
+"""The record by which a checkpoint says which module it holds."""
+
+import inspect
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import rl_lightning
+from rl_lightning.core import recipes
+
+FORMAT_VERSION = 1
+RECORD_KEY = "_extra_state"  # Where `state_dict` puts what `get_extra_state` returns.
+
+# Acting does not need these, so a checkpoint that cannot hold them still loads.
+_ONLY_FOR_TRAINING = ("learning_rate", "clip_range", "optimizer")
+
+
+def check_version(record: Mapping[str, Any]) -> None:
+    if record["version"] > FORMAT_VERSION:
+        raise ValueError(
+            f"This checkpoint has format version {record['version']}, and this rl_lightning reads up to "
+            f"version {FORMAT_VERSION}. Upgrade rl_lightning."
+        )
+
+
+def find_record(checkpoint: Any, path: str | os.PathLike[str]) -> dict[str, Any]:
+    record = checkpoint.get("state_dict", {}).get(RECORD_KEY) if isinstance(checkpoint, dict) else None
+    if not (isinstance(record, dict) and "version" in record):
+        raise ValueError(f"{path} is not a checkpoint of an rl_lightning module.")
+    check_version(record)
+    return record
+
+
+def class_name(record: Mapping[str, Any]) -> str:
+    return record["class"].rpartition(":")[2]
+
+
+def public_class(record: Mapping[str, Any]) -> type | None:
+    """One of our own modules, found by its public name, which outlives any move of its file."""
+    is_ours = record["class"].startswith("rl_lightning.") and class_name(record) in rl_lightning.__all__
+    return getattr(rl_lightning, class_name(record)) if is_ours else None
+
+
+def find_class(record: Mapping[str, Any], base: type) -> type:
+    """The module's class: one of ours, or one that the user has imported."""
+    path, name, found = record["class"], class_name(record), public_class(record)
+    if found is None:
+        try:
+            found = recipes.find_imported(path)
+        except recipes.UnresolvedError as error:
+            raise ValueError(
+                f"The checkpoint holds a {name}, but {error}. Import it first, or call "
+                f"{name}.load_from_checkpoint(path)."
+            ) from None
+    if not (inspect.isclass(found) and issubclass(found, base)):
+        raise ValueError(f"The checkpoint names {path}, which is not an rl_lightning module.")
+    return found
+
+
+def find_arguments(record: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    arguments = dict(overrides)
+    for name, stored in record["arguments"].items():
+        if name not in overrides:
+            try:
+                arguments[name] = _resolve(name, stored)
+            except recipes.UnresolvedError as error:
+                message = f"The checkpoint's {name} cannot be restored: {error}. Pass {name}=... to `load`."
+                if name not in _ONLY_FOR_TRAINING:
+                    raise ValueError(message) from None
+                arguments[name] = Unavailable(message)
+    return arguments
+
+
+def _resolve(name: str, stored: Any) -> Any:
+    # A constructor imports what a string or a class_path names. We never write those, so this file is forged.
+    if name in ("encoder", "optimizer") and stored is not None and recipes.is_plain(stored):
+        raise recipes.UnresolvedError("it asks for an import")
+    return recipes.resolve(stored)
+
+
+class Unavailable:
+    """Stands in for a function that a checkpoint could not hold, and says so if it is ever needed."""
+
+    def __init__(self, message: str) -> None:
+        self._message = message
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        raise ValueError(self._message)
+
+
+def describe_misfit(record: Mapping[str, Any], arguments: Mapping[str, Any]) -> str:
+    differences = [
+        f"{name}={stored!r}"
+        for name, stored in record["arguments"].items()
+        if name in arguments and repr(recipes.describe(arguments[name])) != repr(stored)
+    ]
+    made_with = f" It was made with {', '.join(differences)}." if differences else ""
+    return f"The checkpoint's {class_name(record)} has other networks than this module.{made_with}"

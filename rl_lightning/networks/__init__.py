@@ -1,0 +1,1 @@
+"""Encoders, heads, recurrent cores and normalisers."""

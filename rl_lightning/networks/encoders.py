@@ -1,0 +1,69 @@
+"""Encoders chosen from an observation space: each maps N observations to `[N, features]`."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import Space
+from torch import Tensor, nn
+
+from rl_lightning.core.spaces import Layout, Leaf
+from rl_lightning.networks.layers import Flatten, OneHot, orthogonal
+
+# Output channels, kernel size and stride. The first is the network of Mnih et al. 2015.
+_NATURE_LAYERS = [(32, 8, 4), (64, 4, 2), (64, 3, 1)]
+_SMALL_LAYERS = [(16, 3, 1), (32, 3, 2)]
+_SMALLEST_NATURE_SIDE = 36
+_SMALLEST_IMAGE_SIDE = 7
+
+
+def is_image(leaf: Leaf) -> bool:
+    """Three dimensions, two of them large enough to convolve; or bytes in two or four dimensions."""
+    is_bytes = leaf.dtype == np.uint8 and len(leaf.shape) in (2, 4)
+    if not leaf.is_box or not (len(leaf.shape) == 3 or is_bytes):
+        return False
+    return min(_channels_first(torch.empty(0, *leaf.shape)).shape[2:]) >= _SMALLEST_IMAGE_SIDE
+
+
+def _channels_first(images: Tensor) -> Tensor:
+    """`[N, C, H, W]` from HW, CHW, HWC, or a stack of either of those."""
+    if images.dim() == 3:
+        return images.unsqueeze(1)
+    if images.shape[-1] < images.shape[-3]:
+        images = images.movedim(-1, -3)
+    return images.flatten(1, -3)
+
+
+class ConvEncoder(nn.Module):
+    def __init__(self, shape: tuple[int, ...]) -> None:
+        super().__init__()
+        channels, height, width = _channels_first(torch.empty(0, *shape)).shape[1:]
+        is_large = min(height, width) >= _SMALLEST_NATURE_SIDE
+        layers: list[nn.Module] = []
+        for outputs, kernel, stride in _NATURE_LAYERS if is_large else _SMALL_LAYERS:
+            layers += [orthogonal(nn.Conv2d(channels, outputs, kernel, stride)), nn.ReLU()]
+            channels, height, width = outputs, (height - kernel) // stride + 1, (width - kernel) // stride + 1
+        dense = orthogonal(nn.Linear(channels * height * width, 512 if is_large else 128))
+        self.layers = nn.Sequential(*layers, nn.Flatten(), dense, nn.ReLU())
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.layers(_channels_first(images))
+
+
+def leaf_encoder(leaf: Leaf) -> nn.Module:
+    if is_image(leaf):
+        return ConvEncoder(leaf.shape)
+    return Flatten() if leaf.is_box or leaf.is_binary else OneHot(leaf.options)
+
+
+class DefaultEncoder(nn.Module):
+    """A CNN per image, one-hot codes for discrete parts and the rest as it is, side by side."""
+
+    def __init__(self, space: Space) -> None:
+        super().__init__()
+        self._leaves = Layout(space, "observation").leaves
+        self.parts = nn.ModuleList(map(leaf_encoder, self._leaves))
+
+    def forward(self, observation: Any) -> Tensor:
+        features = [part(leaf.pick(observation)) for leaf, part in zip(self._leaves, self.parts, strict=True)]
+        return torch.cat(features, dim=-1) if len(features) > 1 else features[0]

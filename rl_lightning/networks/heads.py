@@ -1,0 +1,124 @@
+"""One distribution over any action space, from one vector of network outputs."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from rl_lightning.core.spaces import Layout, Leaf, Tree
+from rl_lightning.networks.layers import Flatten, OneHot
+from rl_lightning.ops.distributions import Categorical, Gaussian
+
+
+class Group(NamedTuple):
+    """Neighbouring components of a leaf that one distribution covers. `options` is 0 for a Box."""
+
+    components: int
+    options: int
+
+    @property
+    def width(self) -> int:
+        return self.components * max(self.options, 1)
+
+
+def _groups(leaf: Leaf) -> list[Group]:
+    return [Group(len(list(run)), int(options)) for options, run in itertools.groupby(leaf.options.flat)]
+
+
+def _split(values: Tensor, widths: Sequence[int]) -> Sequence[Tensor]:
+    return [values] if len(widths) == 1 else values.split(list(widths), dim=-1)
+
+
+def _join(parts: Sequence[Tensor]) -> Tensor:
+    return parts[0] if len(parts) == 1 else torch.cat(list(parts), dim=-1)
+
+
+class ActionHead(nn.Module):
+    """Diagonal Gaussians with a learned spread for Box parts, and masked categoricals for the rest."""
+
+    def __init__(self, layout: Layout) -> None:
+        super().__init__()
+        self.layout = layout
+        self.leaf_groups = [_groups(leaf) for leaf in layout.leaves]
+        self.groups = [group for groups in self.leaf_groups for group in groups]
+        self.size = sum(group.width for group in self.groups)
+        self.log_stds = nn.ParameterList(
+            torch.zeros(group.width) for group in self.groups if not group.options
+        )
+
+    def draw_noise(self, generator: np.random.Generator, steps: int) -> np.ndarray:
+        draws = [
+            (generator.gumbel if group.options else generator.normal)(size=(steps, group.width))
+            for group in self.groups
+        ]
+        return np.concatenate(draws, axis=1)
+
+    def forward(self, outputs: Tensor, action_mask: Tensor) -> "ActionDistribution":
+        masks = iter(_split(action_mask, [group.width for group in self.groups if group.options]))
+        log_stds = iter(self.log_stds)
+        parts: list[Categorical | Gaussian] = []
+        widths = [group.width for group in self.groups]
+        for group, values in zip(self.groups, _split(outputs.float(), widths), strict=True):
+            if group.options:
+                parts.append(Categorical(values.unflatten(-1, group), next(masks).unflatten(-1, group)))
+            else:
+                parts.append(Gaussian(values, next(log_stds)))
+        return ActionDistribution(self, parts, outputs.shape[:-1])
+
+
+class ActionDistribution:
+    """The product of a head's parts. Actions are trees, as a batch holds them."""
+
+    def __init__(self, head: ActionHead, parts: list[Categorical | Gaussian], leading: torch.Size) -> None:
+        self.parts = parts
+        self._head = head
+        self._leading = leading
+
+    def sample(self, noise: Tensor) -> Tree:
+        draws = _split(noise, [group.width for group in self._head.groups])
+        return self._to_tree([part.sample(draw) for part, draw in zip(self.parts, draws, strict=True)])
+
+    def mode(self) -> Tree:
+        return self._to_tree([part.mode() for part in self.parts])
+
+    def log_prob(self, action: Tree) -> Tensor:
+        pieces = [
+            piece
+            for values, groups in zip(self._head.layout.unnest(action), self._head.leaf_groups, strict=True)
+            for piece in _split(values.reshape(*self._leading, -1), [group.components for group in groups])
+        ]
+        first, *rest = (part.log_prob(piece) for part, piece in zip(self.parts, pieces, strict=True))
+        return sum(rest, first)
+
+    def entropy(self) -> Tensor:
+        first, *rest = (part.entropy() for part in self.parts)
+        return sum(rest, first)
+
+    def _to_tree(self, pieces: list[Tensor]) -> Tree:
+        remaining = iter(pieces)
+        leaves = [
+            _join([next(remaining) for _ in groups]).reshape(*self._leading, *leaf.shape)
+            for leaf, groups in zip(self._head.layout.leaves, self._head.leaf_groups, strict=True)
+        ]
+        return self._head.layout.nest(leaves)
+
+
+class ActionEncoder(nn.Module):
+    """Actions as a network's input: one-hot codes for discrete parts, and bounded numbers for the rest."""
+
+    def __init__(self, layout: Layout) -> None:
+        super().__init__()
+        self._layout = layout
+        self.parts = nn.ModuleList(
+            nn.Sequential(Flatten(), nn.Tanh()) if leaf.is_box else OneHot(leaf.options)
+            for leaf in layout.leaves
+        )
+        self.size = sum(leaf.size if leaf.is_box else int(leaf.options.sum()) for leaf in layout.leaves)
+
+    def forward(self, action: Any, leading: torch.Size) -> Tensor:
+        leaves = zip(self.parts, self._layout.unnest(action), strict=True)
+        encoded = _join([part(values.reshape(leading.numel(), -1)) for part, values in leaves])
+        return encoded.reshape(*leading, self.size)

@@ -1,0 +1,51 @@
+"""Small building blocks, initialised as is usual for policy gradients."""
+
+import math
+from collections.abc import Sequence
+from typing import TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+Layer = TypeVar("Layer", nn.Linear, nn.Conv2d)
+
+
+def orthogonal(layer: Layer, gain: float = math.sqrt(2)) -> Layer:
+    nn.init.orthogonal_(layer.weight, gain)
+    if layer.bias is not None:
+        nn.init.zeros_(layer.bias)
+    return layer
+
+
+def mlp(inputs: int, hidden_sizes: Sequence[int], outputs: int, output_gain: float) -> nn.Sequential:
+    layers: list[nn.Module] = []
+    for size in hidden_sizes:
+        layers += [orthogonal(nn.Linear(inputs, size)), nn.Tanh()]
+        inputs = size
+    return nn.Sequential(*layers, orthogonal(nn.Linear(inputs, outputs), output_gain))
+
+
+class OneHot(nn.Module):
+    """Indices `[N, *shape]` to `[N, options.sum()]`, where `options` gives each element's count of values."""
+
+    element: Tensor
+    option: Tensor
+
+    def __init__(self, options: np.ndarray) -> None:
+        super().__init__()
+        counts = options.reshape(-1).tolist()
+        self.size = sum(counts)
+        element = torch.arange(len(counts)).repeat_interleave(torch.tensor(counts))
+        self.register_buffer("element", element, persistent=False)
+        self.register_buffer("option", torch.cat([torch.arange(n) for n in counts]), persistent=False)
+
+    def forward(self, indices: Tensor) -> Tensor:
+        return (indices.reshape(len(indices), -1).index_select(1, self.element) == self.option).float()
+
+
+class Flatten(nn.Module):
+    """`[N, *shape]` to `[N, size]`. Unlike `nn.Flatten`, it takes scalars too."""
+
+    def forward(self, values: Tensor) -> Tensor:
+        return values.reshape(len(values), -1)

@@ -1,0 +1,47 @@
+"""Returns and advantages over `[T, B]` rollouts."""
+
+import torch
+from torch import Tensor
+
+
+def generalized_advantages(
+    reward: Tensor,
+    value: Tensor,
+    next_value: Tensor,
+    terminated: Tensor,
+    truncated: Tensor,
+    gamma: float | Tensor,
+    gae_lambda: float,
+) -> Tensor:
+    """GAE (Schulman et al. 2016, arXiv:1506.02438).
+
+    A time limit is not an end: a truncated step bootstraps from `next_value`, and only a terminated one
+    does not. The sum over later steps stops at both.
+
+    Args:
+        reward, value, terminated, truncated: `[T, B]`, or `[T, B, S]` for S reward streams.
+        next_value: the value of each step's true successor, never of a reset observation.
+        gamma: a number, or a tensor that broadcasts, such as `[S]`.
+    """
+    errors = reward + gamma * torch.where(terminated, 0.0, next_value) - value
+    decays = gamma * gae_lambda * (~(terminated | truncated)).to(errors.dtype)
+    advantage = torch.zeros_like(errors[0])
+    backwards = []
+    for error, decay in zip(errors.unbind()[::-1], decays.unbind()[::-1], strict=True):
+        advantage = torch.addcmul(error, decay, advantage)
+        backwards.append(advantage)
+    return torch.stack(backwards[::-1])
+
+
+def returns_so_far(reward: Tensor, first: Tensor, gamma: float, carried: Tensor) -> Tensor:
+    """Each episode's rewards up to each step, with older ones discounted.
+
+    Args:
+        reward, first: `[T, B]`.
+        carried: `[B]`, the last row of the result for the rollout before.
+    """
+    rows = []
+    for row, decay in zip(reward.unbind(), (gamma * ~first).unbind(), strict=True):
+        carried = torch.addcmul(row, decay, carried)
+        rows.append(carried)
+    return torch.stack(rows)

@@ -1,0 +1,120 @@
+"""Acting on raw observations from outside a run, in Stable-Baselines3's `predict` protocol."""
+
+import warnings
+from typing import Any
+
+import numpy as np
+import torch
+
+from rl_lightning.core.actions import ActionDecoder, blank_actions
+from rl_lightning.core.policy import Policy, Step, acting_mode
+from rl_lightning.core.seeding import fresh_seed
+from rl_lightning.core.specs import Spec
+
+PredictState = tuple[np.ndarray, ...]
+"""The previous action's leaves and then the policy's state, each with one row per env."""
+
+
+def predict(
+    policy: Policy,
+    spec: Spec,
+    observation: Any,
+    state: PredictState | None,
+    episode_start: Any,
+    deterministic: bool,
+    reward: Any,
+    action_mask: Any,
+) -> tuple[Any, PredictState | None]:
+    observations, is_batch = _read_observation(spec, observation)
+    count = len(observations[0])
+    device = next(policy.parameters()).device
+
+    def tensors(arrays: Any) -> list[torch.Tensor]:
+        return [torch.tensor(array, device=device) for array in arrays]
+
+    memory = policy.initial_state(count)
+    previous_action = tensors(blank_actions(spec.actions, count))
+    first = np.ones(count, bool)
+    if state is not None and memory:
+        expected = [tuple(part.shape) for part in (*previous_action, *memory.values())]
+        if [np.shape(part) for part in state] != expected:
+            raise ValueError(f"state does not fit {count} observations. Pass what `predict` last returned.")
+        split = len(previous_action)
+        previous_action, memory = (
+            tensors(state[:split]),
+            dict(zip(memory, tensors(state[split:]), strict=True)),
+        )
+        first = _per_env("episode_start", False if episode_start is None else episode_start, count, bool)
+    if reward is None and policy.reads_reward and not first.all():
+        warnings.warn(
+            "This policy reads the last reward, and takes it as 0 unless `predict` is given reward=.",
+            stacklevel=3,
+        )
+    rewards = _per_env("reward", 0 if reward is None else reward, count, np.float32) * ~first
+    masks = _read_masks(spec, action_mask, count, is_batch)
+    noise = (
+        np.zeros((count, 0))
+        if deterministic
+        else policy.draw_noise(np.random.default_rng(fresh_seed()), count)
+    )
+
+    step = Step(
+        spec.observations.nest(tensors(observations)),
+        spec.actions.nest(previous_action),
+        *tensors([rewards, first, masks, noise.astype(np.float32)]),
+    )
+    with acting_mode(policy):
+        action, memory, _ = policy.act(step, memory, explore=not deterministic)
+
+    leaves = [leaf.cpu().numpy() for leaf in spec.actions.unnest(action)]
+    next_state = (*leaves, *(part.cpu().numpy() for part in memory.values())) if memory else None
+    decoder = ActionDecoder(spec.actions)
+    if is_batch:
+        return decoder.batch(leaves), next_state
+    single = decoder.each(leaves)[0]
+    return np.int64(single) if isinstance(single, int) else single, next_state
+
+
+def _read_observation(spec: Spec, observation: Any) -> tuple[list[np.ndarray], bool]:
+    """Each leaf with a leading batch dimension, and whether the caller gave one."""
+    arrays, leadings = [], set()
+    for leaf in spec.observations.leaves:
+        try:
+            value = leaf.pick(observation)
+            array = np.asarray(value.detach().cpu() if isinstance(value, torch.Tensor) else value)
+            is_finite = np.isfinite(array).all()
+        except (LookupError, TypeError, ValueError) as error:
+            raise ValueError(
+                f"{leaf.label} cannot be read as {leaf.space}. After `reset`, pass the observation "
+                "alone, without the info."
+            ) from error
+        extra = array.ndim - len(leaf.shape)
+        if extra not in (0, 1) or array.shape[extra:] != leaf.shape:
+            raise ValueError(f"{leaf.label} has shape {array.shape}, not {leaf.shape} or a batch of that.")
+        if not is_finite:
+            raise ValueError(f"{leaf.label} holds a NaN or an infinity.")
+        if not leaf.is_box and leaf.out_of_range(array).any():
+            raise ValueError(f"{leaf.label} is {array.tolist()}, which is outside {leaf.space}.")
+        leadings.add(array.shape[:extra])
+        arrays.append(array.astype(leaf.observation_dtype).reshape(-1, *leaf.shape))
+    if len(leadings) > 1:
+        raise ValueError(f"The parts of the observation have different batch sizes: {sorted(leadings)}.")
+    return arrays, leadings != {()}
+
+
+def _per_env(name: str, value: Any, count: int, dtype: type) -> np.ndarray:
+    values: np.ndarray = np.asarray(value, dtype).reshape(-1)
+    if len(values) not in (1, count):
+        raise ValueError(f"{name} has {len(values)} entries, but there are {count} observations.")
+    return np.broadcast_to(values, count)
+
+
+def _read_masks(spec: Spec, action_mask: Any, count: int, is_batch: bool) -> np.ndarray:
+    if action_mask is None or not spec.masks.size:
+        return np.ones((count, spec.masks.size), bool)
+    masks = action_mask if is_batch else [action_mask]
+    if len(masks) != count:
+        raise ValueError(
+            f"action_mask must hold one mask for each of {count} observations, not {len(masks)}."
+        )
+    return np.stack([spec.masks(mask) for mask in masks])

@@ -1,0 +1,1 @@
+"""Collecting `[T, B]` blocks of experience, in this process or in workers."""

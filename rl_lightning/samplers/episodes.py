@@ -1,0 +1,49 @@
+"""Playing whole episodes, for evaluation."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from rl_lightning.core.policy import Policy
+from rl_lightning.envs.group import EnvGroup
+from rl_lightning.samplers.acting import Acting
+
+
+class Outcome(NamedTuple):
+    score: float
+    length: int
+    is_capped: bool
+
+
+def play_episodes(
+    policy: Policy, envs: EnvGroup, seeds: Sequence[int], cap: int | None, deterministic: bool
+) -> list[Outcome]:
+    """One episode per seed, played in rounds of one episode per env.
+
+    Stopping at the first N episodes to finish would favour short ones. Acting is eager, so that a score does
+    not depend on whether the run was compiled.
+    """
+    outcomes: list[Outcome] = []
+    for start in range(0, len(seeds), envs.size):
+        wanted = seeds[start : start + envs.size]
+        padded = [*wanted, *[wanted[-1]] * (envs.size - len(wanted))]
+        envs.reset(padded)
+        envs.episodes.clear()
+        acting = Acting(policy, envs, explore=not deterministic, compiled=False)
+        generators = [np.random.default_rng([seed, 1]) for seed in padded]  # Not the env's own stream.
+        finished: dict[int, Outcome] = {}
+        while pending := [index for index in range(len(wanted)) if index not in finished]:
+            envs.idle = [index not in pending for index in range(envs.size)]
+            if not deterministic:
+                acting.noise[...] = [policy.draw_noise(generator, 1)[0] for generator in generators]
+            acting.act()
+            envs.step(acting.action)
+            for index, score, length in envs.episodes:
+                finished.setdefault(index, Outcome(score, length, False))
+            envs.episodes.clear()
+            for index in pending:
+                if cap is not None and envs.lengths[index] >= cap:
+                    finished.setdefault(index, Outcome(envs.score(index), envs.lengths[index], True))
+        outcomes += [finished[index] for index in range(len(wanted))]
+    return outcomes

@@ -1,0 +1,86 @@
+"""A worker process, from the inside."""
+
+import contextlib
+import faulthandler
+import fcntl
+import logging
+import os
+import pickle
+import signal
+import sys
+import traceback
+from multiprocessing.connection import Connection
+from typing import Any
+
+import cloudpickle
+
+from rl_lightning.core.notices import logger
+from rl_lightning.samplers.process import PULSE_LAYOUT
+from rl_lightning.samplers.shared_memory import map_arrays
+
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+_pulse: Any = [0]
+
+
+def show_progress() -> None:
+    """Tell the learner that this worker does not hang."""
+    _pulse[0] += 1
+
+
+def main() -> None:
+    global _pulse
+    channel, lifeline, pulse, crash_log = map(int, sys.argv[1:])
+    del sys.argv[1:]
+    _handle_signals(crash_log)
+    _die_with_parent(lifeline)
+    logger.setLevel(logging.ERROR)  # The learner says everything once.
+    import torch
+
+    torch.set_num_threads(1)
+    _pulse = map_arrays(pulse, PULSE_LAYOUT)["pulse"].data
+    _serve(Connection(channel))
+    sys.stdout.flush()
+    sys.stderr.flush()
+
+
+def _serve(connection: Connection) -> None:
+    target: Any = None
+    with contextlib.suppress(EOFError, ConnectionError):
+        while True:
+            request = connection.recv_bytes()
+            show_progress()
+            try:
+                method, args = pickle.loads(request)
+                show_progress()
+                if method == "create":
+                    target, result = args[0](*args[1:]), None
+                else:
+                    result = getattr(target, method)(*args)
+                reply = cloudpickle.dumps((None, result))
+            except BaseException as error:  # An env's `sys.exit` too.
+                failure = f"{type(error).__name__}: {error}\n\n{traceback.format_exc()}"
+                reply = cloudpickle.dumps((failure, None))
+            connection.send_bytes(reply)
+    if hasattr(target, "close"):
+        target.close()
+
+
+def _handle_signals(crash_log: int) -> None:
+    faulthandler.enable(crash_log)
+    faulthandler.register(signal.SIGUSR2, crash_log)
+    # A scheduler signals every process of a job, and the learner decides when to stop. These are handlers
+    # rather than SIG_IGN, which an env's own children would inherit and so become impossible to terminate.
+    for number in _STOP_SIGNALS:
+        signal.signal(number, lambda *_: None)
+    os.register_at_fork(after_in_child=lambda: [signal.signal(n, signal.SIG_DFL) for n in _STOP_SIGNALS])
+
+
+def _die_with_parent(lifeline: int) -> None:
+    """Have Linux kill this process group when the learner's end of a pipe closes, even in a hung env.
+
+    Elsewhere a worker ends when it next reads or writes its connection.
+    """
+    if sys.platform == "linux":
+        fcntl.fcntl(lifeline, getattr(fcntl, "F_SETSIG", 10), signal.SIGKILL)  # Named from Python 3.11.
+        fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpid())
+        fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)

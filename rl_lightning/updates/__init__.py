@@ -1,0 +1,1 @@
+"""From a loss to new weights: gradient, all-reduce, clipping and optimiser step."""
