@@ -37,9 +37,14 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
             run(command, rest)
     except (ValueError, TypeError, OSError, ImportError, RuntimeError, FloatingPointError) as error:
-        if not _is_our_message(error):
+        # The parser wraps what a constructor raises in a page of its own.
+        is_wrapped = "jsonargparse" in traceback.extract_tb(error.__traceback__)[-1].filename
+        cause: BaseException | None = error
+        while cause is not None and not _is_our_message(cause):
+            cause = (cause.__cause__ or cause.__context__) if is_wrapped else None
+        if cause is None:
             raise
-        sys.exit(f"rl-lightning: error: {error}")
+        sys.exit(f"rl-lightning: error: {cause}")
 
 
 def _is_our_message(error: BaseException) -> bool:

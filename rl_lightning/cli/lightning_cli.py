@@ -16,7 +16,7 @@ import rl_lightning
 from rl_lightning.callbacks import Evaluation, Snapshot
 from rl_lightning.cli.presets import take_option
 from rl_lightning.cli.progress_csv import ProgressCSV
-from rl_lightning.cli.run_folder import RunRecord, claim_folder
+from rl_lightning.cli.run_folder import FolderTensorBoard, RunRecord, claim_folder, discard_if_unused
 from rl_lightning.core import recipes
 from rl_lightning.datamodules.sampler import SamplerDataModule
 from rl_lightning.fitting.checkpoints import read_checkpoint
@@ -83,9 +83,8 @@ class CLI(LightningCLI):
                 load_from_checkpoint_support=False,
             )
         finally:
-            if self._folder is not None and not any(path.is_file() for path in self._folder.rglob("*")):
-                for path in [*self._folder.iterdir(), self._folder]:
-                    path.rmdir()
+            if self._folder is not None:
+                discard_if_unused(self._folder)
 
     @staticmethod
     def subcommands() -> dict[str, set[str]]:
@@ -157,8 +156,7 @@ class CLI(LightningCLI):
                 each.dirpath = folder / "snapshots"
         if settings["logger"] is not False and not settings["barebones"]:
             chosen = [] if settings["logger"] is True else _as_list(settings["logger"])
-            board = pl.loggers.TensorBoardLogger(folder, name="", version="", default_hp_metric=False)
-            settings["logger"] = [board, ProgressCSV(folder), *chosen]
+            settings["logger"] = [FolderTensorBoard(folder), ProgressCSV(folder), *chosen]
         return pl.Trainer(**{**settings, "callbacks": callbacks, "default_root_dir": folder})
 
     def _dump_settings(self) -> dict[str, Any]:

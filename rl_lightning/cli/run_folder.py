@@ -5,6 +5,7 @@ import importlib.metadata
 import itertools
 import platform
 import shlex
+import shutil
 import subprocess
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -24,6 +25,24 @@ def claim_folder(root: Path) -> Path:
         with contextlib.suppress(FileExistsError):
             folder.mkdir()
             return folder
+
+
+def discard_if_unused(folder: Path) -> None:
+    """Remove the folder of a run that was refused. Loggers write a little even then."""
+    files = [path for path in folder.rglob("*") if not path.is_dir()]
+    if all(path.name.startswith(("hparams.yaml", "events.out.")) for path in files):
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+class FolderTensorBoard(pl.loggers.TensorBoardLogger):
+    """Writes into the very folder that it is given. The stock logger would expand a `$NAME` in its path."""
+
+    def __init__(self, folder: Path) -> None:
+        super().__init__(folder, name="", version="", default_hp_metric=False)
+
+    @property
+    def log_dir(self) -> str:
+        return self.save_dir
 
 
 class RunRecord(pl.Callback):

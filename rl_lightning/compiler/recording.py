@@ -4,6 +4,7 @@ The tensors are kept alive, so a replay reads and writes the same memory. Views 
 and in-place operations (BatchNorm's statistics, an optimiser's step) need no special care.
 """
 
+import ctypes
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -125,7 +126,7 @@ class _Recorder(TorchDispatchMode):
             self._allocations += _tensors(results)
             return
         self._recording.calls.append(call)
-        described = [_literal(args[0])] if is_literal else map(self._describe, tree_leaves((args, kwargs)))
+        described = [_contents(result)] if is_literal else map(self._describe, tree_leaves((args, kwargs)))
         self._recording.outline.append((op, *described))
 
     def _describe(self, value: Any) -> Any:
@@ -136,8 +137,8 @@ class _Recorder(TorchDispatchMode):
         return origin, value.shape, value.stride(), value.storage_offset()
 
 
-def _literal(tensor: Tensor) -> str:
-    return repr(tensor.tolist())
+def _contents(dense: Tensor) -> tuple[torch.Size, bytes]:
+    return dense.shape, ctypes.string_at(dense.data_ptr(), dense.nbytes)
 
 
 def _obstacle(op: Any, args: Any, tensors: list[Tensor]) -> str | None:

@@ -110,25 +110,25 @@ def describe(value: Any) -> Any:
     return dict(_MISSING)
 
 
-def resolve(stored: Any) -> Any:
-    """The value that `describe` described. Imports nothing."""
+def resolve(stored: Any, instances_of: type | tuple[type, ...] = ()) -> Any:
+    """The value that `describe` described. Imports nothing, and constructs only `instances_of`."""
     if isinstance(stored, list | tuple):
-        return type(stored)(resolve(item) for item in stored)
+        return type(stored)(resolve(item, instances_of) for item in stored)
     if not isinstance(stored, dict):
         return stored
     kind = stored.get(_TAG)
     if kind is None:
-        return {key: resolve(item) for key, item in stored.items()}
+        return {key: resolve(item, instances_of) for key, item in stored.items()}
     if kind == "array":
         return np.array(stored["values"], stored["dtype"])
     if kind == "name":
         return find_imported(stored["path"])
-    if kind == "partial":
-        return functools.partial(resolve(stored["of"]), **resolve(stored["arguments"]))
-    if kind == "instance":
-        made_by = resolve(stored["of"])
-        if inspect.isclass(made_by) and issubclass(made_by, RemembersArguments):
-            return made_by(**resolve(stored["arguments"]))
+    if kind in ("partial", "instance"):
+        target, arguments = resolve([stored["of"], stored["arguments"]], instances_of)
+        if kind == "partial":
+            return functools.partial(target, **arguments)
+        if inspect.isclass(target) and issubclass(target, instances_of):
+            return target(**arguments)
     raise UnresolvedError("it was a lambda, a local definition or an object, which a checkpoint cannot hold")
 
 

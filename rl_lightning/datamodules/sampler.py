@@ -12,7 +12,7 @@ from rl_lightning.core.notices import logger
 from rl_lightning.core.seeding import Stream, derive_seed, fresh_seed, seeded_globals
 from rl_lightning.datamodules.budget import Budget, settle_budget
 from rl_lightning.datamodules.rollouts import Rollouts
-from rl_lightning.envs.making import EnvFacts, EnvLike, EnvMaker
+from rl_lightning.envs.making import EnvFacts, EnvLike, EnvMaker, is_plain_id
 from rl_lightning.fitting.flags import callbacks_of
 from rl_lightning.fitting.lightning import pl
 from rl_lightning.samplers.affinity import check_affinity, usable_cpus
@@ -30,7 +30,7 @@ class SamplerDataModule(pl.LightningDataModule):
     """Where experience comes from, and how much of it. None means the module's recommended value.
 
     Args:
-        env: a Gymnasium id, a class or a factory, of a single or a vector env.
+        env: a Gymnasium id, a class, a factory or its import path, of a single or a vector env.
         env_kwargs: arguments for making it.
         num_envs: envs per rank.
         rollout_steps: steps of each env per collection.
@@ -168,7 +168,7 @@ class SamplerDataModule(pl.LightningDataModule):
         task = learner.task
         if task is None and not learner.env_steps:
             return EnvMaker(default, self.env_kwargs)
-        if task is None or ":" in task["env"]:  # Gymnasium would import what stands before the colon.
+        if task is None or not is_plain_id(task["env"]):
             raise ValueError(
                 "The module was trained on an env that a checkpoint cannot name. Pass it as env."
             )

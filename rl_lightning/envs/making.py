@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import importlib
 import inspect
+import re
 import sys
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -21,6 +22,7 @@ EnvLike = str | Callable[..., Any]
 
 # Namespaces that another package registers on import: its module, and its name for pip.
 _PROVIDERS = {"ALE": ("ale_py", "ale-py"), "dm_control": ("shimmy", "'shimmy[dm-control]'")}
+_IMPORT_PATH = re.compile(r"\w+(\.\w+)+")
 _QUICK_PACKAGES = ("gymnasium.envs.classic_control", "gymnasium.envs.toy_text", "rl_lightning.")
 
 
@@ -47,7 +49,8 @@ class EnvMaker:
             raise TypeError(f"env must be a Gymnasium id, a class or a function, not {env!r}.")
         if not isinstance(kwargs, Mapping | None):
             raise TypeError(f"env_kwargs must be a dict, not {kwargs!r}.")
-        self.env = env
+        is_path = isinstance(env, str) and _IMPORT_PATH.fullmatch(env) and env not in gymnasium.registry
+        self.env: EnvLike = recipes.import_factory("env", env) if is_path else env
         self.kwargs = dict(kwargs or {})
         self._registrations: dict[str, bytes] = {}
 
@@ -55,8 +58,8 @@ class EnvMaker:
         return {**vars(self), "_registrations": self._registrations or _foreign_registrations()}
 
     def task(self) -> dict[str, Any] | None:
-        """The env in a form that a checkpoint can hold, if it has one. An id with a colon would import."""
-        is_plain = isinstance(self.env, str) and ":" not in self.env and recipes.is_plain(self.kwargs)
+        """The env in a form that a checkpoint can hold, if it has one."""
+        is_plain = is_plain_id(self.env) and recipes.is_plain(self.kwargs)
         return {"env": self.env, "kwargs": self.kwargs} if is_plain else None
 
     def make(self, wanted: int) -> gymnasium.Env | VectorEnv:
@@ -89,7 +92,7 @@ class EnvMaker:
 
     def is_stock_or_unknown_id(self) -> bool:
         """Whether making the env is sure to run none of the user's code."""
-        if not isinstance(self.env, str) or ":" in self.env:
+        if not (isinstance(self.env, str) and is_plain_id(self.env)):
             return False
         return self.env not in gymnasium.registry or _is_stock(gymnasium.registry[self.env].entry_point)
 
@@ -105,6 +108,11 @@ class EnvMaker:
             # An entry that this process cannot load matters only if it is used, and is then reported.
             with contextlib.suppress(Exception):
                 gymnasium.registry.setdefault(name, cloudpickle.loads(pickled))
+
+
+def is_plain_id(env: Any) -> bool:
+    """Whether it is an id that imports nothing by itself, as "module:Id" and "module.Class" do."""
+    return isinstance(env, str) and ":" not in env and not _IMPORT_PATH.fullmatch(env)
 
 
 def spec_of(env: gymnasium.Env | VectorEnv) -> Spec:

@@ -29,6 +29,8 @@ def _problems(trainer: Any, module: pl.LightningModule) -> Iterator[tuple[str, s
         yield "ddp_comm_hook", "The update all-reduces its own gradient: leave the hook out"
     if trainer.precision not in ("32-true", "bf16-mixed"):
         yield f"precision={trainer.precision!r}", "Use '32-true' or 'bf16-mixed'"
+    if trainer.datamodule is None:
+        yield "A run with no DataModule", "Pass a SamplerDataModule() beside the module"
     if trainer.state.fn == "predict":
         yield "trainer.predict", "Call module.predict(observation), or trainer.test for scores"
     for name in ("limit_val_batches", "limit_test_batches"):
@@ -56,7 +58,7 @@ def _training_problems(trainer: Any) -> Iterator[tuple[str, str]]:
         yield "check_val_every_n_epoch", _EPOCH_IS_PERIOD
     if trainer.num_sanity_val_steps not in (0, 2):  # 2 is what Lightning sets by itself.
         yield "num_sanity_val_steps", "Call trainer.validate before trainer.fit"
-    if getattr(trainer.strategy, "_layer_sync", None) is not None:
+    if getattr(trainer._accelerator_connector, "_layer_sync", None) is not None:
         yield "sync_batchnorm", "Leave it out: BatchNorm's statistics are averaged over ranks anyway"
 
 

@@ -12,13 +12,27 @@ from rl_lightning.fitting.lightning import pl
 from rl_lightning.fitting.progress_bar import StepsBar
 from rl_lightning.fitting.reporter import Reporter
 
+_OPTIMIZERS_KEY = "optimizer_names"
+
 
 class Lifecycle(pl.Callback):
     def __init__(self) -> None:
         self._run = ExitStack()
         self._settings: list[dict[str, Any]] = []
+        self._saved_optimizers: str | None = None
+
+    def on_save_checkpoint(self, trainer: pl.Trainer, module: Any, checkpoint: dict[str, Any]) -> None:
+        checkpoint[_OPTIMIZERS_KEY] = _optimizer_names(trainer)
+
+    def on_load_checkpoint(self, trainer: pl.Trainer, module: Any, checkpoint: dict[str, Any]) -> None:
+        self._saved_optimizers = checkpoint.get(_OPTIMIZERS_KEY)
 
     def on_fit_start(self, trainer: pl.Trainer, module: Any) -> None:
+        if self._saved_optimizers not in (None, _optimizer_names(trainer)):
+            raise ValueError(
+                f"The checkpoint holds the state of {self._saved_optimizers}, but this run uses "
+                f"{_optimizer_names(trainer)}. To go on with a fresh optimiser, fit load(path, optimizer=...)."
+            )
         if trainer.lr_scheduler_configs:
             raise ValueError(
                 "configure_optimizers returned a scheduler, which would never be stepped. Pass a schedule "
@@ -77,6 +91,10 @@ def install(trainer: pl.Trainer) -> None:
     warnings.filterwarnings("ignore", r".*isinstance\(treespec, LeafSpec\)", module=r".*lightning.*")
     if type(trainer.strategy.checkpoint_io) is pl.plugins.TorchCheckpointIO:
         trainer.strategy.checkpoint_io = CheckedIO()
+
+
+def _optimizer_names(trainer: pl.Trainer) -> str:
+    return " and ".join(type(optimizer).__name__ for optimizer in trainer.optimizers)
 
 
 def _groups(trainer: pl.Trainer) -> list[dict[str, Any]]:

@@ -7,6 +7,7 @@ from typing import Any
 
 import rl_lightning
 from rl_lightning.core import recipes
+from rl_lightning.modules.addons.base import Addon
 
 FORMAT_VERSION = 1
 RECORD_KEY = "_extra_state"  # Where `state_dict` puts what `get_extra_state` returns.
@@ -72,10 +73,11 @@ def find_arguments(record: Mapping[str, Any], overrides: Mapping[str, Any]) -> d
 
 
 def _resolve(name: str, stored: Any) -> Any:
+    value = recipes.resolve(stored, Addon)
     # A constructor imports what a string or a class_path names. We never write those, so this file is forged.
-    if name in ("encoder", "optimizer") and stored is not None and recipes.is_plain(stored):
+    if name in ("encoder", "optimizer") and isinstance(value, str | Mapping):
         raise recipes.UnresolvedError("it asks for an import")
-    return recipes.resolve(stored)
+    return value
 
 
 class Unavailable:

@@ -29,7 +29,7 @@ def _groups(leaf: Leaf) -> list[Group]:
 
 
 def _split(values: Tensor, widths: Sequence[int]) -> Sequence[Tensor]:
-    return [values] if len(widths) == 1 else values.split(list(widths), dim=-1)
+    return [values] if len(widths) <= 1 else values.split(list(widths), dim=-1)
 
 
 def _join(parts: Sequence[Tensor]) -> Tensor:

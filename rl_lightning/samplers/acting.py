@@ -35,12 +35,14 @@ class Acting:
             envs.spec.actions.nest([torch.from_numpy(leaf) for leaf in self.previous_action]),
             *map(torch.from_numpy, (self.previous_reward, envs.first, envs.action_mask, self.noise)),
         )
-        # Every env is at its first step, where the state is ignored, so these rehearsals leave no trace.
+        # Rehearse, to learn which extras there are and to get compiling over with.
         self._act()
         self.extras = {name: extra.numpy() for name, extra in self._extras.items()}
         self.act = Program(self._act, policy, compiled=compiled, audited=False)
         while not self.act.is_settled:
             self.act()
+        for name, part in policy.initial_state(envs.size).items():
+            self._state[name].copy_(part)
 
     @torch.no_grad()
     def _act(self) -> None:

@@ -1,0 +1,124 @@
+import gc
+import os
+import subprocess
+import sys
+import textwrap
+import time
+from pathlib import Path
+
+import psutil
+import torch
+from pytorch_lightning import Callback, Trainer
+from pytorch_lightning.loggers import Logger
+from torch import nn
+
+from rl_lightning import PPOModule, SamplerDataModule
+
+
+def trainer(*callbacks, **flags):
+    quiet = {
+        "accelerator": "cpu",
+        "logger": False,
+        "max_epochs": -1,
+        "enable_checkpointing": False,
+        "enable_model_summary": False,
+        "enable_progress_bar": False,
+    }
+    return Trainer(callbacks=list(callbacks), **quiet | flags)
+
+
+def small_ppo(module_class=PPOModule, **settings):
+    return module_class(**{"n_epochs": 2, "batch_size": 16, "hidden_sizes": [8]} | settings)
+
+
+def small_data(env="CartPole-v1", **settings):
+    defaults = {"num_envs": 2, "rollout_steps": 16, "total_steps": 64, "seed": 0}
+    return SamplerDataModule(env, **defaults | settings)
+
+
+def fit(module=None, data=None, *callbacks, **flags):
+    module = small_ppo() if module is None else module
+    trainer(*callbacks, **flags).fit(module, data or small_data())
+    return module
+
+
+def collect(env, module=None, **settings):
+    """The batches of a short run, joined along time."""
+    seen = Batches()
+    fit(module, small_data(env, **settings), seen)
+    return torch.cat(seen.batches)
+
+
+class Batches(Callback):
+    def __init__(self):
+        self.batches = []
+
+    def on_train_batch_start(self, trainer, module, batch, index):
+        self.batches.append(batch)
+
+
+class MemoryLogger(Logger):
+    name, version = "memory", 0
+
+    def __init__(self):
+        self.rows = []
+
+    def log_hyperparams(self, params):
+        self.hyperparameters = dict(params)
+
+    def log_metrics(self, metrics, step=None):
+        self.rows.append((step, dict(metrics)))
+
+    def series(self, name):
+        return {step: row[name] for step, row in self.rows if name in row}
+
+
+class NormEncoder(nn.Sequential):
+    def __init__(self, space, width=8):
+        super().__init__(nn.Linear(space.shape[0], width, bias=False), nn.BatchNorm1d(width), nn.ReLU())
+
+
+def tensors(module):
+    return {name: value.clone() for name, value in module.state_dict().items() if torch.is_tensor(value)}
+
+
+def are_identical(first, second):
+    first, second = (each if isinstance(each, dict) else tensors(each) for each in (first, second))
+    return first.keys() == second.keys() and all(torch.equal(first[name], second[name]) for name in first)
+
+
+def write_script(source, name="script.py"):
+    Path(name).write_text(textwrap.dedent(source))
+    return [sys.executable, name]
+
+
+def run_script(source, *arguments, **environment):
+    """In a new process, with no `__main__` guard unless the script has one. Returns what it printed."""
+    command = [*write_script(source), *arguments]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=200, env=os.environ | environment)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def leftovers():
+    """Child processes and shared memory that this process still has."""
+    gc.collect()
+    children = [child.cmdline() for child in psutil.Process().children(recursive=True)]
+    mapped = [
+        line for line in Path("/proc/self/maps").read_text().splitlines() if "memfd:rl_lightning" in line
+    ]
+    return [command for command in children if "resource_tracker" not in " ".join(command)] + mapped
+
+
+def is_running(process):
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def eventually(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not condition() and time.monotonic() < deadline:
+        time.sleep(0.05)
+    return condition()

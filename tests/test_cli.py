@@ -1,0 +1,148 @@
+import csv
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import yaml
+
+from rl_lightning import A2CModule, load
+from rl_lightning.cli import main, presets
+from rl_lightning.cli.progress_csv import ProgressCSV
+from tests.helpers import NormEncoder, are_identical
+
+SHORT = "--data.total_steps 5e2 --evaluation.episodes 2 --trainer.accelerator cpu"
+
+
+def cli(line):
+    main(shlex.split(line))
+
+
+def rows(path):
+    with open(path, newline="", encoding="utf-8") as file:
+        return list(csv.DictReader(file))
+
+
+def last(version):
+    return f"runs/version_{version}/snapshots/last.ckpt"
+
+
+def test_a_runs_folder_holds_all_that_it_takes_to_repeat_it():
+    git = ["git", "-c", "user.name=test", "-c", "user.email=test@localhost"]
+    subprocess.run([*git, "init", "-q"], check=True)
+    subprocess.run([*git, "commit", "-q", "--allow-empty", "-m", "Start"], check=True)
+    arguments = ["fit", "--model.gamma", "0.5", "--preset", "ppo-cartpole", *SHORT.split()]
+    arguments += ["--data.steps_per_epoch=256", "--trainer.default_root_dir", "my runs; $HOME"]
+    done = subprocess.run([sys.executable, "-m", "rl_lightning", *arguments], capture_output=True, text=True)
+    assert done.returncode == 0 and "warn" not in done.stderr.lower() and ".py:" not in done.stderr, (
+        done.stderr
+    )
+
+    run = Path("my runs; $HOME/version_0")
+    config = yaml.safe_load((run / "config.yaml").read_text())
+    assert (config["model"]["init_args"]["gamma"], config["model"]["init_args"]["n_epochs"]) == (0.5, 20)
+    assert config["data"]["total_steps"] == 500
+    assert shlex.split((run / "command.txt").read_text()) == ["rl-lightning", *arguments]
+    assert "\ntorch==" in (run / "packages.txt").read_text()
+    assert (run / "git.txt").read_bytes() == subprocess.check_output([*git, "rev-parse", "HEAD"])
+    assert [row["env_steps"] for row in rows(run / "progress.csv")] == ["256", "512"]
+    assert all(row["train/return"] and row["eval/return"] for row in rows(run / "progress.csv"))
+    assert list(run.glob("events.out.tfevents.*"))
+
+    main(["fit", "--config", str(run / "config.yaml")])
+    assert are_identical(
+        load(run / "snapshots/last.ckpt"), load(run.parent / "version_1/snapshots/last.ckpt")
+    )
+
+
+@pytest.mark.parametrize("name", presets.paths())
+def test_every_preset_is_listed_and_runs(name, capsys):
+    cli("presets")
+    assert f"\n{name} " in "\n" + capsys.readouterr().out
+    cli(f"fit --preset={name} {SHORT}")
+    assert load(last(0)).env_steps >= 500
+
+
+def test_validate_and_test_need_only_the_checkpoint(capsys):
+    cli(f"fit --model A2CModule --model.recurrent true --data.env Pendulum-v1 {SHORT}")
+    assert isinstance(load(last(0)), A2CModule)
+    logged = rows("runs/version_0/progress.csv")[-1]["eval/return"]
+    cli(f"validate --ckpt_path {last(0)} --evaluation.episodes 2")
+    assert logged[:10] in capsys.readouterr().out
+    cli(f"test --ckpt_path {last(0)} --evaluation.episodes 2")
+    printed = capsys.readouterr().out
+    assert "eval/return" in printed and logged[:10] not in printed
+    assert [path.name for path in Path("runs").iterdir()] == ["version_0"]
+
+
+def test_on_resume_the_command_line_beats_the_checkpoint():
+    cli(f"fit --preset ppo-cartpole --model.optimizer AdamW --model.hidden_sizes [8] {SHORT}")
+    cli(f"fit --ckpt_path {last(0)} --model.gamma 0.5 {SHORT} --data.total_steps 1e3")
+    resumed = load(last(1))
+    assert (resumed.gamma, resumed.n_epochs, resumed.env_steps) == (0.5, 20, 512 + 2048)
+
+
+def test_yaml_can_name_an_encoder_an_addon_and_an_env():
+    Path("mine.yaml").write_text(
+        "model:\n"
+        "  class_path: PPOModule\n"
+        "  init_args:\n"
+        "    learning_rate: 3e-4\n"
+        "    encoder: {class_path: tests.helpers.NormEncoder, init_args: {width: 5}}\n"
+        "    addons: [{class_path: tests.test_checkpoints.Scaled, init_args: {scale: 2.0}}]\n"
+        "data: {env: tests.envs.Masked, rollout_steps: 8}\n"
+    )
+    cli(f"fit --config mine.yaml {SHORT}")
+    loaded = load(last(0))
+    assert isinstance(loaded.policy.encoder.network, NormEncoder)
+    assert (loaded.policy.encoder.size, loaded.addons[0].scale) == (5, 2)
+    with pytest.raises(SystemExit, match=r"--model\.encoder"):
+        cli(f"validate --ckpt_path {last(0)}")
+    cli(f"validate --ckpt_path {last(0)} --config runs/version_0/config.yaml")
+
+
+def test_unseeded_runs_differ(monkeypatch):
+    for _ in range(2):
+        monkeypatch.delenv("PL_GLOBAL_SEED", raising=False)
+        cli(f"fit --preset a2c-cartpole {SHORT}")
+    assert not are_identical(load(last(0)), load(last(1)))
+
+
+def test_two_ranks_write_one_folder():
+    command = f"fit --preset ppo-cartpole {SHORT} --trainer.strategy ddp --trainer.devices 2"
+    subprocess.run([sys.executable, "-m", "rl_lightning", *command.split()], check=True, timeout=200)
+    assert [path.name for path in Path("runs").iterdir()] == ["version_0"]
+    assert [row["env_steps"] for row in rows("runs/version_0/progress.csv")] == ["512"]
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("fti", "Did you mean 'fit'"),
+        ("fit --preset ppo-cartpol", "Did you mean 'ppo-cartpole'"),
+        ("fit --data.env CartPol-v1", "Did you mean 'CartPole-v1'"),
+        ("fit --model.gamma 2", "gamma must be"),
+        ("fit --data.num_envs 0", "num_envs must be"),
+        ("fit --trainer.gradient_clip_val 1", "max_grad_norm"),
+        ("validate", "needs --ckpt_path"),
+        ("test --ckpt_path nowhere.ckpt", "no checkpoint file"),
+    ],
+)
+def test_bad_input_ends_in_one_message_and_leaves_no_run(line, message):
+    with pytest.raises(SystemExit, match=message):
+        cli(line)
+    assert not list(Path().glob("runs/*"))
+
+
+def test_progress_csv_widens_merges_and_keeps_names_as_text():
+    log = ProgressCSV(Path())
+    log.log_metrics({"a": 1}, 16_777_217)
+    log.log_metrics({'b,"é"\n': 2}, 16_777_217)
+    log.log_metrics({"a": 3}, 16_777_218)
+    log.log_metrics({"=c": 4}, 16_777_219)
+    assert rows("progress.csv") == [
+        {"env_steps": "16777217", "a": "1.0", 'b,"é"\n': "2.0", "'=c": ""},
+        {"env_steps": "16777218", "a": "3.0", 'b,"é"\n': "", "'=c": ""},
+        {"env_steps": "16777219", "a": "", 'b,"é"\n': "", "'=c": "4.0"},
+    ]

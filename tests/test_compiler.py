@@ -1,0 +1,283 @@
+"""A replay must do exactly what the function does, or the program must not replay at all."""
+
+import math
+import os
+import random
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional
+from torch.testing import assert_close
+
+from rl_lightning.compiler import lowering, toolchain
+from rl_lightning.compiler.program import Program
+from rl_lightning.compiler.recording import record
+from rl_lightning.compiler.replay import Replay
+
+
+def replayed(function, inputs, refill):
+    """Record on one set of values and replay on another. Returns both results and the replay."""
+    outputs = []
+    recording = record(lambda: outputs.extend(function(*inputs)))
+    assert recording.obstacle is None
+    replay = Replay(recording)
+    with torch.no_grad():
+        for tensor in inputs:
+            tensor.copy_(refill(tensor))
+    replay()
+    return outputs, function(*inputs), recording, replay
+
+
+def every_operation(x, y, index):
+    flag, other = x > 0, y < 0.5
+    return [
+        *(x.double(), x.clone(), x.clone().zero_(), x.clone().copy_(y), x.clone().fill_(2), flag.float()),
+        *(
+            torch.zeros(2),
+            torch.zeros_like(x),
+            x.new_zeros(3),
+            torch.ones(2),
+            torch.ones_like(x),
+            x.new_ones(3),
+        ),
+        *(torch.full((2,), -math.inf), torch.full_like(index, -7), x.new_full((2,), 1e-9)),
+        *(
+            x.sgn(),
+            x.sign(),
+            x.abs(),
+            x.add(y, alpha=2),
+            x.sub(y, alpha=3),
+            1 - x,
+            -x,
+            x * y,
+            x / y,
+            index / 2,
+        ),
+        *(x.addcdiv(x, y, value=2), x.addcmul(x, y, value=-2), x.lerp(y, 0.3), x.reciprocal(), x**2, x**1),
+        *(flag & other, flag | other, ~flag, x.logical_and(y), x.logical_or(y), x.logical_not(), index & 2),
+        *(x.clamp(-1, 1), x.clamp(min=y), x.clamp(max=0), x.clamp_min(0), x.clamp_max(0), x.relu()),
+        *(x.exp(), x.log(), x.log1p(), x.sqrt(), x.rsqrt(), x.sigmoid(), x.tanh(), x.double().tanh().exp()),
+        *(x.maximum(y), x.minimum(y), x.masked_fill(flag, 3), torch.where(flag, x, 2.0), flag + other),
+        *(x == y, x != y, x < y, x <= 0, index > 1.5, x >= y, index.byte() / 255, index.int() * 3),
+        *(x.sum(), x.sum(0), x.sum(-1, keepdim=True), x.sum((0, 2)), flag.sum(), x.mean(), x.mean(1)),
+        *(x.log_softmax(-1), x.log_softmax(0), x.argmax(-1), x.argmax(0, keepdim=True), index.argmax(1)),
+        *(x.gather(1, index), x.index_select(-1, index[0, 0]), x.scatter_add(1, index, x)),
+        *(torch.cat([x, x * 2], 1), torch.stack([x, x * 2], -1)),
+        torch.ops.aten.sigmoid_backward(x, y),
+        torch.ops.aten.tanh_backward(x, y),
+        torch.ops.aten.threshold_backward(y, x, 0),
+        torch.ops.aten._log_softmax_backward_data(x, x.log_softmax(1), 1, x.dtype),
+        torch.ops.aten.select_backward(x[0], x.shape, 0, -1),
+        torch.ops.aten.slice_backward(x[:, 1::2], x.shape, 1, 1, 2**62, 2),
+    ]
+
+
+@pytest.mark.parametrize("layout", ["contiguous", "permuted", "sliced", "not finite"])
+def test_every_kernel_agrees_with_torch(layout):
+    x = {
+        "permuted": torch.randn(19, 3, 4).permute(1, 2, 0),
+        "sliced": torch.randn(4, 8, 20)[1:, ::2, 1:],
+    }.get(layout, torch.randn(3, 4, 19))
+
+    def refill(tensor):
+        if not tensor.is_floating_point():
+            return torch.randint(4, tensor.shape)
+        values = torch.randn(tensor.shape)
+        if layout == "not finite" and tensor is x:
+            values[0, 0, 0], values[1, 1, 1], values[2, 2, 2] = math.nan, math.inf, 0.0
+        return values
+
+    inputs = [x, torch.randn(4, 1), torch.randint(4, (3, 2, 19))]
+    ours, expected, recording, replay = replayed(every_operation, inputs, refill)
+    assert replay.left_to_torch == []
+    listed = {*lowering._POINTWISE, *lowering._COMPARISONS, *lowering._STRUCTURED}
+    assert listed - {call.name.removesuffix("_") for call in recording.calls} == set()
+    for position, (got, wanted) in enumerate(zip(ours, expected, strict=True)):
+        assert_close(got, wanted, equal_nan=True, msg=lambda text, at=position: f"result {at}: {text}")
+
+
+def test_exp_and_tanh_are_accurate_over_their_whole_range():
+    tiny = torch.logspace(-30, 0, 2000)
+    points = torch.cat(
+        [torch.linspace(-86, 88.7, 50_000), tiny, -tiny, torch.tensor([200, math.inf, math.nan])]
+    )
+    ours, _, _, _ = replayed(lambda x: [x.exp(), x.tanh()], [points * 0], lambda _: points)
+    assert_close(ours[0], points.double().exp().float(), rtol=4e-7, atol=0, equal_nan=True)
+    assert_close(ours[1], points.double().tanh().float(), rtol=4e-7, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("target", [toolchain._TARGET, []], ids=["this processor", "baseline"])
+def test_products_of_any_shape_and_layout(target, monkeypatch):
+    monkeypatch.setattr(toolchain, "_TARGET", target)
+    shapes = [(1, 1, 1), (64, 4, 64), (7, 33, 2), (5, 9, 83), (2, 64, 256)]
+
+    def products(pool):
+        results = []
+        for rows, inner, columns in shapes:
+            left, right = pool[:rows, :inner], pool[-inner:, -columns:]
+            results += [
+                left @ right,
+                torch.addmm(pool[0, :columns], pool.T[:rows, :inner], pool.T[:inner, :columns]),
+            ]
+        return results
+
+    ours, expected, _, replay = replayed(products, [torch.randn(256, 256)], torch.randn_like)
+    assert replay.left_to_torch == []
+    assert_close(ours, expected, atol=2e-5, rtol=1e-5)
+
+
+def test_weights_that_change_between_two_products_are_read_again():
+    def function(x, weight):
+        own = weight.clone()
+        before = x @ own.T
+        own[1].mul_(3)
+        return [before, x @ own.T]
+
+    ours, expected, _, _ = replayed(function, [torch.randn(4, 5), torch.randn(3, 5)], torch.randn_like)
+    assert_close(ours, expected)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: nn.Sequential(nn.Conv1d(4, 4, 3), nn.GELU(), nn.MaxPool1d(2), nn.LayerNorm(3), nn.Softplus()),
+        lambda: nn.LSTM(8, 5),
+        lambda: nn.GRU(8, 5),
+        lambda: nn.TransformerEncoderLayer(8, 2, 16, dropout=0.0),
+    ],
+    ids=["conv", "lstm", "gru", "transformer"],
+)
+def test_stock_layers_and_their_gradients(make):
+    network = make()
+
+    def function(x, *parameters):
+        output = network(x)
+        output = output[0] if isinstance(output, tuple) else output
+        return [output, *torch.autograd.grad(functional.smooth_l1_loss(output, output * 0 + 1), parameters)]
+
+    inputs = [torch.randn(6, 4, 8), *network.parameters()]
+    ours, expected, _, _ = replayed(function, inputs, lambda tensor: torch.randn_like(tensor) / 2)
+    assert_close(ours, expected, atol=2e-5, rtol=1e-4)
+
+
+def test_a_bad_index_is_an_error_and_not_a_stray_read():
+    with pytest.raises(IndexError):
+        replayed(lambda x, i: [x.gather(0, i)], [torch.ones(3), torch.tensor([0])], lambda t: t + 3)
+
+
+class Owner(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("total", torch.zeros(2))
+        self.weight, self.weights, self.calls = 1.0, {"a": 1.0}, 0
+
+
+def run(function, calls, owner=None, between=lambda call: None):
+    owner, reasons = owner or Owner(), []
+    program = Program(lambda: function(owner), owner, compiled=True, on_fallback=reasons.append)
+    for call in range(calls):
+        between(call)
+        program.check_tensors()
+        program()
+    return owner.total.tolist(), reasons, program
+
+
+def test_literals_start_afresh_and_random_draws_follow_torchs_stream():
+    def function(owner):
+        owner.total.add_(torch.tensor(1.0).add_(1) + functional.dropout(torch.randn(2), 0.5))
+
+    total, reasons, program = run(function, 70)
+    torch.manual_seed(0)
+    eager = Owner()
+    for _ in range(70):
+        function(eager)
+    assert program.replay is not None and not reasons
+    assert total == pytest.approx(eager.total.tolist())
+
+
+def count_calls(owner):
+    owner.calls += 1
+    owner.total.fill_(owner.calls)
+
+
+def rebind(owner):
+    owner.total = owner.total + 1
+
+
+@pytest.mark.parametrize(
+    ("function", "reason"),
+    [
+        (lambda owner: owner.total.add_(1 if owner.total[0] >= 0 else 5), "reads a tensor's value"),
+        (lambda owner: owner.total.add_(min(owner.total.tolist()[0] + 1, 1)), "tolist"),
+        (lambda owner: owner.total.add_(owner.total[owner.total >= 0].numel() / 2), "depends on the data"),
+        (lambda owner: owner.total.add_(1 + 1e-12 * random.random()), "change between calls"),
+        (lambda owner: owner.total.add_(1 + 0 * torch.from_numpy(np.random.rand(2))), "change between calls"),
+        (count_calls, "Owner.calls"),
+        (rebind, "Owner.total"),
+    ],
+)
+def test_what_cannot_be_replayed_runs_eagerly_and_says_why_once(function, reason):
+    total, reasons, _ = run(function, 10)
+    assert total == [10, 10]
+    assert len(reasons) == 1 and reason in reasons[0]
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda owner: setattr(owner, "weight", 11.0),
+        lambda owner: owner.weights.update(a=11.0),
+        lambda owner: owner.eval(),
+    ],
+)
+def test_a_changed_attribute_takes_effect_at_once(change):
+    owner = Owner()
+    total, reasons, _ = run(
+        lambda owner: owner.total.add_(owner.weight * owner.weights["a"] if owner.training else 11),
+        10,
+        owner,
+        between=lambda call: call == 5 and change(owner),
+    )
+    assert total == [60, 60]
+    assert "has changed" in reasons[0]
+
+
+def test_an_audit_finds_changed_state_outside_the_module():
+    outside = {"weight": 1.0}
+    _, reasons, program = run(
+        lambda owner: owner.total.add_(outside["weight"]),
+        64,
+        between=lambda call: call == 60 and outside.update(weight=2.0),
+    )
+    assert program.replay is None
+    assert "recent calls have used the old state" in reasons[0]
+
+
+def test_recording_leaves_no_trace_even_after_an_error():
+    with pytest.raises(ZeroDivisionError):
+        run(lambda owner: 1 / 0, 1)
+    assert "__getattribute__" not in vars(nn.Module)
+    assert torch.distributions.Distribution._validate_args
+
+
+def test_a_build_is_cached_and_a_damaged_cache_is_rebuilt(tmp_path, monkeypatch):
+    monkeypatch.setenv("RL_LIGHTNING_CACHE", str(tmp_path / "first cache $HOME"))
+    source = 'extern "C" int answer() { return 42; }'
+    assert toolchain.build(source).answer() == 42
+    (library,) = Path(os.environ["RL_LIGHTNING_CACHE"]).iterdir()
+    built_at = library.stat().st_mtime_ns
+    toolchain.build(source)
+    assert library.stat().st_mtime_ns == built_at
+
+    monkeypatch.setenv("RL_LIGHTNING_CACHE", str(tmp_path))
+    (tmp_path / library.name).write_bytes(b"junk")
+    assert toolchain.build(source).answer() == 42
+
+
+def test_a_cache_that_cannot_be_written_is_done_without(tmp_path, monkeypatch):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("RL_LIGHTNING_CACHE", str(tmp_path / "file" / "cache"))
+    assert toolchain.build('extern "C" int answer() { return 43; }').answer() == 43
