@@ -35,7 +35,8 @@ SCRIPT = """
 
     class RankOneTrips(PPOModule):
         def losses(self, batch, outputs):
-            return {**super().losses(batch, outputs), "approx_kl": torch.tensor(self.global_rank * (self.updates >= 3) * 1.0)}
+            trips = self.global_rank == 1 and self.updates >= 3
+            return {**super().losses(batch, outputs), "approx_kl": torch.tensor(float(trips))}
 
     def by_rank():
         rank = torch.distributed.get_rank()

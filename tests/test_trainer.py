@@ -52,7 +52,7 @@ def test_a_time_limit_alone_is_a_limit():
     started = time.monotonic()
     module = fit(small_ppo(ShortPPO), SamplerDataModule(), max_time={"seconds": 2})
     assert module.env_steps > 96 and time.monotonic() - started >= 2
-    with pytest.raises(ValueError, match="To anneal clip_range.*Set total_steps"):
+    with pytest.raises(ValueError, match=r"To anneal clip_range.*Set total_steps"):
         fit(small_ppo(clip_range="linear:0.2:0"), SamplerDataModule(), max_time={"seconds": 2})
 
 

@@ -340,7 +340,7 @@ def test_a_notebook_trains_its_own_definitions_and_survives_an_interrupt():
             "    def __init__(self, space): super().__init__(space.shape[0], 8)\n"
             "module = PPOModule(encoder=Net, n_epochs=1, compiled=False)\n"
             "def train(steps):\n"
-            "    data = SamplerDataModule(lambda: Env(label=1), num_envs=2, num_workers=2, total_steps=steps)\n"
+            "    data = SamplerDataModule(lambda: Env(), num_envs=2, num_workers=2, total_steps=steps)\n"
             "    Trainer(accelerator='cpu').fit(module, data)"
         )
         client.execute("train(1e9)", stop_on_error=False)

@@ -112,7 +112,7 @@ class Evaluation(pl.Callback):
         )
         if trainer.state.fn == "fit":
             metrics.write(trainer, scores, module.env_steps)
-            metrics.offer_to_monitors(module, scores)
+            metrics.offer_to_monitors(trainer, scores)
         else:
             metrics.return_from_trainer(module, scores, module.env_steps)
 
@@ -126,11 +126,10 @@ class Evaluation(pl.Callback):
             outcomes = play_episodes(
                 acting_copy(module.acting_policy()), envs, seeds, cap, self.deterministic
             )
-        info, envs.info = envs.info, {}
         scores = {
             **metrics.with_spread("return", [outcome.score for outcome in outcomes]),
             **metrics.with_spread("length", [outcome.length for outcome in outcomes]),
             "capped": sum(outcome.is_capped for outcome in outcomes) / len(outcomes),
-            **{f"info/{key}": total / count for key, (total, count) in info.items()},
+            **{f"info/{key}": total / count for key, (total, count) in envs.info.take().items()},
         }
         return {self.prefix + name: value for name, value in scores.items()}

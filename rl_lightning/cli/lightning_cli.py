@@ -35,11 +35,12 @@ def run(command: str, arguments: list[str]) -> None:
         getattr(rl_lightning, name)  # `--model NAME` finds only classes that have been imported.
     if os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())  # For `my_file.MyEnv`, as under `python -m`.
-    paths, _ = take_option(arguments, "--ckpt_path")
+    paths, others = take_option(arguments, "--ckpt_path")
     record = (
         stored.find_record(read_checkpoint(paths[-1]), paths[-1]) if paths and paths[-1] != "null" else None
     )
-    CLI([command, *_stored_model(record), *arguments], record)
+    # The path goes last, or the `ckpt_path: null` of a run's config would undo it.
+    CLI([command, *_stored_model(record), *others, *(f"--ckpt_path={path}" for path in paths)], record)
 
 
 def _stored_model(record: dict[str, Any] | None) -> list[str]:

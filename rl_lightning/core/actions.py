@@ -3,6 +3,7 @@
 A policy numbers discrete choices from 0, and sees a bounded Box as [-1, 1]. Batches hold that scale.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -31,12 +32,9 @@ class ActionDecoder:
 
     def each(self, leaves: Sequence[np.ndarray]) -> list[Any]:
         """One action per env."""
-        columns = [
-            _rows(leaf, values)
-            for leaf, values in zip(self._layout.leaves, self._decode(leaves), strict=True)
-        ]
         if not self._layout.is_nested:
-            return columns[0]
+            return _rows(self._layout.leaves[0], self._decoders[0](leaves[0]))
+        columns = map(_rows, self._layout.leaves, self._decode(leaves))
         return [self._layout.assemble(row) for row in zip(*columns, strict=True)]
 
     def _decode(self, leaves: Sequence[np.ndarray]) -> list[np.ndarray]:
@@ -45,7 +43,7 @@ class ActionDecoder:
 
 def _rows(leaf: Leaf, values: np.ndarray) -> list[Any]:
     if leaf.shape:
-        return list(values)
+        return [values[index] for index in range(len(values))]  # Quicker than iterating over the array.
     if not isinstance(leaf.space, spaces.Discrete):
         return [values[index, ...] for index in range(len(values))]  # 0-d arrays, not scalars
     return values.tolist() if leaf.dtype == np.int64 else list(values)
@@ -59,10 +57,21 @@ def _leaf_decoder(leaf: Leaf) -> Callable[[np.ndarray], np.ndarray]:
     bounded = (np.abs(low) < _UNBOUNDED) & (np.abs(high) < _UNBOUNDED)
     scale_low, scale_high = np.where(bounded, low, -1.0), np.where(bounded, high, 1.0)
     centre, radius = (scale_high + scale_low) / 2, (scale_high - scale_low) / 2
-    is_whole = leaf.dtype.kind != "f"
+    if leaf.dtype.kind != "f":
+        return lambda values: np.rint(np.clip(values * radius + centre, low, high)).astype(leaf.dtype)
+    if leaf.dtype == np.float32 and (radius == 1).all() and not centre.any():  # The usual case, kept quick.
+        return _clipper(leaf.space)
+    return lambda values: np.minimum(np.maximum(values * radius + centre, low), high).astype(leaf.dtype)
 
-    def decode(values: np.ndarray) -> np.ndarray:
-        clipped = np.minimum(np.maximum(values * radius + centre, low), high)
-        return (np.rint(clipped) if is_whole else clipped).astype(leaf.dtype)
 
-    return decode
+def _clipper(space: spaces.Box) -> Callable[[np.ndarray], np.ndarray]:
+    @functools.cache
+    def bounds(count: int) -> list[np.ndarray]:
+        """A row per env, since on small arrays broadcasting costs more than the clipping."""
+        return [np.repeat(bound[None], count, axis=0) for bound in (space.low, space.high)]
+
+    def clip(values: np.ndarray) -> np.ndarray:
+        low, high = bounds(len(values))
+        return np.minimum(np.maximum(values, low), high)
+
+    return clip

@@ -8,8 +8,9 @@ import numpy as np
 
 from rl_lightning.core.actions import ActionDecoder
 from rl_lightning.core.specs import Spec
+from rl_lightning.envs.info import InfoTotals
 
-_NUMBERS = {bool, int, float, np.bool_, *(np.dtype(code).type for code in "bhilqBHILQefd")}
+LARGEST_REWARD = 3e38
 
 
 class Episode(NamedTuple):
@@ -43,7 +44,7 @@ class EnvGroup:
         self.idle = [False] * size
         """Envs to leave out of the next steps. A vector env cannot, and steps them all the same."""
         self.episodes: list[Episode] = []
-        self.info: dict[str, list[float]] = {}
+        self.info = InfoTotals()
         self.lengths = [0] * size
         self._scores = [0.0] * size
         self._decoder = ActionDecoder(spec.actions)
@@ -89,28 +90,19 @@ class EnvGroup:
             self.action_mask[index] = True
             self._is_masked[index] = False
 
-    def _note_info(self, info: dict[str, Any], prefix: str = "") -> None:
-        totals = self.info
-        for key, value in info.items():
-            if type(value) in _NUMBERS and math.isfinite(value):
-                name = f"{prefix}{key}" if prefix else key
-                entry = totals.get(name) or totals.setdefault(name, [0.0, 0])
-                entry[0] += float(value)
-                entry[1] += 1
-
     def _check(self, arrays: list[np.ndarray]) -> None:
         """Name a bad value before a policy acts on it."""
         for leaf, array in zip(self.spec.observations.leaves, arrays, strict=True):
-            if array.dtype == np.float32:
-                good, problem = np.isfinite(array), "a NaN or an infinity"
+            if array.dtype.char == "f":
+                good = np.isfinite(array)
             elif not leaf.is_box:
-                good, problem = ~leaf.out_of_range(array), f"a value outside {leaf.space}"
+                good = ~leaf.out_of_range(array)
             else:
                 continue
-            if np.count_nonzero(good) != good.size:
+            if 0 in good.tobytes():  # Several times quicker than `all` on a small array.
+                problem = "a NaN or an infinity" if leaf.is_box else f"a value outside {leaf.space}"
                 raise self._fail(int(np.argwhere(~good)[0, 0]), f"returned {problem} in its {leaf.label}.")
 
-    def _check_reward(self, index: int, reward: float) -> None:
-        if not -3e38 < reward < 3e38:
-            shown = "NaN" if math.isnan(reward) else reward
-            raise self._fail(index, f"returned a reward of {shown}. Rewards must be finite in float32.")
+    def _bad_reward(self, index: int, reward: float) -> ValueError:
+        shown = "NaN" if math.isnan(reward) else reward
+        return self._fail(index, f"returned a reward of {shown}. Rewards must be finite in float32.")

@@ -6,7 +6,8 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from rl_lightning.envs.group import EnvGroup
+from rl_lightning.core.spaces import Leaf
+from rl_lightning.envs.group import LARGEST_REWARD, EnvGroup
 from rl_lightning.envs.making import spec_of
 from rl_lightning.envs.scoring import Tap, as_number, layers, stated_score
 
@@ -31,7 +32,9 @@ class SingleEnvs(EnvGroup):
         self._close = close
         self._taps = [Tap.under(env) for env in envs]
         self._ended: dict[int, tuple[float, bool]] = {}
-        self._leaves = self.spec.observations.leaves
+        flags = (self.reward, self.first, self.valid, self.terminated, self.truncated)
+        self._rows: list[Any] = [array.data for array in flags]
+        self._successors = [self._slots(self.next_observation, index) for index in range(self.size)]
 
     def reset(self, seeds: Sequence[int]) -> None:
         self._ended.clear()
@@ -44,39 +47,38 @@ class SingleEnvs(EnvGroup):
             successor[...] = current
 
     def step(self, action: Sequence[np.ndarray]) -> None:
-        actions = self._decoder.each(action)
-        rewards = [0.0] * self.size
-        self.terminated.fill(False)
-        self.truncated.fill(False)
-        self.valid[:] = [not is_idle for is_idle in self.idle]
-        for index, env in enumerate(self._envs):
+        # This is the innermost loop of sampling, where every NumPy call shows. Hence the memoryviews.
+        reward_row, first, valid, terminated_row, truncated_row = self._rows
+        for index, (env, env_action) in enumerate(zip(self._envs, self._decoder.each(action), strict=True)):
+            terminated_row[index] = truncated_row[index] = False
             if self.idle[index]:
+                reward_row[index], valid[index] = 0.0, False
                 continue
-            result = env.step(actions[index])
+            result = env.step(env_action)
             try:
                 observation, reward, terminated, truncated, info = result
-                reward = rewards[index] = reward if type(reward) is float else as_number(reward)
+                reward = float(reward) if isinstance(reward, float) else as_number(reward)
             except (TypeError, ValueError) as error:
                 raise self._fail(
                     index,
                     "must return (observation, reward, terminated, truncated, info) from `step`, with "
                     f"one number as the reward: {error}",
                 ) from None
-            self._check_reward(index, reward)
-            self._write(self.next_observation, index, observation)
+            if not -LARGEST_REWARD < reward < LARGEST_REWARD:
+                raise self._bad_reward(index, reward)
+            self._write(self._successors[index], index, observation)
+            reward_row[index], valid[index], first[index] = reward, True, False
             self._scores[index] += reward
             self.lengths[index] += 1
             if info:
-                self._note_info(info)
+                self.info.add(info)
             if terminated or truncated:
                 self._end(index, bool(terminated), bool(truncated), info or {})
-            elif info or self._is_masked[index]:
+            elif self._is_masked[index] or (info and "action_mask" in info):
                 self._set_mask(index, info.get("action_mask") if info else None)
-        self.reward[:] = rewards
         self._check(self.next_observation)
         for current, successor in zip(self.observation, self.next_observation, strict=True):
             current[...] = successor
-        self.first[self.valid] = False
         if self._ended and not self._wait_reset:
             self._restart()
 
@@ -97,7 +99,7 @@ class SingleEnvs(EnvGroup):
 
     def _end(self, index: int, terminated: bool, truncated: bool, info: dict[str, Any]) -> None:
         self.terminated[index], self.truncated[index] = terminated, truncated
-        self._note_info(info, prefix="final/")
+        self.info.add_final(info)
         stated, tap = stated_score(info), self._taps[index]
         may_be_a_life = stated is None and not truncated and tap is not None and tap.score is not None
         self._ended[index] = (self.score(index) if stated is None else stated, may_be_a_life)
@@ -118,20 +120,24 @@ class SingleEnvs(EnvGroup):
         result = self._envs[index].reset(**seed)
         if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict | None)):
             raise self._fail(index, "must return (observation, info) from `reset`.")
-        self._write(self.observation, index, result[0])
+        self._write(self._slots(self.observation, index), index, result[0])
         self._set_mask(index, (result[1] or {}).get("action_mask"))
         self.first[index] = True
 
-    def _write(self, arrays: list[np.ndarray], index: int, observation: Any) -> None:
+    def _slots(self, arrays: list[np.ndarray], index: int) -> list[tuple[Leaf, np.ndarray]]:
+        leaves = self.spec.observations.leaves
+        return [(leaf, array[index, ...]) for leaf, array in zip(leaves, arrays, strict=True)]
+
+    def _write(self, slots: list[tuple[Leaf, np.ndarray]], index: int, observation: Any) -> None:
         """Copy at once, since an env may go on using its array."""
-        for leaf, array in zip(self._leaves, arrays, strict=False):
+        for leaf, slot in slots:
             try:
                 value = leaf.pick(observation) if leaf.path else observation
                 # NumPy would broadcast some wrong shapes without a word.
                 shape = value.shape if type(value) is np.ndarray else np.shape(value)
                 if shape != leaf.shape:
                     raise ValueError(f"its shape is {tuple(shape)}, not {leaf.shape}")
-                array[index] = value
+                slot[...] = value
             except (LookupError, TypeError, ValueError, OverflowError) as error:
                 reason = f"{error} is missing" if isinstance(error, KeyError) else error
                 raise self._fail(

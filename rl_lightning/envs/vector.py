@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 
-from rl_lightning.envs.group import EnvGroup
+from rl_lightning.envs.group import LARGEST_REWARD, EnvGroup
 from rl_lightning.envs.making import spec_of
 from rl_lightning.envs.scoring import Tap, stated_score
 
@@ -87,10 +87,11 @@ class VectorEnvs(EnvGroup):
         for position, index in enumerate(range(rows.start, rows.stop)):
             own = _info_of(info, position) if info else {}
             if valid[position]:
-                self._check_reward(index, rewards[position])
+                if not abs(rewards[position]) < LARGEST_REWARD:
+                    raise self._bad_reward(index, rewards[position])
                 self._scores[index] += float(raw[position])
                 self.lengths[index] += 1
-                self._note_info(own.get("final_info", own))
+                self.info.add(own.get("final_info", own))
             if has_ended[position]:
                 self._end(index, own)
             is_stale = has_ended[position] and self._mode != AutoresetMode.SAME_STEP
@@ -110,7 +111,7 @@ class VectorEnvs(EnvGroup):
             for leaf, array in zip(self.spec.observations.leaves, self.next_observation, strict=True):
                 array[index] = leaf.pick(info["final_obs"])
         final = info.get("final_info", info)
-        self._note_info(final, prefix="final/")
+        self.info.add_final(final)
         stated = stated_score(final if "episode" in final else info)
         self._states_scores |= stated is not None
         # Once an env is known to state its scores, an end without one is only a lost life.

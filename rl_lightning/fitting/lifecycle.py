@@ -31,7 +31,7 @@ class Lifecycle(pl.Callback):
         if self._saved_optimizers not in (None, _optimizer_names(trainer)):
             raise ValueError(
                 f"The checkpoint holds the state of {self._saved_optimizers}, but this run uses "
-                f"{_optimizer_names(trainer)}. To go on with a fresh optimiser, fit load(path, optimizer=...)."
+                f"{_optimizer_names(trainer)}. For a fresh optimiser, fit load(path, optimizer=...)."
             )
         if trainer.lr_scheduler_configs:
             raise ValueError(

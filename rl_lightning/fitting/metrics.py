@@ -24,10 +24,9 @@ def write(trainer: pl.Trainer, metrics: Mapping[str, float], env_steps: int) -> 
             logger.log_metrics(dict(metrics), step=env_steps)
 
 
-def offer_to_monitors(module: pl.LightningModule, metrics: Mapping[str, float]) -> None:
-    """Put values that are equal on all ranks into `trainer.callback_metrics`."""
-    # A maximum needs no weights, and syncing keeps Lightning from warning that ranks may differ.
-    module.log_dict(metrics, logger=False, batch_size=1, reduce_fx="max", sync_dist=True)
+def offer_to_monitors(trainer: pl.Trainer, metrics: Mapping[str, float]) -> None:
+    """Put values that are equal on all ranks where `ModelCheckpoint` and `EarlyStopping` look."""
+    trainer.callback_metrics.update({name: torch.tensor(float(value)) for name, value in metrics.items()})
 
 
 def return_from_trainer(module: pl.LightningModule, metrics: Mapping[str, float], env_steps: int) -> None:
@@ -36,4 +35,5 @@ def return_from_trainer(module: pl.LightningModule, metrics: Mapping[str, float]
         name: torch.tensor(value, dtype=torch.float64)
         for name, value in {**metrics, "step": env_steps}.items()
     }
+    # A maximum needs no weights, and syncing keeps Lightning from warning that ranks may differ.
     module.log_dict(exact, batch_size=1, reduce_fx="max", sync_dist=True)

@@ -8,15 +8,12 @@ from rl_lightning.core.contracts import Statistics
 from rl_lightning.fitting import metrics
 from rl_lightning.fitting.lightning import pl
 
-_MONITORED = ("train/return", "train/length", "loss/total")
-
 
 class Reporter(pl.Callback):
     """Logs what has happened since its last row, every `log_every_n_steps` collections and every epoch."""
 
     def __init__(self) -> None:
         self.recent_returns: deque[float] = deque(maxlen=100)
-        self._latest: dict[str, float] = {}
 
     def on_train_start(self, trainer: pl.Trainer, module: Any) -> None:
         self._start_row(module)
@@ -38,9 +35,6 @@ class Reporter(pl.Callback):
     def on_train_epoch_end(self, trainer: pl.Trainer, module: Any) -> None:
         if self._collections:
             self._log_row(trainer, module)
-        metrics.offer_to_monitors(
-            module, {name: self._latest[name] for name in _MONITORED if name in self._latest}
-        )
 
     def _start_row(self, module: Any) -> None:
         self._started = time.perf_counter()
@@ -71,5 +65,5 @@ class Reporter(pl.Callback):
             "time/waiting_share": waiting_seconds / seconds,
         }
         self._start_row(module)
-        self._latest |= row
+        metrics.offer_to_monitors(trainer, row)
         metrics.write(trainer, row, module.env_steps)

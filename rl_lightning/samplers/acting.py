@@ -38,9 +38,10 @@ class Acting:
         # Rehearse, to learn which extras there are and to get compiling over with.
         self._act()
         self.extras = {name: extra.numpy() for name, extra in self._extras.items()}
-        self.act = Program(self._act, policy, compiled=compiled, audited=False)
-        while not self.act.is_settled:
-            self.act()
+        program = Program(self._act, policy, compiled=compiled, audited=False)
+        while not program.is_settled:
+            program()
+        self.act = program.replay or self._act  # Nobody else holds the policy, so it needs no guards.
         for name, part in policy.initial_state(envs.size).items():
             self._state[name].copy_(part)
 

@@ -43,6 +43,7 @@ class Collector:
         except BaseException:
             envs.close()
             raise
+        self._block: Block = {}
         self._at_start: Block = {("state", name): part for name, part in acting.state.items()}
         self._before_step: Block = {
             **_leaves("observation", envs.spec.observations, envs.observation),
@@ -70,22 +71,22 @@ class Collector:
 
     def collect(self, block: Block) -> Statistics:
         """Fill this collector's columns of `block`."""
-        own = slice(self._columns.start, self._columns.stop)
-        before, after = (
-            [(block[key][:, own], row) for key, row in fields.items() if row.size]
-            for fields in (self._before_step, self._after_step)
-        )
+        if block is not self._block:
+            self._block = block
+            self._copies_before = self._plan_copies(self._before_step)
+            self._copies_after = self._plan_copies(self._after_step)
         for key, row in self._at_start.items():
-            block[key][0, own] = row
+            block[key][0, self._columns.start : self._columns.stop] = row
         acting, envs = self._acting, self._envs
-        for step, noise in enumerate(self._draw_noise(self._job.rollout_steps)):
-            acting.noise[...] = noise
+        noise = self._draw_noise(self._job.rollout_steps)
+        for draw, before, after in zip(noise, self._copies_before, self._copies_after, strict=True):
+            acting.noise[...] = draw
             acting.act()
-            for field, row in before:
-                field[step] = row
+            for target, source in before:
+                target[:] = source
             envs.step(acting.action)
-            for field, row in after:
-                field[step] = row
+            for target, source in after:
+                target[:] = source
             self._on_progress()
         if self._job.wait_reset:
             envs.wake()
@@ -93,6 +94,15 @@ class Collector:
 
     def close(self) -> None:
         self._envs.close()
+
+    def _plan_copies(self, fields: Block) -> list[list[tuple[memoryview, memoryview]]]:
+        """For each step, the bytes to copy and where to. A memoryview does that far quicker than NumPy."""
+        own = slice(self._columns.start, self._columns.stop)
+        sources = {key: row.data.cast("B") for key, row in fields.items() if row.size}
+        return [
+            [(self._block[key][step, own].data.cast("B"), source) for key, source in sources.items()]
+            for step in range(self._job.rollout_steps)
+        ]
 
     def _seeds(self, stream: Stream) -> list[int]:
         return [derive_seed(self._job.seed, stream, column) for column in self._columns]
@@ -118,8 +128,8 @@ class Collector:
         self._take_statistics()
 
     def _take_statistics(self) -> Statistics:
-        episodes, info = self._envs.episodes, self._envs.info
-        self._envs.episodes, self._envs.info = [], {}
+        episodes, self._envs.episodes = self._envs.episodes, []
+        info = self._envs.info.take()
         return Statistics(
             [episode.score for episode in episodes], [episode.length for episode in episodes], info
         )

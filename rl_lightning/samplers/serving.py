@@ -34,6 +34,10 @@ def main() -> None:
     _handle_signals(crash_log)
     _die_with_parent(lifeline)
     logger.setLevel(logging.ERROR)  # The learner says everything once.
+    if sys.platform == "linux":
+        # Or a worker that the learner wakes would take its CPU before it has woken the others.
+        with contextlib.suppress(OSError):
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     import torch
 
     torch.set_num_threads(1)
