@@ -13,6 +13,7 @@ import cloudpickle
 import gymnasium
 from gymnasium.envs.registration import load_env_creator
 from gymnasium.vector import SyncVectorEnv, VectorEnv
+from gymnasium.wrappers import OrderEnforcing, TimeLimit
 
 from rl_lightning.core import checks, recipes
 from rl_lightning.core.specs import Spec
@@ -153,9 +154,12 @@ def _make_from_id(name: str, kwargs: dict[str, Any], wanted: int) -> Any:
         return gymnasium.make_vec(name, **{"num_envs": wanted, **kwargs})
     try:
         # Observations are checked at every step here, which makes the first-step checker's warnings noise.
-        return gymnasium.make(name, **{"disable_env_checker": True, **kwargs})
+        env = gymnasium.make(name, **{"disable_env_checker": True, **kwargs})
     except (gymnasium.error.UnregisteredEnv, gymnasium.error.DeprecatedEnv) as error:
         hint = checks.suggestion(name, gymnasium.registry) or " Import the package that registers it first."
         raise ValueError(f"There is no env {name!r}.{hint}") from error
     except gymnasium.error.DependencyNotInstalled as error:
         raise ImportError(f"{name} needs a package that is missing: {error}") from error
+    if type(env) is TimeLimit and type(env.env) is OrderEnforcing:
+        env.env = env.env.env  # We always reset first, and the check costs two calls a step.
+    return env

@@ -1,5 +1,6 @@
 """A group of single envs, stepped in a plain loop."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -34,6 +35,11 @@ class SingleEnvs(EnvGroup):
         self._ended: dict[int, tuple[float, bool]] = {}
         flags = (self.reward, self.first, self.valid, self.terminated, self.truncated)
         self._rows: list[Any] = [array.data for array in flags]
+        pairs = zip(self.observation, self.next_observation, strict=True)
+        self._advances = [(now.reshape(-1).data, then.reshape(-1).data) for now, then in pairs]
+        # For one small vector per env, Python's own sum finds a NaN sooner than NumPy can be called.
+        (_, values), *others = self._advances
+        self._few_floats = values if values.format == "f" and len(values) <= 128 and not others else None
         self._successors = [self._slots(self.next_observation, index) for index in range(self.size)]
 
     def reset(self, seeds: Sequence[int]) -> None:
@@ -76,9 +82,10 @@ class SingleEnvs(EnvGroup):
                 self._end(index, bool(terminated), bool(truncated), info or {})
             elif self._is_masked[index] or (info and "action_mask" in info):
                 self._set_mask(index, info.get("action_mask") if info else None)
-        self._check(self.next_observation)
-        for current, successor in zip(self.observation, self.next_observation, strict=True):
-            current[...] = successor
+        if self._few_floats is None or not math.isfinite(sum(self._few_floats)):
+            self._check(self.next_observation)
+        for current, successor in self._advances:
+            current[:] = successor
         if self._ended and not self._wait_reset:
             self._restart()
 

@@ -35,6 +35,8 @@ class Acting:
             envs.spec.actions.nest([torch.from_numpy(leaf) for leaf in self.previous_action]),
             *map(torch.from_numpy, (self.previous_reward, envs.first, envs.action_mask, self.noise)),
         )
+        if compiled:
+            _transpose_weights_in_memory(policy)
         # Rehearse, to learn which extras there are and to get compiling over with.
         self._act()
         self.extras = {name: extra.numpy() for name, extra in self._extras.items()}
@@ -60,3 +62,10 @@ class Acting:
             if name not in self._extras:
                 self._extras[name] = torch.empty_like(extra)
             self._extras[name].copy_(extra)
+
+
+def _transpose_weights_in_memory(policy: Policy) -> None:
+    """Lay weights out as a native product reads them, which it would otherwise do at every step."""
+    for layer in policy.modules():
+        if type(layer) is torch.nn.Linear and isinstance(layer.weight, torch.nn.Parameter):
+            layer.weight.data = layer.weight.data.T.contiguous().T

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+from collections.abc import Callable
 from typing import Any
 
 import cloudpickle
@@ -19,6 +20,8 @@ from rl_lightning.samplers.contract import Block, Job
 from rl_lightning.samplers.process import WorkerProcess, receive
 from rl_lightning.samplers.shared_memory import anonymous_file, map_arrays
 from rl_lightning.samplers.weights import acting_copy, copy_weights, weights_of
+
+_FAR_BEHIND = 0.9
 
 
 class ParallelSampler:
@@ -43,6 +46,7 @@ class ParallelSampler:
         bounds = [job.num_envs // unit * index // num_workers * unit for index in range(num_workers + 1)]
         self._columns = [range(start, stop) for start, stop in itertools.pairwise(bounds)]
         self._workers: list[WorkerProcess] = []
+        self._helped: set[WorkerProcess] = set()
         self._resources = contextlib.ExitStack()
         self._block: Block = {}
         self._weights: list[Tensor] = []
@@ -78,7 +82,8 @@ class ParallelSampler:
 
     def collect(self) -> tuple[Block, Statistics]:
         statistics = Statistics()
-        for part in self._call("collect"):
+        self._helped.clear()
+        for part in self._call("collect", self._help_straggler):
             statistics.absorb(part)
         return self._block, statistics
 
@@ -88,10 +93,24 @@ class ParallelSampler:
         self._workers, self._block, self._weights = [], {}, []
         self._resources.close()
 
-    def _call(self, method: str) -> list[Any]:
+    def _help_straggler(self, finished: WorkerProcess) -> None:
+        """Give a finished worker's CPU to one that is far behind, and take its CPU in return.
+
+        A collection lasts as long as its slowest worker, and cores differ: one may be an efficiency core, or
+        be shared with another job or another virtual machine.
+        """
+        waiting = [worker for worker in self._workers if worker not in self._helped]
+        straggler = min(waiting, key=lambda worker: worker.progress)
+        if straggler.progress < _FAR_BEHIND * finished.progress and straggler.cpu != finished.cpu:
+            self._helped.add(straggler)
+            free, taken = finished.cpu, straggler.cpu
+            straggler.pin(free)
+            finished.pin(taken)
+
+    def _call(self, method: str, on_reply: Callable[[WorkerProcess], None] = lambda _: None) -> list[Any]:
         for worker in self._workers:
             worker.send(method)
-        return receive(self._workers, self._timeout)
+        return receive(self._workers, self._timeout, on_reply)
 
 
 class _WorkerSide:

@@ -9,7 +9,7 @@ import subprocess
 import sys
 import time
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from multiprocessing.connection import Pipe, wait
 from typing import Any
 
@@ -63,6 +63,15 @@ class WorkerProcess:
         self._last_pulse, self._silent_seconds = 0, 0.0
         files = [self.connection, self._crash_log, os.fdopen(own_lifeline, "wb")]
         self._kill = weakref.finalize(self, _kill, self._process, files, os.getpid())
+        self.pin(cpu)
+
+    @property
+    def progress(self) -> int:
+        """How often the worker has shown progress since the last `send`."""
+        return int(self._pulse[0]) - self._pulse_at_send
+
+    def pin(self, cpu: int | None) -> None:
+        self.cpu = cpu
         if cpu is not None:
             with contextlib.suppress(psutil.Error, OSError):
                 psutil.Process(self._process.pid).cpu_affinity([cpu])
@@ -70,6 +79,7 @@ class WorkerProcess:
     def send(self, method: str, *args: Any) -> None:
         """Call a method, whose result `receive` then gives. "create" makes the object by `args[0](*rest)`."""
         self._is_busy, self._silent_seconds = True, 0.0
+        self._pulse_at_send = int(self._pulse[0])
         with contextlib.suppress(ConnectionError):  # `receive` says how it died.
             self.connection.send_bytes(cloudpickle.dumps((method, args)))
 
@@ -123,7 +133,11 @@ class WorkerProcess:
         return os.pread(self._crash_log.fileno(), 2**16, 0).decode(errors="replace")
 
 
-def receive(workers: Sequence[WorkerProcess], timeout: float | None) -> list[Any]:
+def receive(
+    workers: Sequence[WorkerProcess],
+    timeout: float | None,
+    on_reply: Callable[[WorkerProcess], None] = lambda _: None,
+) -> list[Any]:
     """Each worker's reply, or the first failure among them.
 
     Args:
@@ -135,6 +149,7 @@ def receive(workers: Sequence[WorkerProcess], timeout: float | None) -> list[Any
         for worker in pending:
             if worker.connection in ready:
                 replies[worker] = worker.take_reply()
+                on_reply(worker)
             elif not ready:
                 # Polls are counted, not clock time, so that a suspended job does not wake to a timeout.
                 worker.check_health(_POLL_SECONDS, timeout)
