@@ -118,6 +118,16 @@ def test_a_failed_write_leaves_the_last_snapshot_whole(monkeypatch):
     assert files() == ["last.ckpt"] and load("last.ckpt").env_steps == 32
 
 
+def test_broken_weights_never_replace_a_whole_snapshot():
+    class Break(Callback):
+        def on_train_batch_end(self, trainer, module, *_):
+            module.critic[0].bias.data /= module.env_steps < 64
+
+    with pytest.raises(FloatingPointError, match=r"critic\.0\.bias"):
+        fit(None, epochs(3), Break(), Snapshot(dirpath="."))
+    assert load("last.ckpt").env_steps == 32
+
+
 class Scaled(Addon):
     def __init__(self, scale=1.0):
         super().__init__()

@@ -4,6 +4,7 @@ import math
 import os
 import random
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -173,6 +174,7 @@ class Owner(nn.Module):
         super().__init__()
         self.register_buffer("total", torch.zeros(2))
         self.weight, self.weights, self.calls = 1.0, {"a": 1.0}, 0
+        self.settings, self.scale = SimpleNamespace(weight=1.0), torch.tensor(1.0)
 
 
 def run(function, calls, owner=None, between=lambda call: None):
@@ -231,12 +233,16 @@ def test_what_cannot_be_replayed_runs_eagerly_and_says_why_once(function, reason
         lambda owner: setattr(owner, "weight", 11.0),
         lambda owner: owner.weights.update(a=11.0),
         lambda owner: owner.eval(),
+        lambda owner: setattr(owner.settings, "weight", 11.0),
+        lambda owner: setattr(owner, "scale", torch.tensor(11.0)),
     ],
 )
 def test_a_changed_attribute_takes_effect_at_once(change):
     owner = Owner()
     total, reasons, _ = run(
-        lambda owner: owner.total.add_(owner.weight * owner.weights["a"] if owner.training else 11),
+        lambda owner: owner.total.add_(
+            owner.weight * owner.weights["a"] * owner.settings.weight * owner.scale if owner.training else 11
+        ),
         10,
         owner,
         between=lambda call: call == 5 and change(owner),

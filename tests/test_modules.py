@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import math
 import pickle
 
 import gymnasium
@@ -179,6 +180,32 @@ def test_one_seed_gives_one_run(compiled):
     assert not are_identical(run(1), run(2))
     assert are_identical(run_globally_seeded(1), run_globally_seeded(1))
     assert not are_identical(run_globally_seeded(1), run(None))
+
+
+def test_runs_that_branch_from_one_module_follow_their_own_seeds():
+    trunk = fit(None, small_data(seed=None))
+
+    def branch(seed):
+        seed_everything(seed)
+        return fit(copy.deepcopy(trunk), small_data(seed=None, total_steps=128))
+
+    assert are_identical(branch(1), branch(1)) and not are_identical(branch(1), branch(2))
+
+
+def test_gradients_that_a_callback_leaves_behind_are_not_applied():
+    class Diagnose(Callback):
+        def on_train_batch_start(self, trainer, module, batch, index):
+            module.critic(batch["observation"]).sum().backward()
+
+    assert are_identical(fit(small_ppo(compiled=True), None, Diagnose()), fit(small_ppo(compiled=True)))
+
+
+def test_a_nan_action_never_reaches_the_env():
+    def encoder(space):
+        return nn.Threshold(math.inf, math.nan)
+
+    with pytest.raises(FloatingPointError, match="policy's action is NaN"):
+        fit(small_ppo(encoder=encoder), small_data("Pendulum-v1"))
 
 
 def test_predict_repeats_what_the_sampler_did_with_memory():

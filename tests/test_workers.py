@@ -165,6 +165,25 @@ def test_with_no_affinity_call_workers_run_unpinned(monkeypatch):
     assert look.sets == [allowed]
 
 
+@pytest.mark.skipif(len(affinity.allowed_cpus() or []) < 2, reason="needs two CPUs")
+def test_a_worker_on_a_slow_cpu_gets_that_of_one_that_has_finished(fake_cpus):
+    slow, fast = affinity.allowed_cpus()[:2]
+
+    class SlowOnOneCpu(Counter):
+        def step(self, action):
+            is_slow = os.sched_getaffinity(0) == {slow}
+            time.sleep(0.2 if is_slow else 0.01)
+            return *super().step(action)[:4], {"slow": is_slow}
+
+    fake_cpus([slow, fast])
+    shares = []
+    for placement in ("auto", [slow, fast]):
+        logger = MemoryLogger()
+        fit(None, small_data(SlowOnOneCpu, num_workers=2, affinity=placement, total_steps=32), logger=logger)
+        shares += logger.series("info/slow").values()
+    assert shares[0] < 0.25 and shares[1] == 0.5
+
+
 def workers():
     return [child for child in psutil.Process().children() if "rl_lightning" in " ".join(child.cmdline())]
 

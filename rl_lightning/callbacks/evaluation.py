@@ -118,9 +118,9 @@ class Evaluation(pl.Callback):
 
     def _play(self, trainer: pl.Trainer, module: Any, stream: Stream) -> dict[str, float]:
         episodes = 1 if getattr(trainer, "fast_dev_run", False) else self.episodes
-        seeds = [derive_seed(module.seed, stream, episode) for episode in range(episodes)]
+        seeds = [derive_seed(module.evaluation_seed, stream, episode) for episode in range(episodes)]
         # An env that draws from a global generator must not shift the draws of training.
-        with torch.inference_mode(False), seeded_globals(derive_seed(module.seed, stream)):
+        with torch.inference_mode(False), seeded_globals(derive_seed(module.evaluation_seed, stream)):
             envs = self._open(module)
             cap = self.max_episode_steps or (None if envs.has_time_limit() else _CAP_WITHOUT_TIME_LIMIT)
             outcomes = play_episodes(

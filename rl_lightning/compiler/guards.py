@@ -20,6 +20,12 @@ def _is_simple(value: Any) -> bool:
     return value is None or (isinstance(value, bool | int | float | str | np.number) and value == value)
 
 
+def _contents(value: Any) -> Any:
+    """The fields of a plain object of settings, such as a dataclass. Anything else as it is."""
+    is_settings = not (callable(value) or isinstance(value, dict | Tensor)) and hasattr(value, "__dict__")
+    return vars(value) if is_settings else value
+
+
 class Guards:
     """The attributes that a function has read from `owner` and its submodules, and their tensors."""
 
@@ -53,14 +59,17 @@ class Guards:
     def _note(self, module: nn.Module, name: str, value: Any) -> None:
         if name in _SIDE_EFFECTS:
             self.obstacle = f"it uses `self.{name}`"
-        elif (id(module), name) not in self._values and _is_simple(value):
-            self._values[id(module), name] = (module, name, copy.deepcopy(value))
+        elif isinstance(value, Tensor):
+            if name in vars(module):  # Not a property, which makes a new tensor every time.
+                self._values.setdefault((id(module), name), (module, name, value))
+        elif (id(module), name) not in self._values and _is_simple(_contents(value)):
+            self._values[id(module), name] = (module, name, copy.deepcopy(_contents(value)))
 
     def changed_value(self) -> str | None:
         """Cheap enough for every call."""
         for module, name, value in self._values.values():
             now = getattr(module, name)
-            if now is not value and (isinstance(now, Tensor) or now != value):
+            if now is not value and (isinstance(now, Tensor) or _contents(now) != value):
                 return (
                     f"it reads `{type(module).__name__}.{name}`, which has changed (a buffer that is "
                     "updated in place may change freely)"

@@ -4,6 +4,7 @@ A policy numbers discrete choices from 0, and sees a bounded Box as [-1, 1]. Bat
 """
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -57,21 +58,22 @@ def _leaf_decoder(leaf: Leaf) -> Callable[[np.ndarray], np.ndarray]:
     bounded = (np.abs(low) < _UNBOUNDED) & (np.abs(high) < _UNBOUNDED)
     scale_low, scale_high = np.where(bounded, low, -1.0), np.where(bounded, high, 1.0)
     centre, radius = (scale_high + scale_low) / 2, (scale_high - scale_low) / 2
-    if leaf.dtype.kind != "f":
-        return lambda values: np.rint(np.clip(values * radius + centre, low, high)).astype(leaf.dtype)
-    if leaf.dtype == np.float32 and (radius == 1).all() and not centre.any():  # The usual case, kept quick.
-        return _clipper(leaf.space)
-    return lambda values: np.minimum(np.maximum(values * radius + centre, low), high).astype(leaf.dtype)
+    is_scaled = bool(centre.any() or (radius != 1).any()) or leaf.dtype != np.float32
 
-
-def _clipper(space: spaces.Box) -> Callable[[np.ndarray], np.ndarray]:
     @functools.cache
     def bounds(count: int) -> list[np.ndarray]:
         """A row per env, since on small arrays broadcasting costs more than the clipping."""
-        return [np.repeat(bound[None], count, axis=0) for bound in (space.low, space.high)]
+        return [np.repeat(bound[None], count, 0).astype("d" if is_scaled else "f") for bound in (low, high)]
 
-    def clip(values: np.ndarray) -> np.ndarray:
-        low, high = bounds(len(values))
-        return np.minimum(np.maximum(values, low), high)
+    def decode(values: np.ndarray) -> np.ndarray:
+        if not math.isfinite(sum(values.ravel().data)):
+            raise FloatingPointError(
+                f"The policy's {leaf.label} is NaN or infinite. Lower learning_rate, or check the encoder."
+            )
+        floor, ceiling = bounds(len(values))
+        if not is_scaled:
+            return np.minimum(np.maximum(values, floor), ceiling)
+        clipped = np.minimum(np.maximum(values * radius + centre, floor), ceiling)
+        return (clipped if leaf.dtype.kind == "f" else np.rint(clipped)).astype(leaf.dtype)
 
-    return clip
+    return decode

@@ -24,7 +24,7 @@ class RunPlan:
     spec: Spec
     seed: int
     seed_is_chosen: bool
-    """Whether the user gave the seed, which then wins over a checkpoint's."""
+    """Whether the user gave the seed, which then replaces a trained module's evaluation seed too."""
     num_envs: int
     rollout_steps: int
     total_steps: int | None
@@ -70,7 +70,6 @@ class Learner(Protocol):
     """A module, as a DataModule sees it."""
 
     env_steps: int
-    seed: int | None
     task: dict[str, Any] | None
     compiles: bool
 

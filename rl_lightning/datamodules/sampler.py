@@ -12,6 +12,7 @@ from rl_lightning.core.notices import logger
 from rl_lightning.core.seeding import Stream, derive_seed, fresh_seed, seeded_globals
 from rl_lightning.datamodules.budget import Budget, settle_budget
 from rl_lightning.datamodules.rollouts import Rollouts
+from rl_lightning.datamodules.workers import count_workers
 from rl_lightning.envs.making import EnvFacts, EnvLike, EnvMaker, is_plain_id
 from rl_lightning.fitting.flags import callbacks_of
 from rl_lightning.fitting.lightning import pl
@@ -19,11 +20,6 @@ from rl_lightning.samplers.affinity import check_affinity, usable_cpus
 from rl_lightning.samplers.contract import Job, Sampler
 from rl_lightning.samplers.parallel import ParallelSampler, UnpicklableError, probe_in_worker
 from rl_lightning.samplers.serial import SerialSampler
-
-# Workers take a second or two to start, and a fraction of a millisecond to meet.
-_STEPS_THAT_REPAY_WORKERS = 50_000
-_QUICK_STEPS_THAT_REPAY_WORKERS = 500_000
-_QUICK_STEPS_THAT_REPAY_MEETING = 256
 
 
 class SamplerDataModule(pl.LightningDataModule):
@@ -95,8 +91,7 @@ class SamplerDataModule(pl.LightningDataModule):
         trainer, learner = self._parties()
         needs = learner.data_needs()
         self.maker = self._choose_env(learner, needs.env)
-        seed = next(seed for seed in (self.seed, learner.seed, fresh_seed()) if seed is not None)
-        seed = trainer.strategy.broadcast(seed)
+        seed = trainer.strategy.broadcast(fresh_seed() if self.seed is None else self.seed)
         facts = self._probe(self.num_envs or needs.num_envs, seed)
         num_envs = self.num_envs or facts.width or needs.num_envs
         rollout_steps = self.rollout_steps or needs.rollout_steps
@@ -119,8 +114,7 @@ class SamplerDataModule(pl.LightningDataModule):
             task=self.maker.task(),
         )
         if stage == "fit":
-            self._unit = self._check_vector_env(facts)
-            self._workers = self._count_workers(facts, trainer.num_devices)
+            self._plan_sampling(facts, trainer.num_devices)
         learner.bind(self)
 
     def train_dataloader(self) -> Rollouts:
@@ -180,52 +174,24 @@ class SamplerDataModule(pl.LightningDataModule):
         with seeded_globals(seed):
             return self.maker.probe(wanted)
 
-    def _check_vector_env(self, facts: EnvFacts) -> int:
-        """The number of envs that cannot be split between workers."""
-        if facts.width is None:
-            return 1
+    def _plan_sampling(self, facts: EnvFacts, ranks_per_machine: int) -> None:
         if (self.wait_reset or self.max_decorrelation_steps) and not facts.steps_singly:
             raise ValueError(
                 "wait_reset and max_decorrelation_steps need envs that can be stepped one by one, which "
                 "those of a vector env cannot. Pass a single env."
             )
-        if self.plan.num_envs % facts.width:
-            raise ValueError(
-                f"num_envs={self.plan.num_envs} is no multiple of the vector env's {facts.width} envs."
-            )
-        return 1 if self.maker.takes_width else facts.width
-
-    def _count_workers(self, facts: EnvFacts, ranks_per_machine: int) -> int:
-        units = self.plan.num_envs // self._unit
-        cpus = max(1, len(usable_cpus(self.affinity)) // ranks_per_machine)
-        if self.num_workers is not None:
-            if self.num_workers > units:
-                raise ValueError(
-                    f"num_workers={self.num_workers} needs at least {self.num_workers * self._unit} envs, "
-                    f"not {self.plan.num_envs}. Raise num_envs or lower num_workers."
-                )
-            return self.num_workers
-        if self.sampler != "auto":
-            return min(units, cpus) if self.sampler == "parallel" else 0
-        steps, collection = self.plan.horizon or math.inf, self.plan.num_envs * self.plan.rollout_steps
-        if facts.is_quick:
-            repays = (
-                steps >= _QUICK_STEPS_THAT_REPAY_WORKERS and collection >= _QUICK_STEPS_THAT_REPAY_MEETING
-            )
-        else:
-            repays = steps >= _STEPS_THAT_REPAY_WORKERS
-        can_help = min(units, cpus) > 1 and facts.width is None and os.name == "posix"
-        return min(units, cpus) if repays and can_help else 0
+        cpus = len(usable_cpus(self.affinity)) // ranks_per_machine
+        self._workers = count_workers(self.sampler, self.num_workers, self.plan, facts, cpus)
+        self._unit = facts.unit
 
     def _start_sampler(self) -> Sampler:
         trainer, learner = self._parties()
-        assert learner.seed is not None
         job = Job(
             maker=self.maker,
             num_envs=self.plan.num_envs,
             rollout_steps=self.plan.rollout_steps,
             # With the step count, a resumed run does not play its first episodes again.
-            seed=derive_seed(learner.seed, Stream.SAMPLER, trainer.global_rank, learner.env_steps),
+            seed=derive_seed(self.plan.seed, Stream.SAMPLER, trainer.global_rank, learner.env_steps),
             max_decorrelation_steps=self.max_decorrelation_steps or 0,
             wait_reset=self.wait_reset,
             compiled=learner.compiles,

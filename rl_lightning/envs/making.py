@@ -31,6 +31,8 @@ class EnvFacts(NamedTuple):
     spec: Spec
     width: int | None
     """How many envs one vector env holds. None for a single env."""
+    unit: int
+    """How many envs cannot be split between workers."""
     is_quick: bool
     """Whether it is known to step in microseconds."""
     steps_singly: bool
@@ -69,7 +71,7 @@ class EnvMaker:
         if isinstance(self.env, str):
             env = _make_from_id(self.env, self.kwargs, wanted)
         else:
-            env = self.env(**({"num_envs": wanted} if self.takes_width else {}), **self.kwargs)
+            env = self.env(**({"num_envs": wanted} if self._takes_width() else {}), **self.kwargs)
         if isinstance(env, gymnasium.Env | VectorEnv):
             return env
         if hasattr(env, "num_envs"):
@@ -80,8 +82,7 @@ class EnvMaker:
             raise TypeError(f"env made {env!r}, which lacks step, reset, observation_space or action_space.")
         return LegacyEnv(env)
 
-    @property
-    def takes_width(self) -> bool:
+    def _takes_width(self) -> bool:
         if "num_envs" in self.kwargs:
             return False
         if isinstance(self.env, str):
@@ -101,7 +102,8 @@ class EnvMaker:
         with contextlib.closing(self.make(wanted)) as env:
             is_quick = type(env.unwrapped).__module__.startswith(_QUICK_PACKAGES)
             width = env.num_envs if isinstance(env, VectorEnv) else None
-            return EnvFacts(spec_of(env), width, is_quick, width is None or type(env) is SyncVectorEnv)
+            unit = 1 if width is None or self._takes_width() else width
+            return EnvFacts(spec_of(env), width, unit, is_quick, width is None or type(env) is SyncVectorEnv)
 
     def _restore_registrations(self) -> None:
         while self._registrations:

@@ -22,6 +22,8 @@ class Lifecycle(pl.Callback):
         self._saved_optimizers: str | None = None
 
     def on_save_checkpoint(self, trainer: pl.Trainer, module: Any, checkpoint: dict[str, Any]) -> None:
+        if broken := [name for name, weight in module.named_parameters() if not weight.isfinite().all()]:
+            raise FloatingPointError(f"{broken[0]} holds a NaN or an infinity, so no checkpoint is written.")
         checkpoint[_OPTIMIZERS_KEY] = _optimizer_names(trainer)
 
     def on_load_checkpoint(self, trainer: pl.Trainer, module: Any, checkpoint: dict[str, Any]) -> None:
@@ -49,7 +51,7 @@ class Lifecycle(pl.Callback):
         # Lightning has restored a checkpoint's optimiser settings over those that this run was given.
         for group, settings in zip(_groups(trainer), self._settings, strict=True):
             group.update(settings)
-        seed = derive_seed(module.seed, Stream.LEARNER, trainer.global_rank, module.env_steps)
+        seed = derive_seed(module.source.plan.seed, Stream.LEARNER, trainer.global_rank, module.env_steps)
         self._run.enter_context(seeded_globals(seed))
         module.begin_training()
         if _is_spent(module):

@@ -31,9 +31,7 @@ def offer_to_monitors(trainer: pl.Trainer, metrics: Mapping[str, float]) -> None
 
 def return_from_trainer(module: pl.LightningModule, metrics: Mapping[str, float], env_steps: int) -> None:
     """Make these the result of `validate` or `test`, which Lightning also prints and logs, at `step`."""
-    exact = {
-        name: torch.tensor(value, dtype=torch.float64)
-        for name, value in {**metrics, "step": env_steps}.items()
-    }
+    dtype = torch.float32 if module.device.type == "mps" else torch.float64
+    exact = {name: torch.tensor(value, dtype=dtype) for name, value in {**metrics, "step": env_steps}.items()}
     # A maximum needs no weights, and syncing keeps Lightning from warning that ranks may differ.
     module.log_dict(exact, batch_size=1, reduce_fx="max", sync_dist=True)

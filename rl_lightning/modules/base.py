@@ -63,7 +63,8 @@ class RLModule(recipes.RemembersArguments, pl.LightningModule):
         self.updates = 0
         """Minibatch updates so far. A step that ranks share counts once."""
         self.spec: Spec | None = None
-        self.seed: int | None = None
+        self.evaluation_seed: int | None = None
+        """Stays with the module, so that a checkpoint reproduces its score."""
         self.task: dict[str, Any] | None = None
         self.step_metrics: dict[str, float] = {}
         """What the latest `training_step` has to log."""
@@ -168,12 +169,14 @@ class RLModule(recipes.RemembersArguments, pl.LightningModule):
 
     def bind(self, source: Source) -> None:
         trainer, plan = self.trainer, source.plan
-        flags.refuse_unworkable(trainer, self)
-        lifecycle.install(trainer)
-        self._source, self.seed = source, plan.seed
+        self._source = source
+        if plan.seed_is_chosen or self.evaluation_seed is None:
+            self.evaluation_seed = plan.seed
         self.ranks = Ranks(trainer.global_rank, trainer.world_size)
         with seeded_globals(derive_seed(plan.seed, Stream.WEIGHTS)):
             self.build(plan.spec)
+        flags.refuse_unworkable(trainer, self)
+        lifecycle.install(trainer)
         if trainer.state.fn == "fit":
             self.task = plan.task
             if plan.horizon is None and (names := [s.name for s in self.schedules() if not s.is_constant]):
@@ -240,8 +243,9 @@ class RLModule(recipes.RemembersArguments, pl.LightningModule):
         optimizers = self.optimizers()
         first = optimizers[0] if isinstance(optimizers, list) else optimizers
         self.step_metrics["train/learning_rate"] = float(first.param_groups[0]["lr"])
-        # No parameter has a gradient here, so this changes nothing but `global_step`. Without it,
-        # `max_steps` would never fire and `ModelCheckpoint` would save nothing.
+        # With no gradients, a step changes nothing but `global_step`. Without it, `max_steps` would never
+        # fire and `ModelCheckpoint` would save nothing.
+        first.zero_grad(set_to_none=True)
         first.step(lambda: 0.0)
 
     def validation_step(self, *_: Any) -> None:
@@ -261,7 +265,7 @@ class RLModule(recipes.RemembersArguments, pl.LightningModule):
             "arguments": recipes.describe(self.init_arguments),
             "spec": self.spec and self.spec.to_plain(),
             "task": self.task,
-            "seed": self.seed,
+            "evaluation_seed": self.evaluation_seed,
             "env_steps": self.env_steps,
             "updates": self.updates,
         }
@@ -280,7 +284,7 @@ class RLModule(recipes.RemembersArguments, pl.LightningModule):
         if self._source is None:
             self.task = state["task"]
         if self._source is None or not self._source.plan.seed_is_chosen:
-            self.seed = state["seed"]
+            self.evaluation_seed = state["evaluation_seed"]
 
     def load_state_dict(self, state_dict: Mapping[str, Tensor], *args: Any, **kwargs: Any) -> Any:
         try:

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -21,7 +22,7 @@ from rl_lightning.samplers.process import WorkerProcess, receive
 from rl_lightning.samplers.shared_memory import anonymous_file, map_arrays
 from rl_lightning.samplers.weights import acting_copy, copy_weights, weights_of
 
-_FAR_BEHIND = 0.9
+_SECONDS_THAT_REPAY_MOVING = 0.003
 
 
 class ParallelSampler:
@@ -83,6 +84,7 @@ class ParallelSampler:
     def collect(self) -> tuple[Block, Statistics]:
         statistics = Statistics()
         self._helped.clear()
+        self._started = time.perf_counter()
         for part in self._call("collect", self._help_straggler):
             statistics.absorb(part)
         return self._block, statistics
@@ -101,7 +103,8 @@ class ParallelSampler:
         """
         waiting = [worker for worker in self._workers if worker not in self._helped]
         straggler = min(waiting, key=lambda worker: worker.progress)
-        if straggler.progress < _FAR_BEHIND * finished.progress and straggler.cpu != finished.cpu:
+        seconds_behind = (time.perf_counter() - self._started) * (1 - straggler.progress / finished.progress)
+        if seconds_behind > _SECONDS_THAT_REPAY_MOVING and self._affinity == "auto":
             self._helped.add(straggler)
             free, taken = finished.cpu, straggler.cpu
             straggler.pin(free)
