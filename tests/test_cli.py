@@ -64,6 +64,14 @@ def test_every_preset_is_listed_and_runs(name, capsys):
     assert load(last(0)).env_steps >= 500
 
 
+@pytest.mark.parametrize("choice", ["--model A2CModule", "--preset a2c-cartpole"])
+def test_each_module_starts_from_its_own_defaults(choice):
+    cli(f"fit {choice} {SHORT}")
+    module = load(last(0))
+    assert (module.gae_lambda, module.normalize_advantage) == (1, False)
+    assert module.optimization.factory.__name__ == "RMSprop"
+
+
 def test_validate_and_test_need_only_the_checkpoint(capsys):
     cli(f"fit --model A2CModule --model.recurrent true --data.env Pendulum-v1 {SHORT}")
     assert isinstance(load(last(0)), A2CModule)

@@ -40,13 +40,14 @@ def run(command: str, arguments: list[str]) -> None:
         stored.find_record(read_checkpoint(paths[-1]), paths[-1]) if paths and paths[-1] != "null" else None
     )
     # The path goes last, or the `ckpt_path: null` of a run's config would undo it.
-    CLI([command, *_stored_model(record), *others, *(f"--ckpt_path={path}" for path in paths)], record)
+    CLI([command, *_starting_model(record), *others, *(f"--ckpt_path={path}" for path in paths)], record)
 
 
-def _stored_model(record: dict[str, Any] | None) -> list[str]:
-    """A checkpoint's settings as the first arguments, where any of the user's override them."""
+def _starting_model(record: dict[str, Any] | None) -> list[str]:
+    """A checkpoint's module, or else PPO, as the first argument, which any of the user's override."""
     if record is None or stored.public_class(record) is None:
-        return []
+        # Not a default of the parser, which would pass PPO's default settings on to any other module.
+        return ["--model=rl_lightning.PPOModule"]
     name = stored.class_name(record)
     settings = {key: value for key, value in record["arguments"].items() if _is_setting(key, value)}
     with contextlib.suppress(recipes.UnresolvedError, KeyError, AttributeError):
@@ -92,7 +93,6 @@ class CLI(LightningCLI):
         return {name: skipped for name, skipped in LightningCLI.subcommands().items() if name != "predict"}
 
     def add_arguments_to_parser(self, parser: Any) -> None:
-        parser.set_defaults({"model": {"class_path": "rl_lightning.PPOModule"}})
         parser.add_class_arguments(Evaluation, "evaluation")
         parser.add_class_arguments(Snapshot, "snapshot")
         parser.epilog = "--preset NAME starts from tuned settings. `rl-lightning presets` lists them."
