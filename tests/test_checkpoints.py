@@ -1,3 +1,4 @@
+import copy
 import functools
 import os
 import sys
@@ -314,6 +315,16 @@ def test_resuming_into_something_else_is_refused(module, env, message):
     saved()
     with pytest.raises(ValueError, match=message):
         trainer().fit(small_ppo(**module), small_data(env, total_steps=96), ckpt_path="last.ckpt")
+
+
+def test_putting_back_weights_in_mid_run_leaves_the_counters_alone():
+    class Rewind(Callback):
+        def on_train_batch_end(self, trainer, module, *_):
+            if trainer.global_step == 1:
+                self.kept = copy.deepcopy(module.state_dict())
+            module.load_state_dict(self.kept)
+
+    assert fit(None, epochs(3), Rewind(), max_steps=9).trainer.global_step == 3
 
 
 class Subclass(PPOModule):

@@ -166,22 +166,23 @@ def test_with_no_affinity_call_workers_run_unpinned(monkeypatch):
 
 
 @pytest.mark.skipif(len(affinity.allowed_cpus() or []) < 2, reason="needs two CPUs")
-def test_a_worker_on_a_slow_cpu_gets_that_of_one_that_has_finished(fake_cpus):
+def test_workers_on_unequal_cpus_trade_them_unless_the_user_placed_them(fake_cpus):
     slow, fast = affinity.allowed_cpus()[:2]
 
     class SlowOnOneCpu(Counter):
         def step(self, action):
             is_slow = os.sched_getaffinity(0) == {slow}
-            time.sleep(0.2 if is_slow else 0.01)
-            return *super().step(action)[:4], {"slow": is_slow}
+            time.sleep(0.08 if is_slow else 0.05)
+            observation, _, *rest = super().step(action)
+            return observation, float(is_slow), *rest
+
+    def slow_shares(placement):
+        """Per env, in the second collection: the first shows how long one takes."""
+        return collect(SlowOnOneCpu, num_workers=2, affinity=placement)["reward"][16:].mean(0).tolist()
 
     fake_cpus([slow, fast])
-    shares = []
-    for placement in ("auto", [slow, fast]):
-        logger = MemoryLogger()
-        fit(None, small_data(SlowOnOneCpu, num_workers=2, affinity=placement, total_steps=32), logger=logger)
-        shares += logger.series("info/slow").values()
-    assert shares[0] < 0.25 and shares[1] == 0.5
+    assert slow_shares("auto") == pytest.approx([0.5, 0.5], abs=0.35)
+    assert slow_shares([slow, fast]) == [1, 0]
 
 
 def workers():

@@ -95,7 +95,8 @@ def first_run():
 
 
 def sampling():
-    settings = {"env": "HalfCheetah-v5", "steps": OUR_STEPS}
+    # Longer runs, since here the two sides are closer together than a shared machine's swings are.
+    settings = {"env": "HalfCheetah-v5", "steps": 4 * OUR_STEPS}
     sides = {
         "ours": lambda: trial("ours", learns=False, **settings),
         "bare": lambda: trial("bare", **settings),

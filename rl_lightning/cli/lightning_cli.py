@@ -36,11 +36,13 @@ def run(command: str, arguments: list[str]) -> None:
     if os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())  # For `my_file.MyEnv`, as under `python -m`.
     paths, others = take_option(arguments, "--ckpt_path")
-    record = (
-        stored.find_record(read_checkpoint(paths[-1]), paths[-1]) if paths and paths[-1] != "null" else None
-    )
+    record = _read_record(paths[-1]) if paths and paths[-1] != "null" else None
     # The path goes last, or the `ckpt_path: null` of a run's config would undo it.
     CLI([command, *_starting_model(record), *others, *(f"--ckpt_path={path}" for path in paths)], record)
+
+
+def _read_record(path: str) -> dict[str, Any]:
+    return stored.find_record(read_checkpoint(path), path)
 
 
 def _starting_model(record: dict[str, Any] | None) -> list[str]:
@@ -106,17 +108,16 @@ class CLI(LightningCLI):
             raise ValueError(
                 f"{self.subcommand} needs --ckpt_path, such as runs/version_0/snapshots/last.ckpt."
             )
-        if (
-            self._record is None and config.ckpt_path and Path(config.ckpt_path).is_file()
-        ):  # From a config file.
-            self._record = stored.find_record(read_checkpoint(config.ckpt_path), config.ckpt_path)
+        # A config file may have named the checkpoint.
+        if self._record is None and config.ckpt_path and Path(config.ckpt_path).is_file():
+            self._record = _read_record(config.ckpt_path)
 
     def after_instantiate_classes(self) -> None:
         if self._record is None:
             return
         module: Any = self.model
         saved_class = stored.class_name(self._record)
-        if self.subcommand != "fit" and type(module).__qualname__ != saved_class:
+        if type(module).__qualname__ != saved_class:
             raise ValueError(f"The checkpoint holds a {saved_class}. Pass --model, or its run's --config.")
         for name in ("encoder", "addons"):
             if self._record["arguments"].get(name) and not module.init_arguments.get(name):
@@ -174,7 +175,7 @@ def _resolve_config(config: dict[str, Any], module: Any) -> str:
     }
     if plan.task is not None:
         resolved |= {"env": plan.task["env"], "env_kwargs": plan.task["kwargs"] or None}
-    return yaml.safe_dump({**config, "data": config["data"] | resolved}, sort_keys=False, allow_unicode=True)
+    return yaml.safe_dump({**config, "data": config["data"] | resolved}, sort_keys=False)
 
 
 def _as_list(value: Any) -> list[Any]:

@@ -280,6 +280,8 @@ class RLModule(recipes.RemembersArguments, pl.LightningModule):
                     self.build(spec)
             elif not self.spec.fits(spec):
                 raise ValueError(f"The checkpoint was trained with {spec}, but the env has {self.spec}.")
+        if self.active_updates:  # A callback that puts back earlier weights does not turn back the clock.
+            return
         self.env_steps, self.updates = state["env_steps"], state["updates"]
         if self._source is None:
             self.task = state["task"]

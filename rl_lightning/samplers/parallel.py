@@ -3,7 +3,6 @@
 import contextlib
 import itertools
 import time
-from collections.abc import Callable
 from typing import Any
 
 import cloudpickle
@@ -16,13 +15,12 @@ from rl_lightning.core.policy import Policy
 from rl_lightning.core.seeding import Stream, derive_seed, seed_globals
 from rl_lightning.envs.making import EnvFacts, EnvMaker
 from rl_lightning.samplers.affinity import Affinity, CpuClaims
+from rl_lightning.samplers.balancing import even_out
 from rl_lightning.samplers.collector import Collector
 from rl_lightning.samplers.contract import Block, Job
 from rl_lightning.samplers.process import WorkerProcess, receive
 from rl_lightning.samplers.shared_memory import anonymous_file, map_arrays
 from rl_lightning.samplers.weights import acting_copy, copy_weights, weights_of
-
-_SECONDS_THAT_REPAY_MOVING = 0.003
 
 
 class ParallelSampler:
@@ -47,7 +45,7 @@ class ParallelSampler:
         bounds = [job.num_envs // unit * index // num_workers * unit for index in range(num_workers + 1)]
         self._columns = [range(start, stop) for start, stop in itertools.pairwise(bounds)]
         self._workers: list[WorkerProcess] = []
-        self._helped: set[WorkerProcess] = set()
+        self._last_seconds = 0.0
         self._resources = contextlib.ExitStack()
         self._block: Block = {}
         self._weights: list[Tensor] = []
@@ -73,7 +71,9 @@ class ParallelSampler:
             for worker, columns in zip(self._workers, self._columns, strict=True):
                 worker.send("create", _WorkerSide, pickled, columns, *shared)
             receive(self._workers, self._timeout)
-            layouts = self._call("layout")
+            for worker in self._workers:
+                worker.send("layout")
+            layouts = receive(self._workers, self._timeout)
             if any(layout != layouts[0] for layout in layouts):
                 raise ValueError("The envs in different workers have different spaces.")
             self._block = map_arrays(shared[0], layouts[0])
@@ -82,11 +82,15 @@ class ParallelSampler:
         copy_weights(self._weights, weights_of(policy))
 
     def collect(self) -> tuple[Block, Statistics]:
+        started = time.perf_counter()
+        for worker in self._workers:
+            worker.send("collect")
+        if self._affinity == "auto":
+            even_out(self._workers, self._last_seconds)
         statistics = Statistics()
-        self._helped.clear()
-        self._started = time.perf_counter()
-        for part in self._call("collect", self._help_straggler):
+        for part in receive(self._workers, self._timeout):
             statistics.absorb(part)
+        self._last_seconds = time.perf_counter() - started
         return self._block, statistics
 
     def close(self) -> None:
@@ -94,26 +98,6 @@ class ParallelSampler:
             worker.ask_to_close()  # All at once, so that they wind down side by side.
         self._workers, self._block, self._weights = [], {}, []
         self._resources.close()
-
-    def _help_straggler(self, finished: WorkerProcess) -> None:
-        """Give a finished worker's CPU to one that is far behind, and take its CPU in return.
-
-        A collection lasts as long as its slowest worker, and cores differ: one may be an efficiency core, or
-        be shared with another job or another virtual machine.
-        """
-        waiting = [worker for worker in self._workers if worker not in self._helped]
-        straggler = min(waiting, key=lambda worker: worker.progress)
-        seconds_behind = (time.perf_counter() - self._started) * (1 - straggler.progress / finished.progress)
-        if seconds_behind > _SECONDS_THAT_REPAY_MOVING and self._affinity == "auto":
-            self._helped.add(straggler)
-            free, taken = finished.cpu, straggler.cpu
-            straggler.pin(free)
-            finished.pin(taken)
-
-    def _call(self, method: str, on_reply: Callable[[WorkerProcess], None] = lambda _: None) -> list[Any]:
-        for worker in self._workers:
-            worker.send(method)
-        return receive(self._workers, self._timeout, on_reply)
 
 
 class _WorkerSide:

@@ -9,7 +9,7 @@ import subprocess
 import sys
 import time
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from multiprocessing.connection import Pipe, wait
 from typing import Any
 
@@ -28,7 +28,7 @@ _BOOTSTRAP = (
 _THREAD_LIMITS = ("OMP", "MKL", "OPENBLAS", "NUMEXPR", "NUMBA")
 _POLL_SECONDS = 0.1
 _CLOSE_SECONDS = 5.0
-# Loading torch from a cold disk is slow, and says nothing about whether the env hangs.
+# Importing from a cold disk is slow, and says nothing about whether the env hangs.
 _START_SECONDS = 120.0
 
 
@@ -133,11 +133,7 @@ class WorkerProcess:
         return os.pread(self._crash_log.fileno(), 2**16, 0).decode(errors="replace")
 
 
-def receive(
-    workers: Sequence[WorkerProcess],
-    timeout: float | None,
-    on_reply: Callable[[WorkerProcess], None] = lambda _: None,
-) -> list[Any]:
+def receive(workers: Sequence[WorkerProcess], timeout: float | None) -> list[Any]:
     """Each worker's reply, or the first failure among them.
 
     Args:
@@ -149,7 +145,6 @@ def receive(
         for worker in pending:
             if worker.connection in ready:
                 replies[worker] = worker.take_reply()
-                on_reply(worker)
             elif not ready:
                 # Polls are counted, not clock time, so that a suspended job does not wake to a timeout.
                 worker.check_health(_POLL_SECONDS, timeout)

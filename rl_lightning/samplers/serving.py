@@ -52,7 +52,6 @@ def _serve(connection: Connection) -> None:
     with contextlib.suppress(EOFError, ConnectionError):
         while True:
             request = connection.recv_bytes()
-            show_progress()
             try:
                 method, args = pickle.loads(request)
                 show_progress()
