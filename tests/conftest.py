@@ -11,7 +11,7 @@ from rl_lightning.core.notices import logger
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=30)
 settings.load_profile("seeded")
 torch.set_num_threads(1)
-os.environ["OMP_NUM_THREADS"] = "1"  # Rounding depends on the number of threads.
+os.environ["OMP_NUM_THREADS"] = "1"  # Tests run side by side.
 os.environ["PYTHONPATH"] = str(Path(__file__).parents[1])  # For the scripts that tests start.
 os.environ["GLOO_SOCKET_IFNAME"] = "lo" if Path("/sys/class/net/lo").exists() else "lo0"
 

@@ -110,7 +110,8 @@ def test_a_checkpoint_reproduces_its_logged_score_in_a_new_process():
     logger = MemoryLogger()
     module = small_ppo(normalize_observations=True, recurrent=True, learning_rate=0.01, compiled=True)
     fit(module, small_data("Pendulum-v1", seed=None), Snapshot(dirpath="."), Evaluation(), logger=logger)
-    printed = run_script("""
+    printed = run_script(
+        """
         from rl_lightning import SamplerDataModule, load
         from tests.helpers import trainer
 
@@ -118,6 +119,8 @@ def test_a_checkpoint_reproduces_its_logged_score_in_a_new_process():
         print(trainer().validate(module, SamplerDataModule(), verbose=False)[0]["eval/return"])
         module.policy.encoder.inputs[0].moments.mean.zero_()
         print(trainer().validate(module, SamplerDataModule(), verbose=False)[0]["eval/return"])
-    """)
+    """,
+        OMP_NUM_THREADS="2",
+    )
     reproduced, without_normaliser = map(float, printed.split())
     assert reproduced == logger.series("eval/return")[64] != without_normaliser

@@ -191,6 +191,23 @@ def test_a_setting_changed_in_mid_run_takes_effect_when_compiled(notices):
     assert sum("PPOModule.ent_coef" in notice for notice in notices) == 1
 
 
+@pytest.mark.parametrize(("compiled", "expected"), [(True, [2, 1]), (False, [2, 2])])
+def test_a_native_update_uses_one_thread_and_gives_the_others_back(compiled, expected):
+    threads = []
+
+    class Look(Addon):
+        def transform_collection(self, batch):
+            threads.append(torch.get_num_threads())
+            return batch
+
+    torch.set_num_threads(2)
+    try:
+        fit(small_ppo(compiled=compiled, addons=[Look()]))
+        assert (threads, torch.get_num_threads()) == (expected, 2)
+    finally:
+        torch.set_num_threads(1)
+
+
 def test_a_loss_that_logs_by_itself_keeps_logging(notices):
     class Logging(PPOModule):
         def losses(self, batch, outputs):

@@ -7,6 +7,7 @@ import torch
 from rl_lightning.core import checks
 from rl_lightning.core.checks import Count
 from rl_lightning.core.seeding import Stream, derive_seed, seeded_globals
+from rl_lightning.core.threads import one_thread
 from rl_lightning.envs.group import EnvGroup
 from rl_lightning.envs.making import EnvLike, EnvMaker
 from rl_lightning.envs.opening import open_envs
@@ -119,8 +120,13 @@ class Evaluation(pl.Callback):
     def _play(self, trainer: pl.Trainer, module: Any, stream: Stream) -> dict[str, float]:
         episodes = 1 if getattr(trainer, "fast_dev_run", False) else self.episodes
         seeds = [derive_seed(module.evaluation_seed, stream, episode) for episode in range(episodes)]
-        # An env that draws from a global generator must not shift the draws of training.
-        with torch.inference_mode(False), seeded_globals(derive_seed(module.evaluation_seed, stream)):
+        # An env that draws from a global generator must not shift the draws of training, and a score must
+        # not depend on the number of threads, as rounding does.
+        with (
+            torch.inference_mode(False),
+            one_thread(),
+            seeded_globals(derive_seed(module.evaluation_seed, stream)),
+        ):
             envs = self._open(module)
             cap = self.max_episode_steps or (None if envs.has_time_limit() else _CAP_WITHOUT_TIME_LIMIT)
             outcomes = play_episodes(

@@ -37,15 +37,12 @@ class Replay:
                 for body, name in self._names.items()
             )
         )
+        self.left_to_torch = [part.name for part in self._stretches if isinstance(part, Call)]
+        """The names of the operations that have no native kernel."""
         self._steps = [
             self._native(part) if isinstance(part, list) else functools.partial(_run_in_torch, part)
             for part in self._stretches
         ]
-
-    @property
-    def left_to_torch(self) -> list[str]:
-        """The names of the operations that have no native kernel."""
-        return [part.name for part in self._stretches if isinstance(part, Call)]
 
     def __call__(self) -> None:
         for step in self._steps:

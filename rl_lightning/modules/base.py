@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -17,6 +18,7 @@ from rl_lightning.core.policy import Policy
 from rl_lightning.core.schedules import Schedule, ScheduleLike
 from rl_lightning.core.seeding import Stream, derive_seed, seeded_globals
 from rl_lightning.core.specs import Spec
+from rl_lightning.core.threads import one_thread
 from rl_lightning.fitting import flags, lifecycle
 from rl_lightning.fitting.checkpoints import read_checkpoint
 from rl_lightning.fitting.lightning import pl
@@ -234,7 +236,9 @@ class RLModule(recipes.RemembersArguments, pl.LightningModule):
         self.step_metrics = {}
         self.optimization.anneal(self.remaining)
         steps = int(self.ranks.sum(batch["valid"].sum()))
-        self.learn(batch)
+        is_native = all(update.is_native for update in self.active_updates)
+        with one_thread() if is_native else nullcontext():
+            self.learn(batch)
         self.ranks.average_buffers(self)
         self.env_steps += steps
         for update in self.active_updates:

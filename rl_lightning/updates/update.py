@@ -53,10 +53,17 @@ class Update:
         self._ranks = ranks or Ranks()
         self._layout: list[Any] = []
         self._rules: list[FlatRule] = []
+        self._gradient_programs: dict[int | None, Program] = {}
 
     @property
     def is_compiled(self) -> bool:
         return any(program.replay is not None for program in self._gradient_programs.values())
+
+    @property
+    def is_native(self) -> bool:
+        """Whether it is compiled with no operation left to PyTorch, and so has no use for its threads."""
+        replays = [program.replay for program in self._gradient_programs.values()]
+        return bool(replays) and all(replay is not None and not replay.left_to_torch for replay in replays)
 
     def load(self, batch: "TensorDict") -> None:
         fields = dict(batch.items(include_nested=True, leaves_only=True))
@@ -120,7 +127,7 @@ class Update:
         self._terms = Terms(term_storage)
         # Reading a value would make a GPU wait, so there a NaN is found at the end of the training step.
         self._checksum_array = self._checksum.numpy() if self._message.is_cpu else np.zeros(1)
-        self._gradient_programs: dict[int | None, Program] = {}
+        self._gradient_programs = {}
         self._columns: dict[int, tuple[Tensor, np.ndarray]] = {}
         self._rules = []
         if self._compiled:
