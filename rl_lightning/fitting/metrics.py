@@ -25,7 +25,7 @@ def write(trainer: pl.Trainer, metrics: Mapping[str, float], env_steps: int) -> 
 
 
 def offer_to_monitors(trainer: pl.Trainer, metrics: Mapping[str, float]) -> None:
-    """Put values that are equal on all ranks where `ModelCheckpoint` and `EarlyStopping` look."""
+    """Put values where `ModelCheckpoint` and `EarlyStopping` look. Nothing is synchronised here."""
     trainer.callback_metrics.update({name: torch.tensor(float(value)) for name, value in metrics.items()})
 
 
