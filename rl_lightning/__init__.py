@@ -6,19 +6,44 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from rl_lightning.datamodules.sampler import SamplerDataModule
     from rl_lightning.fitting.lightning import Trainer
+    from rl_lightning.modules.actor_critic.ddpg import DDPGModule
+    from rl_lightning.modules.actor_critic.sac import SACModule
+    from rl_lightning.modules.actor_critic.td3 import TD3Module
     from rl_lightning.modules.addons.base import Addon
     from rl_lightning.modules.base import load
     from rl_lightning.modules.policy_gradient.a2c import A2CModule
     from rl_lightning.modules.policy_gradient.ppo import PPOModule
+    from rl_lightning.modules.q_learning.categorical_dqn import CategoricalDQNModule
+    from rl_lightning.modules.q_learning.dqn import DQNModule
+    from rl_lightning.modules.q_learning.r2d1 import R2D1Module
 
-__all__ = ["A2CModule", "Addon", "PPOModule", "SamplerDataModule", "Trainer", "load"]
+__all__ = [
+    "A2CModule",
+    "Addon",
+    "CategoricalDQNModule",
+    "DDPGModule",
+    "DQNModule",
+    "PPOModule",
+    "R2D1Module",
+    "SACModule",
+    "SamplerDataModule",
+    "TD3Module",
+    "Trainer",
+    "load",
+]
 
 # Imported on use, so that a worker process does not spend seconds loading Lightning.
 _HOMES = {
     "A2CModule": "modules.policy_gradient.a2c",
     "Addon": "modules.addons.base",
+    "CategoricalDQNModule": "modules.q_learning.categorical_dqn",
+    "DDPGModule": "modules.actor_critic.ddpg",
+    "DQNModule": "modules.q_learning.dqn",
     "PPOModule": "modules.policy_gradient.ppo",
+    "R2D1Module": "modules.q_learning.r2d1",
+    "SACModule": "modules.actor_critic.sac",
     "SamplerDataModule": "datamodules.sampler",
+    "TD3Module": "modules.actor_critic.td3",
     "Trainer": "fitting.lightning",
     "load": "modules.base",
 }

@@ -66,7 +66,7 @@ def every_operation(x, y, index):
         *(x.sum(), x.sum(0), x.sum(-1, keepdim=True), x.sum((0, 2)), flag.sum(), x.mean(), x.mean(1)),
         *(x.log_softmax(-1), x.log_softmax(0), x.argmax(-1), x.argmax(0, keepdim=True), index.argmax(1)),
         *(x.gather(1, index), x.index_select(-1, index[0, 0]), x.scatter_add(1, index, x)),
-        *(torch.cat([x, x * 2], 1), torch.stack([x, x * 2], -1)),
+        *(x.amax(0), x.amax(), torch.cat([x, x * 2], 1), torch.stack([x, x * 2], -1)),
         torch.ops.aten.sigmoid_backward(x, y),
         torch.ops.aten.tanh_backward(x, y),
         torch.ops.aten.threshold_backward(y, x, 0),

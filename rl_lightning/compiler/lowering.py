@@ -171,6 +171,13 @@ def _mean(out: Tensor, arguments: Arguments) -> Kernels:
     return summed and [*summed, pointwise(out, "{total} / {count}", total=out, count=count)]
 
 
+def _amax(out: Tensor, arguments: Arguments) -> Kernels:
+    source = arguments["self"]
+    if not source.is_floating_point():
+        return None
+    return accumulate(out.view(_kept_shape(source, arguments["dim"])), source, maximum=True)
+
+
 def _log_softmax(out: Tensor, arguments: Arguments) -> Kernels:
     source = arguments["self"]
     peak, total = (out.new_empty(_kept_shape(source, [arguments["dim"]])) for _ in range(2))
@@ -250,6 +257,7 @@ def _slice_backward(out: Tensor, arguments: Arguments) -> Kernels:
 _STRUCTURED: dict[str, Callable[[Tensor, Arguments], Kernels]] = {
     "_log_softmax": _log_softmax,
     "_log_softmax_backward_data": _log_softmax_backward,
+    "amax": _amax,
     "argmax": _argmax,
     "cat": _cat,
     "gather": _gather,

@@ -22,6 +22,12 @@ def blank_actions(layout: Layout, count: int) -> list[np.ndarray]:
     return [np.zeros((count, *leaf.shape), np.float32 if leaf.is_box else np.int64) for leaf in layout.leaves]
 
 
+def is_bounded(leaf: Leaf) -> np.ndarray:
+    """Which elements of a Box have bounds on both sides."""
+    box: Any = leaf.space
+    return np.maximum(np.abs(box.low, dtype=np.float64), np.abs(box.high, dtype=np.float64)) < _UNBOUNDED
+
+
 class ActionDecoder:
     def __init__(self, layout: Layout) -> None:
         self._layout = layout
@@ -55,7 +61,7 @@ def _leaf_decoder(leaf: Leaf) -> Callable[[np.ndarray], np.ndarray]:
         return lambda indices: (indices + leaf.start).astype(leaf.dtype, copy=False)
 
     low, high = leaf.space.low.astype(np.float64), leaf.space.high.astype(np.float64)
-    bounded = (np.abs(low) < _UNBOUNDED) & (np.abs(high) < _UNBOUNDED)
+    bounded = is_bounded(leaf)
     scale_low, scale_high = np.where(bounded, low, -1.0), np.where(bounded, high, 1.0)
     centre, radius = (scale_high + scale_low) / 2, (scale_high - scale_low) / 2
     is_scaled = bool(centre.any() or (radius != 1).any()) or leaf.dtype != np.float32

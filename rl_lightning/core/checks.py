@@ -54,6 +54,11 @@ def flag(name: str, value: Any) -> bool:
     return bool(value)
 
 
+def memory_size(recurrent: Any) -> int:
+    """The size of an LSTM, or 0 for none."""
+    return 64 * recurrent if isinstance(recurrent, bool) else count("recurrent", recurrent, 0)
+
+
 def sizes(name: str, value: Any) -> tuple[int, ...]:
     if isinstance(value, str) or not isinstance(value, Iterable):
         raise ValueError(f"{name} must be a list of layer widths such as [64, 64], not {value!r}.")

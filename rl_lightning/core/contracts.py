@@ -1,10 +1,44 @@
 """How a module and a DataModule meet, without either importing the other."""
 
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any, Protocol, runtime_checkable
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
+import numpy as np
+
+from rl_lightning.core.arrays import Arrays
 from rl_lightning.core.policy import Policy
 from rl_lightning.core.specs import Spec
+
+
+class SequenceShape(NamedTuple):
+    burn_in: int
+    length: int
+    """The steps that are trained on."""
+    stride: int
+    """The steps from the start of one sequence to that of the next."""
+
+
+@dataclass(frozen=True)
+class ReplayNeeds:
+    """What a module samples from replay, and the settings that it recommends for it."""
+
+    batch_size: int
+    gamma: float
+    n_step: int
+    ratio: float
+    warmup_steps: int = 100
+    capacity: int = 1_000_000
+    prioritized: bool = False
+    priority_alpha: float = 0.6
+    priority_beta: float | str = "linear:0.4:1"
+    sequences: SequenceShape | None = None
+    first_priorities: Callable[[Arrays], np.ndarray] | None = None
+    """Priorities for new samples, from what the policy recorded while acting."""
+
+    @property
+    def samples_per_update(self) -> int:
+        return self.batch_size * (self.sequences.length if self.sequences else 1)
 
 
 @dataclass(frozen=True)
@@ -15,6 +49,8 @@ class DataNeeds:
     num_envs: int
     rollout_steps: int
     total_steps: int
+    replay: ReplayNeeds | None = None
+    """None for a module that learns from fresh rollouts."""
 
 
 @dataclass(frozen=True)
@@ -34,6 +70,8 @@ class RunPlan:
     """The env step at which the first limit falls, or None where it cannot be known."""
     task: dict[str, Any] | None
     """The env's id and arguments, if a checkpoint can hold them."""
+    replay_ratio: float = 0.0
+    warmup_steps: int = 0
 
 
 @dataclass
@@ -56,6 +94,28 @@ class Statistics:
             entry[1] += count
 
 
+class ReplayFeed(Protocol):
+    """What one `training_step` of an off-policy module gets: some rounds of collecting and learning."""
+
+    is_prioritized: bool
+
+    @property
+    def ratio(self) -> float | None:
+        """Samples trained on per sample collected since the warm-up. None until that is over."""
+
+    def collections(self) -> Iterator[Arrays]:
+        """Each is collected when it is asked for, with the policy as it is then."""
+
+    def store(self, collection: Arrays) -> int:
+        """Add to replay, and return the env steps that all ranks have added."""
+
+    def minibatches(self) -> Iterator[Arrays]:
+        """Those that the replay ratio now allows. Every rank gets the same number."""
+
+    def reprioritize(self, priorities: np.ndarray) -> None:
+        """New priorities for the columns of the latest minibatch."""
+
+
 class Source(Protocol):
     """A DataModule, as a module sees it."""
 
@@ -76,6 +136,8 @@ class Learner(Protocol):
     def data_needs(self) -> DataNeeds: ...
 
     def acting_policy(self) -> Policy: ...
+
+    def sum_over_ranks(self, *counts: int) -> list[int]: ...
 
     def bind(self, source: Source) -> None:
         """Build the networks for `source.plan`, and keep `source` for the run."""

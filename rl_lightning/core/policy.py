@@ -25,6 +25,8 @@ class Step(NamedTuple):
     action_mask: Tensor
     noise: Tensor
     """A row of `Policy.draw_noise` per env."""
+    place: Tensor
+    """Each env's place among those of all ranks, from 0 to 1, so that they can explore differently."""
 
 
 class Policy(nn.Module):
@@ -35,6 +37,12 @@ class Policy(nn.Module):
     """
 
     reads_reward = False
+    is_warming_up: Tensor
+    """Set while replay is first filled, when an off-policy method explores uniformly."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.register_buffer("is_warming_up", torch.tensor(False), persistent=False)
 
     def initial_state(self, count: int) -> State:
         return {}

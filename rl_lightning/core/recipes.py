@@ -31,26 +31,32 @@ class RemembersArguments:
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
         if "__init__" in vars(cls):
-            cls.__init__ = _remembering(cls.__init__)  # type: ignore[method-assign]
+            cls.__init__ = _remembering(cls, cls.__init__)  # type: ignore[method-assign]
 
 
-def _remembering(init: Callable[..., None]) -> Callable[..., None]:
+def _remembering(owner: type, init: Callable[..., None]) -> Callable[..., None]:
     signature = inspect.signature(init)
 
     @functools.wraps(init)
     def remember(self: Any, *args: Any, **kwargs: Any) -> None:
         if "init_arguments" not in vars(self):  # The outermost call is the user's.
             # Defaults are stored too, so that a later change of default leaves old checkpoints as they were.
-            defaults = {
-                name: parameter.default
-                for name, parameter in signature.parameters.items()
-                if parameter.default is not parameter.empty and is_plain(parameter.default)
-            }
+            defaults = _defaults(owner)
             positional = dict(zip(list(signature.parameters)[1:], args, strict=False))
             vars(self)["init_arguments"] = {**defaults, **positional, **kwargs}
         init(self, *args, **kwargs)
 
     return remember
+
+
+def _defaults(owner: Any) -> dict[str, Any]:
+    parameters = inspect.signature(owner.__init__).parameters.values()
+    own = {each.name: each.default for each in parameters if is_plain(each.default)}
+    # Our own variants hand `**settings` to their parent. What a user's class does with them is unknown.
+    is_ours = owner.__module__.startswith("rl_lightning.")
+    if is_ours and any(each.kind is each.VAR_KEYWORD for each in parameters):
+        return _defaults(owner.__base__) | own
+    return own
 
 
 def is_plain(value: Any) -> bool:

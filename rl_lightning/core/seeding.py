@@ -21,6 +21,7 @@ class Stream(IntEnum):
     WORKER = 6
     EVALUATION = 7
     TEST = 8
+    REPLAY = 9
 
 
 def derive_seed(seed: int, stream: Stream, *indices: int) -> int:

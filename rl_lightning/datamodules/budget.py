@@ -23,7 +23,7 @@ def settle_budget(
     """
     Args:
         default: the module's budget, for a run with no other limit.
-        collection: the env steps of one collection, over all ranks.
+        collection: the env steps of one `training_step`, over all ranks.
     """
     if trainer.max_epochs == _LIGHTNINGS_DEFAULT_EPOCHS:
         trainer.fit_loop.max_epochs = -1

@@ -4,20 +4,10 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import torch
-from tensordict import TensorDict
-
+from rl_lightning.core.arrays import Arrays
 from rl_lightning.core.contracts import Learner, Statistics
-from rl_lightning.samplers.contract import Block, Sampler
-
-
-def to_batch(block: Block) -> TensorDict:
-    """A copy, since the sampler writes into the same arrays again."""
-    leading = block["valid",].shape
-    fields = {
-        key: torch.from_numpy(array.copy()).expand(*leading, *array.shape[2:]) for key, array in block.items()
-    }
-    return TensorDict(fields, batch_size=leading)
+from rl_lightning.fitting.batches import to_batch
+from rl_lightning.samplers.contract import Sampler
 
 
 class Rollouts:
@@ -42,11 +32,11 @@ class Rollouts:
         # With no length, Lightning would fetch ahead, and every rollout would be one update stale.
         return self._most_batches
 
-    def __iter__(self) -> Iterator[TensorDict]:
+    def __iter__(self) -> Iterator[Any]:
         # As a generator it does nothing until the first fetch. Lightning calls `iter` more often than that.
         end = (self._learner.env_steps // self._steps_per_epoch + 1) * self._steps_per_epoch
         while self._learner.env_steps < end:
-            yield self._collect()
+            yield self._next_batch(end)
 
     def take_statistics(self) -> Statistics:
         statistics, self._statistics = self._statistics, Statistics()
@@ -64,12 +54,14 @@ class Rollouts:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         pass
 
-    def _collect(self) -> TensorDict:
+    def _next_batch(self, epoch_end: int) -> Any:
+        return to_batch(self.collect())
+
+    def collect(self, is_same_policy: bool = False) -> Arrays:
         started = time.perf_counter()
         self._sampler = self._sampler or self._start_sampler()
-        self._sampler.set_weights(self._learner.acting_policy())
+        self._sampler.set_weights(None if is_same_policy else self._learner.acting_policy())
         block, statistics = self._sampler.collect()
-        batch = to_batch(block)
         statistics.sampling_seconds = time.perf_counter() - started
         self._statistics.absorb(statistics)
-        return batch
+        return block

@@ -9,6 +9,7 @@ from rl_lightning.envs.making import EnvFacts
 # Workers take a second or two to start, and a fraction of a millisecond to meet.
 _STEPS_THAT_REPAY_STARTING = 50_000
 _QUICK_STEPS_THAT_REPAY_STARTING = 500_000
+_STEPS_THAT_REPAY_MEETING = 16
 _QUICK_STEPS_THAT_REPAY_MEETING = 256
 
 
@@ -33,7 +34,7 @@ def count_workers(sampler: str, asked: int | None, plan: RunPlan, facts: EnvFact
 
 def _repays_workers(plan: RunPlan, facts: EnvFacts) -> bool:
     steps = plan.horizon or math.inf
-    if not facts.is_quick:
-        return steps >= _STEPS_THAT_REPAY_STARTING
     collection = plan.num_envs * plan.rollout_steps
+    if not facts.is_quick:
+        return steps >= _STEPS_THAT_REPAY_STARTING and collection >= _STEPS_THAT_REPAY_MEETING
     return steps >= _QUICK_STEPS_THAT_REPAY_STARTING and collection >= _QUICK_STEPS_THAT_REPAY_MEETING

@@ -4,3 +4,4 @@ import gymnasium
 
 gymnasium.register("rl_lightning/Counter-v0", "rl_lightning.envs.tasks:Counter")
 gymnasium.register("rl_lightning/Recall-v0", "rl_lightning.envs.tasks:Recall")
+gymnasium.register("rl_lightning/PointGoal-v0", "rl_lightning.envs.tasks:Point")

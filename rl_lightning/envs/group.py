@@ -1,5 +1,6 @@
 """Several envs, single or vector, behind one set of arrays."""
 
+import contextlib
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -23,7 +24,7 @@ class EnvGroup:
     """B envs that reset themselves. The arrays are updated in place, and have one row per env.
 
     `observation`, `first` and `action_mask` describe the moment before the next step. `next_observation`,
-    `reward`, `terminated`, `truncated` and `valid` describe the last one.
+    `next_action_mask`, `reward`, `terminated`, `truncated` and `valid` describe the last one.
 
     Args:
         offset: the number of the first env among all of its rank, for error messages.
@@ -38,7 +39,7 @@ class EnvGroup:
             for _ in range(2)
         )
         self.first = np.ones(size, bool)
-        self.action_mask = np.ones((size, spec.masks.size), bool)
+        self.action_mask, self.next_action_mask = np.ones((2, size, spec.masks.size), bool)
         self.reward = np.zeros(size, np.float32)
         self.terminated, self.truncated, self.valid = np.zeros((3, size), bool)
         self.idle = [False] * size
@@ -48,7 +49,7 @@ class EnvGroup:
         self.lengths = [0] * size
         self._scores = [0.0] * size
         self._decoder = ActionDecoder(spec.actions)
-        self._is_masked = [False] * size
+        self._is_masked = [False] * size  # Whether an env has ever given a mask.
 
     def reset(self, seeds: Sequence[int]) -> None:
         """Start a new episode in every env."""
@@ -79,6 +80,19 @@ class EnvGroup:
         self.episodes.append(Episode(index, score, self.lengths[index]))
         self._scores[index], self.lengths[index] = 0.0, 0
 
+    def _set_next_mask(self, index: int, mask: Any) -> None:
+        """After a step that the episode goes on from."""
+        self._set_mask(index, mask)
+        self.next_action_mask[index] = self.action_mask[index]
+
+    def _set_final_mask(self, index: int, mask: Any) -> None:
+        """A time limit bootstraps from the actions allowed here. An env may well allow none at its end."""
+        self.next_action_mask[index] = True
+        if mask is not None and self.spec.masks.size:
+            with contextlib.suppress(ValueError):
+                self.next_action_mask[index] = self.spec.masks(mask)
+                self._is_masked[index] = True
+
     def _set_mask(self, index: int, mask: Any) -> None:
         if mask is not None and self.spec.masks.size:
             try:
@@ -88,7 +102,6 @@ class EnvGroup:
             self._is_masked[index] = True
         elif self._is_masked[index]:
             self.action_mask[index] = True
-            self._is_masked[index] = False
 
     def _check(self, arrays: list[np.ndarray]) -> None:
         """Name a bad value before a policy acts on it."""

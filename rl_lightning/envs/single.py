@@ -81,7 +81,7 @@ class SingleEnvs(EnvGroup):
             if terminated or truncated:
                 self._end(index, bool(terminated), bool(truncated), info or {})
             elif self._is_masked[index] or (info and "action_mask" in info):
-                self._set_mask(index, info.get("action_mask") if info else None)
+                self._set_next_mask(index, info.get("action_mask") if info else None)
         if self._few_floats is None or not math.isfinite(sum(self._few_floats)):
             self._check(self.next_observation)
         for current, successor in self._advances:
@@ -107,6 +107,7 @@ class SingleEnvs(EnvGroup):
     def _end(self, index: int, terminated: bool, truncated: bool, info: dict[str, Any]) -> None:
         self.terminated[index], self.truncated[index] = terminated, truncated
         self.info.add_final(info)
+        self._set_final_mask(index, info.get("action_mask"))
         stated, tap = stated_score(info), self._taps[index]
         may_be_a_life = stated is None and not truncated and tap is not None and tap.score is not None
         self._ended[index] = (self.score(index) if stated is None else stated, may_be_a_life)

@@ -94,8 +94,8 @@ class VectorEnvs(EnvGroup):
                 self.info.add(own.get("final_info", own))
             if has_ended[position]:
                 self._end(index, own)
-            is_stale = has_ended[position] and self._mode != AutoresetMode.SAME_STEP
-            self._set_mask(index, None if is_stale else own.get("action_mask"))
+            else:
+                self._set_next_mask(index, own.get("action_mask"))
         self.reward[rows] = rewards
 
         if self._mode == AutoresetMode.DISABLED and has_ended.any():
@@ -112,6 +112,9 @@ class VectorEnvs(EnvGroup):
                 array[index] = leaf.pick(info["final_obs"])
         final = info.get("final_info", info)
         self.info.add_final(final)
+        has_reset = self._mode == AutoresetMode.SAME_STEP
+        self._set_mask(index, info.get("action_mask") if has_reset else None)
+        self._set_final_mask(index, (info.get("final_info", {}) if has_reset else info).get("action_mask"))
         stated = stated_score(final if "episode" in final else info)
         self._states_scores |= stated is not None
         # Once an env is known to state its scores, an end without one is only a lost life.

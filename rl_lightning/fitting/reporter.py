@@ -10,7 +10,7 @@ from rl_lightning.fitting.lightning import pl
 
 
 class Reporter(pl.Callback):
-    """Logs what has happened since its last row, every `log_every_n_steps` collections and every epoch."""
+    """Logs what has happened since its last row, every `log_every_n_steps` training steps and every epoch."""
 
     def __init__(self) -> None:
         self.recent_returns: deque[float] = deque(maxlen=100)
@@ -18,30 +18,36 @@ class Reporter(pl.Callback):
     def on_train_start(self, trainer: pl.Trainer, module: Any) -> None:
         self._start_row(module)
 
-    def on_train_batch_start(self, *_: Any) -> None:
+    def on_train_batch_start(self, trainer: pl.Trainer, module: Any, *_: Any) -> None:
+        self._take_statistics(module)
         self._batch_started = time.perf_counter()
 
     def on_train_batch_end(self, trainer: Any, module: Any, *_: Any) -> None:
-        self._learning_seconds += time.perf_counter() - self._batch_started
-        self._collections += 1
-        statistics = module.source.take_statistics()
-        self.recent_returns.extend(statistics.returns)
-        self._statistics.absorb(statistics)
+        seconds = time.perf_counter() - self._batch_started
+        # An off-policy module samples inside its step.
+        self._learning_seconds += seconds - self._take_statistics(module).sampling_seconds
+        self._training_steps += 1
         for name, value in module.step_metrics.items():
             self._step_metrics.setdefault(name, []).append(value)
-        if self._collections == trainer.log_every_n_steps:
+        if self._training_steps == trainer.log_every_n_steps:
             self._log_row(trainer, module)
 
     def on_train_epoch_end(self, trainer: pl.Trainer, module: Any) -> None:
-        if self._collections:
+        if self._training_steps:
             self._log_row(trainer, module)
+
+    def _take_statistics(self, module: Any) -> Statistics:
+        statistics = module.source.take_statistics()
+        self.recent_returns.extend(statistics.returns)
+        self._statistics.absorb(statistics)
+        return statistics
 
     def _start_row(self, module: Any) -> None:
         self._started = time.perf_counter()
         self._env_steps, self._updates = module.env_steps, module.updates
         self._waited_seconds = module.ranks.waited_seconds
         self._learning_seconds = 0.0
-        self._collections = 0
+        self._training_steps = 0
         self._statistics = Statistics()
         self._step_metrics: dict[str, list[float]] = {}
 

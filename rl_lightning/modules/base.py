@@ -1,5 +1,6 @@
 """What every algorithm shares: building from a spec, counting, updating, predicting and being stored."""
 
+import math
 import os
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
@@ -10,10 +11,8 @@ from tensordict import TensorDict
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from rl_lightning.compiler.toolchain import compiler_problem
 from rl_lightning.core import checks, recipes
-from rl_lightning.core.contracts import DataNeeds, Source
-from rl_lightning.core.notices import logger
+from rl_lightning.core.contracts import DataNeeds, ReplayNeeds, Source
 from rl_lightning.core.policy import Policy
 from rl_lightning.core.schedules import Schedule, ScheduleLike
 from rl_lightning.core.seeding import Stream, derive_seed, seeded_globals
@@ -24,21 +23,26 @@ from rl_lightning.fitting.checkpoints import read_checkpoint
 from rl_lightning.fitting.lightning import pl
 from rl_lightning.modules import stored
 from rl_lightning.modules.addons.base import Addon
+from rl_lightning.modules.compiling import decide_on_compiling
 from rl_lightning.modules.optimization import Optimization
+from rl_lightning.modules.replay_loop import ReplayLoop
+from rl_lightning.networks.encoders import is_image
+from rl_lightning.networks.normalizers import RewardNormalizer
+from rl_lightning.networks.observations import ObservationEncoder
 from rl_lightning.policies.predict import PredictState, predict
 from rl_lightning.updates.ranks import Ranks
 from rl_lightning.updates.update import Losses, Update
 
-# Building takes a second or two, and saves a few milliseconds an update.
-_UPDATES_THAT_REPAY_COMPILING = 1000
-
 
 class RLModule(recipes.RemembersArguments, pl.LightningModule):
-    """An algorithm defines `data_needs`, `build_networks` (which sets `self.policy`), `make_updates`,
-    `updates_per_collection` and `learn`."""
+    """An algorithm defines `data_needs`, `build_networks` (which sets `self.policy`), `make_updates` and
+    `learn`. One without replay also defines `updates_per_collection`."""
 
     policy: Policy
+    usual_eps = 1e-8
+    """That of Adam and RMSprop, unless `optimizer_kwargs` gives one."""
     _source: Source | None
+    _replay_loop: ReplayLoop | None
 
     def __init__(
         self,
@@ -50,13 +54,23 @@ class RLModule(recipes.RemembersArguments, pl.LightningModule):
         encoder: recipes.FactoryLike | None,
         addons: Sequence[Addon],
         compiled: bool | str,
+        gamma: float = 0.99,
+        hidden_sizes: Sequence[int] | None = None,
+        normalize_observations: bool = False,
+        normalize_rewards: bool = False,
     ) -> None:
         super().__init__()
         self.automatic_optimization = False
-        self.optimization = Optimization(optimizer, optimizer_kwargs, learning_rate)
+        self.optimization = Optimization(optimizer, optimizer_kwargs, learning_rate, self.usual_eps)
+        self.gamma = checks.number("gamma", gamma, 0, 1)
+        self.hidden_sizes = None if hidden_sizes is None else checks.sizes("hidden_sizes", hidden_sizes)
+        self.normalize_observations = checks.flag("normalize_observations", normalize_observations)
+        self.reward_normalizer = (
+            RewardNormalizer() if checks.flag("normalize_rewards", normalize_rewards) else None
+        )
         self.encoder_factory = None if encoder is None else recipes.import_factory("encoder", encoder)
         self.max_grad_norm = checks.optional_positive("max_grad_norm", max_grad_norm)
-        self.compiled = checks.choice("compiled", compiled, ["auto", True, False])
+        self.compiled: Any = checks.choice("compiled", compiled, ["auto", True, False])
         if not (isinstance(addons, Sequence) and all(isinstance(addon, Addon) for addon in addons)):
             raise TypeError(f"addons must be a list of instances of rl_lightning.Addon, not {addons!r}.")
         self.addons: Any = nn.ModuleList(addons)
@@ -93,7 +107,12 @@ class RLModule(recipes.RemembersArguments, pl.LightningModule):
         raise NotImplementedError
 
     def learn(self, batch: TensorDict) -> None:
+        """From a rollout, or from a minibatch of replay, which every update has loaded already."""
         raise NotImplementedError
+
+    def anneal(self) -> None:
+        """Bring whatever follows a schedule up to date."""
+        self.optimization.anneal(self.remaining)
 
     def schedules(self) -> list[Schedule]:
         return [self.optimization.learning_rate]
@@ -102,6 +121,35 @@ class RLModule(recipes.RemembersArguments, pl.LightningModule):
         return self.optimization.make(self.parameters())
 
     # What an algorithm calls.
+
+    def make_encoder(self, spec: Spec) -> ObservationEncoder:
+        return ObservationEncoder(spec.observations, self.encoder_factory, self.normalize_observations)
+
+    def layer_sizes(self, spec: Spec, usual: Sequence[int], on_images: Sequence[int]) -> Sequence[int]:
+        if self.hidden_sizes is not None:
+            return self.hidden_sizes
+        return on_images if all(map(is_image, spec.observations.leaves)) else usual
+
+    def only_optimizer(self) -> Optimizer:
+        if len(self.trainer.optimizers) != 1:
+            raise ValueError(
+                f"{type(self).__name__} has one loss, so configure_optimizers must return one optimiser. "
+                "For different settings per part, give it parameter groups."
+            )
+        return self.trainer.optimizers[0]
+
+    def with_addon_losses(
+        self, terms: dict[str, Tensor], batch: TensorDict, features: Tensor
+    ) -> dict[str, Tensor]:
+        for addon in self.addons:
+            for name, term in addon.losses(batch, features).items():
+                terms[name] = terms[name] + term if name in terms else term
+        return terms
+
+    @property
+    def replay_loop(self) -> ReplayLoop:
+        assert self._replay_loop is not None, "only while a module that needs replay is being fitted"
+        return self._replay_loop
 
     def add_update(self, losses: Losses, optimizer: Optimizer) -> Update:
         update = Update(
@@ -161,6 +209,11 @@ class RLModule(recipes.RemembersArguments, pl.LightningModule):
     def acting_policy(self) -> Policy:
         return self.policy
 
+    def sum_over_ranks(self, *counts: int) -> list[int]:
+        if self.ranks.size == 1:
+            return list(counts)
+        return self.ranks.sum(torch.tensor(counts, device=self.device)).tolist()
+
     def build(self, spec: Spec) -> None:
         """Make the networks, unless that has been done."""
         if self.spec is None:
@@ -191,7 +244,11 @@ class RLModule(recipes.RemembersArguments, pl.LightningModule):
         return self._source
 
     def begin_training(self) -> None:
-        self.compiles = self._decide_on_compiling()
+        replay = self.data_needs().replay
+        self.compiles = decide_on_compiling(
+            self.compiled, self._planned_updates(replay), self.trainer, self.device
+        )
+        self._replay_loop = None if replay is None else ReplayLoop(self, replay.batch_size)
         self.optimization.follow(self.trainer.optimizers)
         self.make_updates()
 
@@ -201,30 +258,20 @@ class RLModule(recipes.RemembersArguments, pl.LightningModule):
         self.ranks = Ranks()
         self.compiles = False
         self.active_updates: list[Update] = []
+        self._replay_loop = None
         self.optimization.follow([])
 
-    def _decide_on_compiling(self) -> bool:
-        """From the configuration alone, never from a clock, so that a seed stays reproducible."""
-        plan, trainer = self.source.plan, self.trainer
-        if self.compiled == "auto" and plan.horizon is not None:
-            collections = (plan.horizon - self.env_steps) / (
-                plan.rollout_steps * plan.num_envs * self.ranks.size
+    def _planned_updates(self, replay: ReplayNeeds | None) -> float:
+        plan = self.source.plan
+        if plan.horizon is None:
+            return math.inf
+        steps = (plan.horizon - self.env_steps) / self.ranks.size
+        if replay is not None:
+            return (
+                (steps - plan.warmup_steps / self.ranks.size) * plan.replay_ratio / replay.samples_per_update
             )
-            planned = collections * self.updates_per_collection(plan.rollout_steps, plan.num_envs)
-            if planned < _UPDATES_THAT_REPAY_COMPILING:
-                return False
-        if not self.compiled:
-            return False
-        if self.device.type != "cpu" or trainer.precision != "32-true" or torch.is_anomaly_enabled():
-            problem: str | None = "compiling needs a CPU, full precision and no anomaly detection"
-        else:
-            problem = compiler_problem()
-        if trainer.is_global_zero:
-            if problem:
-                logger.warning(f"The update runs eagerly, because {problem}.")
-            else:
-                logger.info("Compiling the update and the policy. This takes a few seconds, and is cached.")
-        return problem is None
+        collections = steps / (plan.rollout_steps * plan.num_envs)
+        return collections * self.updates_per_collection(plan.rollout_steps, plan.num_envs)
 
     # Lightning's hooks.
 
@@ -232,15 +279,19 @@ class RLModule(recipes.RemembersArguments, pl.LightningModule):
         flags.refuse_unworkable(self.trainer, self)  # Ahead of Lightning's own checks, which name no mend.
         return []
 
-    def training_step(self, batch: TensorDict, batch_idx: int) -> None:
+    def training_step(self, batch: Any, batch_idx: int) -> None:
+        """`batch` is a rollout, or for a module that needs replay a `ReplayFeed`."""
         self.step_metrics = {}
-        self.optimization.anneal(self.remaining)
-        steps = int(self.ranks.sum(batch["valid"].sum()))
         is_native = all(update.is_native for update in self.active_updates)
         with one_thread() if is_native else nullcontext():
-            self.learn(batch)
+            if self._replay_loop is not None:
+                self._replay_loop.run(batch)
+            else:
+                self.anneal()
+                steps = int(self.ranks.sum(batch["valid"].sum()))
+                self.learn(batch)
+                self.env_steps += steps
         self.ranks.average_buffers(self)
-        self.env_steps += steps
         for update in self.active_updates:
             for name, value in update.take_means().items():
                 self.step_metrics[name if "/" in name else f"loss/{name}"] = value
@@ -302,7 +353,7 @@ class RLModule(recipes.RemembersArguments, pl.LightningModule):
             raise ValueError(f"{stored.describe_misfit(record, self.init_arguments)}\n{error}") from None
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_source": None, "active_updates": []}
+        return {**super().__getstate__(), "_source": None, "active_updates": [], "_replay_loop": None}
 
 
 def load(path: str | os.PathLike[str], **overrides: Any) -> Any:

@@ -11,22 +11,21 @@ from torch.optim import Optimizer
 from rl_lightning.core import checks, recipes
 from rl_lightning.core.schedules import Schedule, ScheduleLike
 
-# Stable-Baselines3's settings, where they differ from PyTorch's.
-_USUAL_SETTINGS: dict[Any, dict[str, Any]] = {
-    torch.optim.Adam: {"eps": 1e-5},
-    torch.optim.RMSprop: {"eps": 1e-5},
-}
-
 
 class Optimization:
     def __init__(
-        self, optimizer: recipes.FactoryLike, kwargs: Mapping[str, Any] | None, learning_rate: ScheduleLike
+        self,
+        optimizer: recipes.FactoryLike,
+        kwargs: Mapping[str, Any] | None,
+        learning_rate: ScheduleLike,
+        usual_eps: float,
     ) -> None:
         self.factory = _find_optimizer(optimizer)
         self.learning_rate = Schedule("learning_rate", learning_rate)
         if "lr" in (kwargs or {}):
             raise ValueError("optimizer_kwargs must not hold lr. Set learning_rate instead.")
-        self._kwargs = {**_USUAL_SETTINGS.get(self.factory, {}), **(kwargs or {})}
+        usual = {"eps": usual_eps} if self.factory in (torch.optim.Adam, torch.optim.RMSprop) else {}
+        self._kwargs = {**usual, **(kwargs or {})}
         self._groups: list[tuple[dict[str, Any], float]] = []
 
     def make(self, parameters: Iterable[Tensor]) -> Optimizer:

@@ -122,3 +122,19 @@ class ActionEncoder(nn.Module):
         leaves = zip(self.parts, self._layout.unnest(action), strict=True)
         encoded = _join([part(values.reshape(leading.numel(), -1)) for part, values in leaves])
         return encoded.reshape(*leading, self.size)
+
+
+class FlatActions:
+    """Between the tree of a Box action, nested or not, and one vector."""
+
+    def __init__(self, layout: Layout) -> None:
+        self._layout = layout
+        self.size = sum(leaf.size for leaf in layout.leaves)
+
+    def to_tree(self, flat: Tensor) -> Tree:
+        leaves = self._layout.leaves
+        parts = zip(_split(flat, [leaf.size for leaf in leaves]), leaves, strict=True)
+        return self._layout.nest([part.reshape(*flat.shape[:-1], *leaf.shape) for part, leaf in parts])
+
+    def from_tree(self, action: Tree, leading: torch.Size) -> Tensor:
+        return _join([part.reshape(*leading, -1) for part in self._layout.unnest(action)])

@@ -1,4 +1,4 @@
-"""Small building blocks, initialised as is usual for policy gradients."""
+"""Small building blocks."""
 
 import math
 from collections.abc import Sequence
@@ -19,11 +19,21 @@ def orthogonal(layer: Layer, gain: float = math.sqrt(2)) -> Layer:
 
 
 def mlp(inputs: int, hidden_sizes: Sequence[int], outputs: int, output_gain: float) -> nn.Sequential:
+    """With tanh and orthogonal weights, as is usual for policy gradients."""
     layers: list[nn.Module] = []
     for size in hidden_sizes:
         layers += [orthogonal(nn.Linear(inputs, size)), nn.Tanh()]
         inputs = size
     return nn.Sequential(*layers, orthogonal(nn.Linear(inputs, outputs), output_gain))
+
+
+def relu_mlp(inputs: int, hidden_sizes: Sequence[int], outputs: int) -> nn.Sequential:
+    """With PyTorch's own initialisation, as is usual for off-policy methods."""
+    layers: list[nn.Module] = []
+    for size in hidden_sizes:
+        layers += [nn.Linear(inputs, size), nn.ReLU()]
+        inputs = size
+    return nn.Sequential(*layers, nn.Linear(inputs, outputs))
 
 
 class OneHot(nn.Module):

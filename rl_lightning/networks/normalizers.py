@@ -64,4 +64,7 @@ class RewardNormalizer(nn.Module):
         returns = returns_so_far(reward, first, gamma, self._carried.to(reward.device))
         self._carried = returns[-1]
         self.moments.update(returns[valid], sum_over_ranks)
+        return self.scale(reward)
+
+    def scale(self, reward: Tensor) -> Tensor:
         return (reward / self.moments.deviation()).clamp(-_CLIP, _CLIP)

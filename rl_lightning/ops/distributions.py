@@ -51,3 +51,12 @@ class Categorical:
 
     def entropy(self) -> Tensor:
         return -(self.log_probs.exp() * self.log_probs).sum((-2, -1))
+
+
+def squashed_gaussian(mean: Tensor, log_std: Tensor, normal_noise: Tensor) -> tuple[Tensor, Tensor]:
+    """A draw of tanh(Gaussian) and its log-probability (Haarnoja et al. 2018, arXiv:1801.01290)."""
+    raw = mean + log_std.exp() * normal_noise
+    # log(1 - tanh(raw)^2), which would be log(0) if written so.
+    size = raw.abs()
+    log_slope = 2 * (math.log(2) - size - (-2 * size).exp().log1p())
+    return raw.tanh(), (-0.5 * normal_noise.square() - _LOG_SQRT_TWO_PI - log_std - log_slope).sum(-1)

@@ -13,3 +13,9 @@ def clipped_surrogate(ratio: Tensor, advantage: Tensor, clip_range: float | Tens
 def approximate_kl(log_ratio: Tensor) -> Tensor:
     """An unbiased, non-negative estimate of KL(old, new) from log(new / old) at samples of old."""
     return log_ratio.exp() - 1 - log_ratio
+
+
+def huber(error: Tensor) -> Tensor:
+    """Half the square up to a size of 1, and linear beyond."""
+    clipped = error.detach().clamp(-1, 1)
+    return clipped * (error - 0.5 * clipped)

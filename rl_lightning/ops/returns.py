@@ -45,3 +45,20 @@ def returns_so_far(reward: Tensor, first: Tensor, gamma: float, carried: Tensor)
         carried = torch.addcmul(row, decay, carried)
         rows.append(carried)
     return torch.stack(rows)
+
+
+def n_step_returns(
+    reward: Tensor, value: Tensor, terminated: Tensor, valid: Tensor, gamma: float, n_step: int
+) -> Tensor:
+    """The `[T - n_step, B]` returns of sequences that each lie in one episode.
+
+    Args:
+        reward, value, terminated, valid: `[T, B]`. The first place that is not valid holds the value of the
+            last step's successor, from which a return that a time limit cuts short bootstraps.
+    """
+    discount = gamma * ~terminated
+    returns = value
+    for _ in range(n_step):
+        steps = len(returns) - 1
+        returns = torch.where(valid[:steps], reward[:steps] + discount[:steps] * returns[1:], value[:steps])
+    return returns

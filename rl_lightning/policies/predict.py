@@ -61,7 +61,7 @@ def predict(
     step = Step(
         spec.observations.nest(tensors(observations)),
         spec.actions.nest(previous_action),
-        *tensors([rewards, first, masks, noise.astype(np.float32)]),
+        *tensors([rewards, first, masks, noise.astype(np.float32), np.zeros(count, np.float32)]),
     )
     with acting_mode(policy):
         action, memory, _ = policy.act(step, memory, explore=not deterministic)

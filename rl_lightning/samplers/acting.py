@@ -24,6 +24,7 @@ class Acting:
         self.previous_action = blank_actions(envs.spec.actions, envs.size)
         self.previous_reward = np.zeros(envs.size, np.float32)
         self.noise = np.zeros(policy.draw_noise(np.random.default_rng(0), envs.size).shape, np.float32)
+        self.place = np.zeros(envs.size, np.float32)
         self.state = {name: part.numpy() for name, part in policy.initial_state(envs.size).items()}
 
         self._action = [torch.from_numpy(leaf) for leaf in self.action]
@@ -33,7 +34,9 @@ class Acting:
         self._step = Step(
             envs.spec.observations.nest([torch.from_numpy(leaf) for leaf in envs.observation]),
             envs.spec.actions.nest([torch.from_numpy(leaf) for leaf in self.previous_action]),
-            *map(torch.from_numpy, (self.previous_reward, envs.first, envs.action_mask, self.noise)),
+            *map(
+                torch.from_numpy, (self.previous_reward, envs.first, envs.action_mask, self.noise, self.place)
+            ),
         )
         if compiled:
             _transpose_weights_in_memory(policy)

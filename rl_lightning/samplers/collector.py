@@ -1,7 +1,6 @@
 """The loop that fills `[T, B]` arrays. The serial sampler and every worker run the same one."""
 
 from collections.abc import Callable
-from itertools import chain
 
 import numpy as np
 
@@ -39,17 +38,24 @@ class Collector:
             envs.reset(self._seeds(Stream.ENV))
             on_progress()
             self._acting = acting = Acting(policy, envs, explore=True, compiled=job.compiled)
+            acting.place[:] = (job.rank * job.num_envs + np.array(columns)) / max(
+                job.ranks * job.num_envs - 1, 1
+            )
             self._decorrelate()
         except BaseException:
             envs.close()
             raise
         self._block: Block = {}
-        self._at_start: Block = {("state", name): part for name, part in acting.state.items()}
+        state: Block = {("state", name): part for name, part in acting.state.items()}
+        self._at_start, self._before_acting = ({}, state) if job.for_replay else (state, {})
+        past = {
+            **_leaves("previous_action", envs.spec.actions, acting.previous_action),
+            ("previous_reward",): acting.previous_reward,
+        }
         self._before_step: Block = {
             **_leaves("observation", envs.spec.observations, envs.observation),
             **_leaves("action", envs.spec.actions, acting.action),
-            **_leaves("previous_action", envs.spec.actions, acting.previous_action),
-            ("previous_reward",): acting.previous_reward,
+            **({} if job.for_replay else past),
             ("first",): envs.first,
             ("action_mask",): envs.action_mask,
             **{(name,): extra for name, extra in acting.extras.items()},
@@ -57,6 +63,7 @@ class Collector:
         self._after_step: Block = {
             **_leaves("next_observation", envs.spec.observations, envs.next_observation),
             **{(name,): getattr(envs, name) for name in ("reward", "terminated", "truncated", "valid")},
+            **({("next_action_mask",): envs.next_action_mask} if job.for_replay else {}),
         }
 
     def layout(self) -> dict[tuple[str, ...], tuple[tuple[int, ...], np.dtype]]:
@@ -66,20 +73,24 @@ class Collector:
                 (1 if key in self._at_start else self._job.rollout_steps, self._job.num_envs, *row.shape[1:]),
                 row.dtype,
             )
-            for key, row in chain(self._before_step.items(), self._after_step.items(), self._at_start.items())
+            for key, row in (
+                self._before_step | self._after_step | self._at_start | self._before_acting
+            ).items()
         }
 
     def collect(self, block: Block) -> Statistics:
         """Fill this collector's columns of `block`."""
         if block is not self._block:
             self._block = block
-            self._copies_before = self._plan_copies(self._before_step)
-            self._copies_after = self._plan_copies(self._after_step)
+            moments = (self._before_acting, self._before_step, self._after_step)
+            self._copies = list(zip(*map(self._plan_copies, moments), strict=True))
         for key, row in self._at_start.items():
             block[key][0, self._columns.start : self._columns.stop] = row
         acting, envs = self._acting, self._envs
         noise = self._draw_noise(self._job.rollout_steps)
-        for draw, before, after in zip(noise, self._copies_before, self._copies_after, strict=True):
+        for draw, (ahead, before, after) in zip(noise, self._copies, strict=True):
+            for target, source in ahead:
+                target[:] = source
             acting.noise[...] = draw
             acting.act()
             for target, source in before:
@@ -108,8 +119,10 @@ class Collector:
         return [derive_seed(self._job.seed, stream, column) for column in self._columns]
 
     def _draw_noise(self, steps: int) -> np.ndarray:
-        draws = [self._policy.draw_noise(generator, steps) for generator in self._generators]
-        return np.stack(draws, axis=1, dtype=np.float32)
+        noise = np.empty((steps, *self._acting.noise.shape), np.float32)
+        for column, generator in enumerate(self._generators):
+            noise[:, column] = self._policy.draw_noise(generator, steps)
+        return noise
 
     def _decorrelate(self) -> None:
         """Give each env a head start of its own length, neither stored nor counted."""

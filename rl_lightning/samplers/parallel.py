@@ -3,7 +3,8 @@
 import contextlib
 import itertools
 import time
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import cloudpickle
 import numpy as np
@@ -13,14 +14,15 @@ from torch import Tensor
 from rl_lightning.core.contracts import Statistics
 from rl_lightning.core.policy import Policy
 from rl_lightning.core.seeding import Stream, derive_seed, seed_globals
-from rl_lightning.envs.making import EnvFacts, EnvMaker
+from rl_lightning.core.shared_memory import anonymous_file, map_arrays
 from rl_lightning.samplers.affinity import Affinity, CpuClaims
 from rl_lightning.samplers.balancing import even_out
 from rl_lightning.samplers.collector import Collector
 from rl_lightning.samplers.contract import Block, Job
 from rl_lightning.samplers.process import WorkerProcess, receive
-from rl_lightning.samplers.shared_memory import anonymous_file, map_arrays
-from rl_lightning.samplers.weights import acting_copy, copy_weights, weights_of
+from rl_lightning.samplers.weights import WeightCopier, acting_copy, copy_weights, weights_of
+
+Found = TypeVar("Found")
 
 
 class ParallelSampler:
@@ -48,7 +50,7 @@ class ParallelSampler:
         self._last_seconds = 0.0
         self._resources = contextlib.ExitStack()
         self._block: Block = {}
-        self._weights: list[Tensor] = []
+        self._copy_weights = WeightCopier([])
 
     def start(self, policy: Policy) -> None:
         try:
@@ -63,7 +65,7 @@ class ParallelSampler:
         self._resources.callback(claims.release)
         with anonymous_file() as block_file, anonymous_file() as weights_file:
             shared = [block_file.fileno(), weights_file.fileno()]
-            self._weights = _map_weights(shared[1], own)
+            self._copy_weights = WeightCopier(_map_weights(shared[1], own))
             for index, columns in enumerate(self._columns):
                 name = f"Worker {index} (envs {columns[0]} to {columns[-1]})"
                 self._workers.append(WorkerProcess(name, claims.take(), shared))
@@ -78,8 +80,8 @@ class ParallelSampler:
                 raise ValueError("The envs in different workers have different spaces.")
             self._block = map_arrays(shared[0], layouts[0])
 
-    def set_weights(self, policy: Policy) -> None:
-        copy_weights(self._weights, weights_of(policy))
+    def set_weights(self, policy: Policy | None) -> None:
+        self._copy_weights(policy)
 
     def collect(self) -> tuple[Block, Statistics]:
         started = time.perf_counter()
@@ -96,7 +98,7 @@ class ParallelSampler:
     def close(self) -> None:
         for worker in self._workers:
             worker.ask_to_close()  # All at once, so that they wind down side by side.
-        self._workers, self._block, self._weights = [], {}, []
+        self._workers, self._block, self._copy_weights = [], {}, WeightCopier([])
         self._resources.close()
 
 
@@ -118,13 +120,13 @@ class _WorkerSide:
         return self._collector.collect(self._block)
 
 
-def probe_in_worker(maker: EnvMaker, wanted: int, timeout: float | None) -> EnvFacts:
-    """Look at an env from a safe distance: its constructor may exit, crash or hang."""
-    _pickle_for_workers(maker)
+def probe_in_worker(probe: Callable[[], Found], timeout: float | None) -> Found:
+    """Look at an env from a safe distance: it may exit, crash or hang."""
+    _pickle_for_workers(probe)
     with contextlib.closing(WorkerProcess("Worker 0, making the first env,")) as worker:
-        worker.send("create", lambda: maker)
+        worker.send("create", lambda: probe)
         receive([worker], timeout)
-        worker.send("probe", wanted)
+        worker.send("__call__")
         return receive([worker], timeout)[0]
 
 

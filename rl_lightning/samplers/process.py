@@ -16,7 +16,7 @@ from typing import Any
 import cloudpickle
 import psutil
 
-from rl_lightning.samplers.shared_memory import anonymous_file, map_arrays
+from rl_lightning.core.shared_memory import anonymous_file, map_arrays
 
 PULSE_LAYOUT = {"pulse": ((1,), "int64")}
 

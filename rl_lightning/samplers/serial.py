@@ -6,7 +6,7 @@ from rl_lightning.core.contracts import Statistics
 from rl_lightning.core.policy import Policy
 from rl_lightning.samplers.collector import Collector
 from rl_lightning.samplers.contract import Block, Job
-from rl_lightning.samplers.weights import acting_copy, copy_weights, weights_of
+from rl_lightning.samplers.weights import WeightCopier, acting_copy, weights_of
 
 
 class SerialSampler:
@@ -16,12 +16,12 @@ class SerialSampler:
 
     def start(self, policy: Policy) -> None:
         own = acting_copy(policy)
-        self._weights = weights_of(own)
+        self._copy_weights = WeightCopier(weights_of(own))
         self._collector = Collector(self._job, range(self._job.num_envs), own)
         self._block = {key: np.zeros(*form) for key, form in self._collector.layout().items()}
 
-    def set_weights(self, policy: Policy) -> None:
-        copy_weights(self._weights, weights_of(policy))
+    def set_weights(self, policy: Policy | None) -> None:
+        self._copy_weights(policy)
 
     def collect(self) -> tuple[Block, Statistics]:
         assert self._collector is not None

@@ -15,8 +15,8 @@ from typing import Any
 import cloudpickle
 
 from rl_lightning.core.notices import logger
+from rl_lightning.core.shared_memory import map_arrays
 from rl_lightning.samplers.process import PULSE_LAYOUT
-from rl_lightning.samplers.shared_memory import map_arrays
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 _pulse: Any = [0]

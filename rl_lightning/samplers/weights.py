@@ -24,7 +24,19 @@ def weights_of(policy: Policy) -> list[Tensor]:
     return [*policy.parameters(), *policy.buffers()]
 
 
-@torch.no_grad()
+class WeightCopier:
+    """Copies a policy's weights into `targets`."""
+
+    def __init__(self, targets: list[Tensor]) -> None:
+        self._targets = targets
+        self._sources: list[Tensor] = []
+
+    def __call__(self, policy: Policy | None) -> None:
+        if policy is not None:
+            self._sources = [weight.detach() for weight in weights_of(policy)]
+        copy_weights(self._targets, self._sources)
+
+
 def copy_weights(targets: list[Tensor], sources: list[Tensor]) -> None:
-    for target, source in zip(targets, sources, strict=True):
-        target.copy_(source)
+    """Neither may need gradients."""
+    torch._foreach_copy_(targets, sources)

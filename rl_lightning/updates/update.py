@@ -65,20 +65,23 @@ class Update:
         replays = [program.replay for program in self._gradient_programs.values()]
         return bool(replays) and all(replay is not None and not replay.left_to_torch for replay in replays)
 
-    def load(self, batch: "TensorDict") -> None:
+    def load(self, batch: "TensorDict", in_place: bool = False) -> None:
+        """With `in_place`, steps read the batch's own memory, which the caller may refill between them."""
         fields = dict(batch.items(include_nested=True, leaves_only=True))
         layout = [
             [(key, value.shape, value.dtype) for key, value in fields.items()],
+            in_place and id(batch),
             [[id(parameter) for parameter in trainable(group)] for group in self._optimizer.param_groups],
         ]
         if layout != self._layout or not all(rule.is_current for rule in self._rules):
             self._layout = layout
-            self._prepare(batch)
+            self._prepare(batch, in_place)
         if not self._compiled:
             self._batch = batch
             return
-        for target, value in zip(self._fields, fields.values(), strict=True):
-            target.copy_(value)
+        if not in_place:
+            for target, value in zip(self._fields, fields.values(), strict=True):
+                target.copy_(value)
         for program in self._gradient_programs.values():
             program.check_tensors()
 
@@ -112,7 +115,7 @@ class Update:
         require_finite(means)
         return means
 
-    def _prepare(self, batch: "TensorDict") -> None:
+    def _prepare(self, batch: "TensorDict", in_place: bool) -> None:
         """Lay out the buffers. This happens again if the batch changes shape or weights are (un)frozen."""
         groups = [group for group in self._optimizer.param_groups if trainable(group)]
         self._parameters = [parameter for group in groups for parameter in trainable(group)]
@@ -131,7 +134,7 @@ class Update:
         self._columns: dict[int, tuple[Tensor, np.ndarray]] = {}
         self._rules = []
         if self._compiled:
-            self._batch = batch.clone().contiguous()
+            self._batch = batch if in_place else batch.clone().contiguous()
             self._fields = [self._batch.get(key) for key, _, _ in self._layout[0]]
             if has_flat_rule(self._optimizer):
                 pieces = zip(groups, self._gradient.split(sizes), strict=True)

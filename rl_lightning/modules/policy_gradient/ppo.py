@@ -17,11 +17,8 @@ from rl_lightning.core.specs import Spec
 from rl_lightning.modules.addons.base import Addon
 from rl_lightning.modules.base import RLModule
 from rl_lightning.modules.policy_gradient.values import rollout_values, unroll
-from rl_lightning.networks.encoders import is_image
 from rl_lightning.networks.heads import ActionDistribution
 from rl_lightning.networks.layers import mlp
-from rl_lightning.networks.normalizers import RewardNormalizer
-from rl_lightning.networks.observations import ObservationEncoder
 from rl_lightning.ops.losses import approximate_kl, clipped_surrogate
 from rl_lightning.ops.masked import explained_variance, masked_mean, masked_standardize
 from rl_lightning.ops.returns import generalized_advantages
@@ -67,6 +64,7 @@ class PPOModule(RLModule):
 
     policy: Actor
     clip: Tensor
+    usual_eps = 1e-5  # As in Stable-Baselines3.
 
     def __init__(
         self,
@@ -94,14 +92,17 @@ class PPOModule(RLModule):
     ) -> None:
         super().__init__(
             learning_rate=learning_rate,
+            gamma=gamma,
             max_grad_norm=max_grad_norm,
+            hidden_sizes=hidden_sizes,
+            normalize_observations=normalize_observations,
+            normalize_rewards=normalize_rewards,
             optimizer=optimizer,
             optimizer_kwargs=optimizer_kwargs,
             encoder=encoder,
             addons=addons,
             compiled=compiled,
         )
-        self.gamma = checks.number("gamma", gamma, 0, 1)
         self.gae_lambda = checks.number("gae_lambda", gae_lambda, 0, 1)
         self.clip_range = Schedule("clip_range", clip_range)
         self.n_epochs = checks.count("n_epochs", n_epochs)
@@ -110,14 +111,7 @@ class PPOModule(RLModule):
         self.vf_coef = checks.number("vf_coef", vf_coef, 0)
         self.target_kl = checks.optional_positive("target_kl", target_kl)
         self.normalize_advantage = checks.flag("normalize_advantage", normalize_advantage)
-        self.hidden_sizes = None if hidden_sizes is None else checks.sizes("hidden_sizes", hidden_sizes)
-        self.memory_size = (
-            64 * recurrent if isinstance(recurrent, bool) else checks.count("recurrent", recurrent, 0)
-        )
-        self.normalize_observations = checks.flag("normalize_observations", normalize_observations)
-        self.reward_normalizer = (
-            RewardNormalizer() if checks.flag("normalize_rewards", normalize_rewards) else None
-        )
+        self.memory_size = checks.memory_size(recurrent)
         self.register_buffer("clip", torch.zeros(()), persistent=False)  # So that annealing never recompiles.
 
     def data_needs(self) -> DataNeeds:
@@ -125,11 +119,8 @@ class PPOModule(RLModule):
         return DataNeeds("CartPole-v1", num_envs, rollout_steps, total_steps=100_000)
 
     def build_networks(self, spec: Spec) -> None:
-        hidden_sizes = self.hidden_sizes
-        if hidden_sizes is None:
-            hidden_sizes = () if all(map(is_image, spec.observations.leaves)) else (64, 64)
-        encoder = ObservationEncoder(spec.observations, self.encoder_factory, self.normalize_observations)
-        self.policy = Actor(spec, encoder, hidden_sizes, self.memory_size)
+        hidden_sizes = self.layer_sizes(spec, usual=(64, 64), on_images=())
+        self.policy = Actor(spec, self.make_encoder(spec), hidden_sizes, self.memory_size)
         self.critic = mlp(self.policy.feature_size, hidden_sizes, 1, output_gain=1.0)
         for addon in self.addons:
             addon.build(spec, self.policy.feature_size)
@@ -138,12 +129,7 @@ class PPOModule(RLModule):
         return [*super().schedules(), self.clip_range]
 
     def make_updates(self) -> None:
-        if len(self.trainer.optimizers) != 1:
-            raise ValueError(
-                f"{type(self).__name__} has one loss, so configure_optimizers must return one optimiser. "
-                "For different settings per part, give it parameter groups."
-            )
-        self.add_update(self._minibatch_losses, self.trainer.optimizers[0])
+        self.add_update(self._minibatch_losses, self.only_optimizer())
 
     def updates_per_collection(self, rollout_steps: int, num_envs: int) -> float:
         width, size = self._minibatch_shape(rollout_steps, num_envs)
@@ -205,10 +191,7 @@ class PPOModule(RLModule):
         terms = self.losses(
             batch, Outputs(features, distribution, distribution.log_prob(batch["action"]), value)
         )
-        for addon in self.addons:
-            for name, term in addon.losses(batch, features).items():
-                terms[name] = terms[name] + term if name in terms else term
-        return terms
+        return self.with_addon_losses(terms, batch, features)
 
     def losses(self, batch: TensorDict, outputs: Outputs) -> dict[str, Tensor]:
         """Named scalars for one minibatch. Those with a gradient are summed and minimised; all are logged."""

@@ -1,0 +1,152 @@
+"""Settles a run's replay at setup, so that whatever cannot work is refused before any training."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from typing import Any
+
+import numpy as np
+
+from rl_lightning.core import checks
+from rl_lightning.core.actions import blank_actions
+from rl_lightning.core.arrays import Arrays, Forms, Key
+from rl_lightning.core.contracts import ReplayNeeds
+from rl_lightning.core.policy import Policy
+from rl_lightning.core.schedules import Schedule, ScheduleLike
+from rl_lightning.core.specs import Spec
+from rl_lightning.replay.buffer import Replay
+from rl_lightning.replay.hindsight import Judge
+from rl_lightning.replay.memory import require_memory
+from rl_lightning.replay.stacks import Stack
+
+_USUAL_HINDSIGHT_SHARE = 0.8
+# A `training_step` takes rounds until it has this many updates or env steps, which hides the Trainer's cost.
+_UPDATES_PER_STEP = 64
+_ENV_STEPS_PER_STEP = 256
+
+
+@dataclass
+class ReplayArguments:
+    """Those of `SamplerDataModule`, checked."""
+
+    replay_capacity: Any
+    warmup_steps: Any
+    replay_ratio: float | None
+    prioritized: bool | None
+    priority_alpha: float | None
+    priority_beta: ScheduleLike | None
+    hindsight: bool | float | None
+
+    def __post_init__(self) -> None:
+        self.replay_capacity = checks.optional_count("replay_capacity", self.replay_capacity)
+        self.warmup_steps = checks.optional_count("warmup_steps", self.warmup_steps, 0)
+        if self.replay_ratio is not None:
+            self.replay_ratio = checks.number("replay_ratio", self.replay_ratio, 0)
+        if self.prioritized is not None:
+            self.prioritized = checks.flag("prioritized", self.prioritized)
+        if self.priority_alpha is not None:
+            self.priority_alpha = checks.number("priority_alpha", self.priority_alpha, 0, 1)
+        if self.priority_beta is not None:
+            Schedule("priority_beta", self.priority_beta)
+        if self.hindsight is True:
+            self.hindsight = _USUAL_HINDSIGHT_SHARE
+        elif self.hindsight is not None and self.hindsight is not False:
+            self.hindsight = checks.number("hindsight, if not True or False,", self.hindsight, 0, 1)
+
+    def refuse_for(self, module: object) -> None:
+        """A module without replay would ignore them."""
+        given = [each.name for each in fields(self) if getattr(self, each.name) not in (None, False)]
+        if given:
+            raise ValueError(
+                f"{type(module).__name__} learns from fresh rollouts and has no replay, so {given[0]} would "
+                "do nothing. Leave it out, or use an off-policy module such as DQNModule or SACModule."
+            )
+
+
+class ReplayPlan:
+    """
+    Args:
+        collection: the env steps of one collection, over all ranks.
+    """
+
+    def __init__(self, given: ReplayArguments, needs: ReplayNeeds, collection: int, ranks: int) -> None:
+        self._given = given
+        self._needs = needs
+        self._collection = collection
+        self._ranks = ranks
+        self.batch_size = needs.batch_size
+        self.samples_per_update = needs.samples_per_update * ranks
+        self.ratio: float = _first(given.replay_ratio, needs.ratio)
+        self.warmup_steps: int = _first(given.warmup_steps, needs.warmup_steps)
+        self.beta = Schedule("priority_beta", _first(given.priority_beta, needs.priority_beta))
+        self.alpha: float | None = None
+        if _first(given.prioritized, needs.prioritized):
+            self.alpha = _first(given.priority_alpha, needs.priority_alpha)
+        elif given.priority_alpha is not None or given.priority_beta is not None:
+            raise ValueError("priority_alpha and priority_beta do nothing unless prioritized=True.")
+        updates = collection * self.ratio / self.samples_per_update
+        self.rounds = math.ceil(1 / max(updates / _UPDATES_PER_STEP, collection / _ENV_STEPS_PER_STEP))
+        """The collections of one `training_step`."""
+
+    def reserve(
+        self,
+        spec: Spec,
+        policy: Policy,
+        *,
+        num_envs: int,
+        horizon: int | None,
+        stacks: Mapping[Key, Stack],
+        judge: Judge | None,
+        ranks_per_machine: int,
+    ) -> None:
+        """Refuse a replay that cannot hold a sequence or does not fit in memory."""
+        needs, capacity = self._needs, self._given.replay_capacity
+        if capacity is None:
+            capacity = needs.capacity
+            if horizon is not None:  # Twice the run's steps holds them all, even if every episode is short.
+                span = sum(needs.sequences or ()) + needs.n_step
+                capacity = min(capacity, 2 * (horizon + self._collection) // self._ranks + span * num_envs)
+        self._fields = _fields_of(spec, policy)
+        self._settings: dict[str, Any] = {
+            "num_envs": num_envs,
+            "capacity": capacity,
+            "gamma": needs.gamma,
+            "n_step": needs.n_step,
+            "stacks": stacks,
+            "sequences": needs.sequences,
+            "alpha": self.alpha,
+            "hindsight": None if judge is None else (judge, self._given.hindsight),
+            "first_priorities": needs.first_priorities,
+        }
+        require_memory(Replay(self._fields, **self._settings).nbytes, capacity, ranks_per_machine)
+
+    def open(self, collection: Arrays) -> Replay:
+        """The first collection shows which fields the policy and the addons add."""
+        added = {
+            key: (rows.shape[2:], rows.dtype)
+            for key, rows in collection.items()
+            if key[0] not in ("valid", "next_observation", "next_action_mask")
+        }
+        return Replay(added | self._fields, **self._settings).open()
+
+
+def _first(given: Any, recommended: Any) -> Any:
+    return recommended if given is None else given
+
+
+def _fields_of(spec: Spec, policy: Policy) -> Forms:
+    actions = zip(spec.actions.leaves, blank_actions(spec.actions, 1), strict=True)
+    return {
+        **{
+            ("observation", *leaf.key): (leaf.shape, leaf.observation_dtype)
+            for leaf in spec.observations.leaves
+        },
+        **{("action", *leaf.key): (leaf.shape, blank.dtype) for leaf, blank in actions},
+        **{
+            ("state", name): (tuple(part.shape[1:]), np.float32)
+            for name, part in policy.initial_state(1).items()
+        },
+        **{(name,): ((), bool) for name in ("first", "terminated", "truncated")},
+        ("action_mask",): ((spec.masks.size,), bool),
+        ("reward",): ((), np.float32),
+    }

@@ -1,0 +1,127 @@
+"""A sampler's collections going into replay, and minibatches coming out, in the replay ratio."""
+
+import math
+from collections.abc import Callable, Iterator
+from fractions import Fraction
+
+import numpy as np
+
+from rl_lightning.core.arrays import Arrays
+from rl_lightning.core.contracts import Learner, RunPlan
+from rl_lightning.core.notices import logger
+from rl_lightning.core.seeding import Stream, derive_seed
+from rl_lightning.datamodules.replay_plan import ReplayPlan
+from rl_lightning.datamodules.rollouts import Rollouts
+from rl_lightning.replay.buffer import Replay
+from rl_lightning.samplers.contract import Sampler
+
+
+class Pace:
+    """Counts the updates that collected steps have earned. Fractions of an update carry over.
+
+    Args:
+        samples_per_update: over all ranks, as the steps are.
+    """
+
+    def __init__(self, ratio: float, warmup_steps: int, samples_per_update: int) -> None:
+        self._samples_per_update = samples_per_update
+        # Whole numbers, so that a ratio such as 0.3 loses no update to rounding.
+        per_step = Fraction(ratio).limit_denominator(10**9) / samples_per_update
+        self._updates_earned, self._in_steps = per_step.as_integer_ratio()
+        self._steps = -warmup_steps
+        self._updates = 0
+
+    def add(self, steps: int) -> None:
+        self._steps += steps
+
+    def take(self) -> int:
+        due = max(self._steps, 0) * self._updates_earned // self._in_steps - self._updates
+        self._updates += due
+        return due
+
+    @property
+    def ratio(self) -> float | None:
+        return self._updates * self._samples_per_update / self._steps if self._steps > 0 else None
+
+
+class ReplayStream(Rollouts):
+    """Lightning's loader for an off-policy module. Each of its batches is a `ReplayFeed`."""
+
+    def __init__(
+        self,
+        learner: Learner,
+        start_sampler: Callable[[], Sampler],
+        most_batches: int,
+        plan: RunPlan,
+        replay_plan: ReplayPlan,
+        rank: int,
+    ) -> None:
+        super().__init__(learner, start_sampler, plan.steps_per_epoch, most_batches)
+        self._plan = plan
+        self._replay_plan = replay_plan
+        self._rank = rank
+        self.replay: Replay | None = None
+        self.pace = Pace(plan.replay_ratio, plan.warmup_steps, replay_plan.samples_per_update)
+
+    def close(self) -> None:
+        self.replay = None
+        super().close()
+
+    def _next_batch(self, epoch_end: int) -> "Feed":
+        steps = self._learner.env_steps
+        if self._sampler is None:
+            self.generator = np.random.default_rng(
+                derive_seed(self._plan.seed, Stream.REPLAY, self._rank, steps)
+            )
+            if steps and not self._rank:
+                logger.warning(
+                    f"Replay starts empty, so learning goes on after {self._plan.warmup_steps:,} more env "
+                    "steps. Raise warmup_steps to refill more of it first."
+                )
+        end = min(epoch_end, self._plan.total_steps or math.inf)
+        remaining = max(1 - steps / self._plan.horizon, 0.0) if self._plan.horizon else 1.0
+        return Feed(self, self._learner, self._replay_plan, end, self._replay_plan.beta(remaining))
+
+
+class Feed:
+    """The rounds of one `training_step`. They stop early at the env step `end`."""
+
+    def __init__(
+        self, stream: ReplayStream, learner: Learner, plan: ReplayPlan, end: float, beta: float
+    ) -> None:
+        self._stream = stream
+        self._learner = learner
+        self._plan = plan
+        self._end = end
+        self._beta = beta
+        self._can_sample = False
+        self.is_prioritized = plan.alpha is not None
+
+    @property
+    def ratio(self) -> float | None:
+        return self._stream.pace.ratio
+
+    def collections(self) -> Iterator[Arrays]:
+        for index in range(self._plan.rounds):
+            if self._learner.env_steps < self._end:
+                yield self._stream.collect(is_same_policy=index > 0)
+
+    def store(self, collection: Arrays) -> int:
+        stream = self._stream
+        if stream.replay is None:
+            stream.replay = self._plan.open(collection)
+        self._replay = stream.replay
+        self._replay.add(collection)
+        own = int(np.count_nonzero(collection["valid",])), not self._replay.can_sample()
+        steps, unready_ranks = self._learner.sum_over_ranks(*own)
+        self._can_sample = not unready_ranks
+        stream.pace.add(steps)
+        return steps
+
+    def minibatches(self) -> Iterator[Arrays]:
+        for _ in range(self._stream.pace.take() if self._can_sample else 0):
+            batch, self._rows = self._replay.sample(self._plan.batch_size, self._stream.generator, self._beta)
+            yield batch
+
+    def reprioritize(self, priorities: np.ndarray) -> None:
+        self._replay.reprioritize(self._rows, priorities)

@@ -1,0 +1,70 @@
+"""What the actor-critics have in common."""
+
+from typing import Any
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from rl_lightning.core.actions import is_bounded
+from rl_lightning.core.specs import Spec
+from rl_lightning.modules.base import RLModule
+from rl_lightning.modules.replay_loop import FeatureLosses
+from rl_lightning.networks.values import Critics
+
+
+def require_bounded_box(module: RLModule, spec: Spec) -> None:
+    name = type(module).__name__
+    for leaf in spec.actions.leaves:
+        if not leaf.is_box:
+            raise ValueError(
+                f"{name} needs Box actions, but the env's {leaf.label} is {leaf.space}. DQNModule takes a "
+                "Discrete space, and PPOModule takes any."
+            )
+        if not is_bounded(leaf).all():
+            raise ValueError(
+                f"{name} squashes actions into their bounds, but the env's {leaf.label} is {leaf.space}, "
+                "which lacks some. Give the action space finite bounds, or use PPOModule."
+            )
+
+
+def add_updates(
+    module: RLModule, critics: Critics, critic_losses: FeatureLosses, actor_losses: FeatureLosses
+) -> None:
+    """The critics' update and then the actor's, unless either would move the other's parameters."""
+    policy: Any = module.policy
+    optimizers = module.trainer.optimizers
+    if len(optimizers) != 2 or _holds_any(optimizers[0], policy) or _holds_any(optimizers[1], critics):
+        raise ValueError(
+            f"configure_optimizers of {type(module).__name__} must return two optimisers: first one for "
+            "`critics` and the addons, then one for `policy`."
+        )
+    temperature = getattr(module, "log_temperature", None)
+    if temperature is not None and not _holds(optimizers[1], temperature):
+        raise ValueError(
+            "configure_optimizers must give `log_temperature` to the policy's optimiser, or fix ent_coef."
+        )
+    loop = module.replay_loop
+    loop.add_update(critic_losses, lambda batch: critics.encoder(batch["observation"]), optimizers[0])
+    loop.add_update(
+        actor_losses, lambda batch: policy.encoder(batch["observation"]), optimizers[1], is_main=False
+    )
+
+
+def _holds_any(optimizer: Optimizer, network: nn.Module) -> bool:
+    return any(_holds(optimizer, parameter) for parameter in network.parameters())
+
+
+def _holds(optimizer: Optimizer, parameter: Tensor) -> bool:
+    return any(parameter is each for group in optimizer.param_groups for each in group["params"])
+
+
+def critic_terms(values: list[Tensor], target: Tensor, weight: Tensor, scale: float) -> dict[str, Tensor]:
+    """`scale` times the sum of the critics' squared errors. The priority is their mean absolute error."""
+    errors = [value - target for value in values]
+    squares = sum((error.square() for error in errors[1:]), errors[0].square())
+    sizes = sum((error.detach().abs() for error in errors[1:]), errors[0].detach().abs())
+    return {
+        "critic": scale * (weight * squares).mean(),
+        "train/value": values[0].detach().mean(),
+        "priority": sizes / len(errors),
+    }

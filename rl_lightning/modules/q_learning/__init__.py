@@ -1,0 +1,1 @@
+"""Value-based algorithms, for discrete actions."""

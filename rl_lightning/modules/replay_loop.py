@@ -1,0 +1,122 @@
+"""The `training_step` of every module that learns from replay."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+import torch
+from tensordict import TensorDict
+from torch import Tensor
+from torch.optim import Optimizer
+
+from rl_lightning.core.arrays import Arrays
+from rl_lightning.core.contracts import ReplayFeed
+from rl_lightning.core.policy import acting_mode
+from rl_lightning.fitting.batches import Staging, to_arrays, to_batch
+from rl_lightning.networks.observations import ObservationEncoder
+from rl_lightning.updates.targets import TargetUpdate
+from rl_lightning.updates.update import Update
+
+if TYPE_CHECKING:
+    from rl_lightning.modules.base import RLModule
+
+Encode = Callable[[TensorDict], Tensor]
+FeatureLosses = Callable[[TensorDict, Tensor], dict[str, Tensor]]
+
+
+class ReplayLoop:
+    """Collects, stores, and calls the module's `learn` on each minibatch that the replay ratio allows.
+
+    A step of the Trainer costs more than a small update, so one `training_step` holds many such rounds. Each
+    collection still acts with the latest weights.
+    """
+
+    def __init__(self, module: "RLModule", batch_size: int) -> None:
+        self._module = module
+        self._staging: Staging | None = None
+        self._priorities = torch.zeros(batch_size, device=module.device)
+        self._target_updates: list[TargetUpdate] = []
+        self._encoders: list[ObservationEncoder] = []
+        if module.normalize_observations:  # Those of targets too: their scale must not lag behind replay's.
+            self._encoders = [part for part in module.modules() if isinstance(part, ObservationEncoder)]
+
+    def add_update(
+        self, losses: FeatureLosses, encode: Encode, optimizer: Optimizer, *, is_main: bool = True
+    ) -> Update:
+        """An update whose `losses` get a minibatch and the features that `encode` makes of it.
+
+        The main update also minimises the addons' losses, and gives a `priority` per column beside its terms.
+        """
+        module = self._module
+
+        def minibatch_losses(batch: TensorDict) -> dict[str, Tensor]:
+            if module.reward_normalizer is not None:
+                batch["reward"] = module.reward_normalizer.scale(batch["reward"])
+            for addon in module.addons:
+                batch = addon.transform_minibatch(batch)
+            features = encode(batch)
+            terms = dict(losses(batch, features))
+            if "priority" in terms:
+                self._priorities.copy_(terms.pop("priority").detach().reshape(-1))
+            return module.with_addon_losses(terms, batch, features) if is_main else terms
+
+        return module.add_update(minibatch_losses, optimizer)
+
+    def add_targets(self, sources: dict[torch.nn.Module, torch.nn.Module], tau: float) -> None:
+        """Target networks, each with the network that it follows."""
+        self._target_updates.append(TargetUpdate(sources, tau, self._module.compiles))
+
+    def update_targets(self, times: int = 1) -> None:
+        for target_update in self._target_updates:
+            target_update(times)
+
+    def run(self, feed: ReplayFeed) -> None:
+        module = self._module
+        is_loaded = False
+        self._prepare_collection()
+        for collection in feed.collections():
+            module.env_steps += feed.store(self._digest(collection))
+            for minibatch in feed.minibatches():
+                if not is_loaded:
+                    staging, is_loaded = self._load(minibatch), True
+                staging.fill(minibatch)
+                module.learn(staging.batch)
+                module.updates += 1
+                if feed.is_prioritized:
+                    feed.reprioritize(self._priorities.cpu().numpy())
+            self._prepare_collection()
+        module.policy.is_warming_up.fill_(False)  # Or an evaluation would act at random.
+        if feed.ratio is not None:
+            module.step_metrics["replay/ratio"] = feed.ratio
+
+    def _prepare_collection(self) -> None:
+        module = self._module
+        module.policy.is_warming_up.fill_(module.env_steps < module.source.plan.warmup_steps)
+        module.anneal()
+
+    def _load(self, example: Arrays) -> Staging:
+        """Once a `training_step`, since between two a callback may freeze or replace weights."""
+        self._staging = self._staging or Staging(example, self._module.device)
+        for update in self._module.active_updates:
+            update.load(self._staging.batch, in_place=True)
+        for target_update in self._target_updates:
+            target_update.check_tensors()
+        return self._staging
+
+    def _digest(self, collection: Arrays) -> Arrays:
+        """What addons and normalisers do with fresh experience."""
+        module = self._module
+        if not (module.addons or self._encoders or module.reward_normalizer):
+            return collection
+        batch = to_batch(collection).to(module.device)
+        for encoder in self._encoders:
+            encoder.update_statistics(batch["observation"], batch["valid"], module.ranks.sum)
+        if module.addons:
+            with acting_mode(module):
+                for addon in module.addons:
+                    batch = addon.transform_collection(batch)
+            collection = to_arrays(batch)
+        if module.reward_normalizer is not None:
+            module.reward_normalizer(
+                batch["reward"], batch["first"], batch["valid"], module.gamma, module.ranks.sum
+            )
+        return collection

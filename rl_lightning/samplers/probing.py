@@ -1,0 +1,45 @@
+"""A few random steps in an env, to learn what its spaces do not say."""
+
+import contextlib
+
+import numpy as np
+import torch
+
+from rl_lightning.core.arrays import Key
+from rl_lightning.core.specs import Spec
+from rl_lightning.envs.making import EnvMaker
+from rl_lightning.envs.opening import open_envs
+from rl_lightning.networks.heads import ActionHead
+from rl_lightning.replay.stacks import Stack, find_stack
+
+_MOST_STEPS = 256
+_CONVINCING_CHANGES = 8
+
+
+def may_hold_stacks(spec: Spec) -> bool:
+    return any(len(leaf.shape) >= 2 for leaf in spec.observations.leaves)
+
+
+def find_stacks(maker: EnvMaker, seed: int) -> dict[Key, Stack]:
+    """The observations that are stacks of frames."""
+    generator = np.random.default_rng(seed)
+    with contextlib.closing(open_envs(maker, 1)) as envs, torch.no_grad():
+        envs.reset(range(seed, seed + envs.size))
+        head, leaves = ActionHead(envs.spec.actions), envs.spec.observations.leaves
+        changes: dict[int, list[tuple[np.ndarray, np.ndarray]]] = {
+            index: [] for index, leaf in enumerate(leaves) if len(leaf.shape) >= 2
+        }
+        for _ in range(_MOST_STEPS):
+            any_allowed = head(torch.zeros(envs.size, head.size), torch.from_numpy(envs.action_mask))
+            action = any_allowed.sample(torch.from_numpy(head.draw_noise(generator, envs.size)).float())
+            before = [leaf[0].copy() for leaf in envs.observation]
+            envs.step([leaf.numpy() for leaf in envs.spec.actions.unnest(action)])
+            if envs.valid[0] and not (envs.terminated[0] or envs.truncated[0]):
+                for index, pairs in changes.items():
+                    if not np.array_equal(before[index], after := envs.next_observation[index][0]):
+                        pairs.append((before[index], after.copy()))
+            changes = {index: pairs[:_CONVINCING_CHANGES] for index, pairs in changes.items()}
+            if all(len(pairs) == _CONVINCING_CHANGES for pairs in changes.values()):
+                break
+    found = {("observation", *leaves[index].key): find_stack(pairs) for index, pairs in changes.items()}
+    return {key: stack for key, stack in found.items() if stack is not None}
