@@ -1,17 +1,7 @@
 // Helpers for generated kernels. No standard header is included, which keeps a build near one second.
 
-typedef long long i64;
 #define INLINE static inline __attribute__((always_inline))
 #define UNROLL _Pragma("GCC unroll 16")
-
-// A table row is a kernel, the number of its pointers, and the pointers. A kernel fails with non-zero.
-extern "C" int run(void **table, i64 rows) {
-    for (; rows; rows--) {
-        if (((int (*)(void **))table[0])(table + 2)) return 1;
-        table += 2 + (i64)table[1];
-    }
-    return 0;
-}
 
 // Both keep a NaN, as PyTorch's do.
 template <class T> INLINE T min_(T a, T b) { return (a < b) | (a != a) ? a : b; }
@@ -67,10 +57,12 @@ enum { LANES = 4, TILE_VECTORS = 2 };
 enum { TILE_ROWS = 4 };
 typedef float Vector __attribute__((vector_size(LANES * 4), aligned(4), may_alias));
 
-// c[M, N] = a[M, K] b[K, N], or += with ADD. The other parameters are strides. The rows of b and c are
-// contiguous, and those of b are padded to a multiple of 16.
-template <int M, int N, int K, i64 AM, i64 AK, i64 BK, i64 CM, bool ADD> struct Product {
-    template <int ROWS, int COLUMNS> INLINE void tile(float *c, const float *a, const float *b) {
+// c[M, N] = a[M, K] b[K, N], plus the row `bias` with BIAS. The other parameters are strides. The rows of b
+// and c are contiguous, and those of b and bias are padded to a multiple of 16.
+template <int M, int N, int K, i64 AM, i64 AK, i64 BK, i64 CM, bool BIAS> struct Product {
+    typedef const float *In;
+
+    template <int ROWS, int COLUMNS> INLINE void tile(float *c, In a, In b, In bias) {
         constexpr int VECTORS = (COLUMNS + LANES - 1) / LANES;
         Vector sums[ROWS][VECTORS] = {};
         for (int k = 0; k < K; k++)
@@ -80,25 +72,59 @@ template <int M, int N, int K, i64 AM, i64 AK, i64 BK, i64 CM, bool ADD> struct 
         UNROLL for (int row = 0; row < ROWS; row++)
             UNROLL for (int v = 0; v < VECTORS; v++) {
                 float *target = c + row * CM + v * LANES;
-                Vector sum = sums[row][v];
+                Vector sum = BIAS ? sums[row][v] + ((const Vector *)bias)[v] : sums[row][v];
                 if (v < COLUMNS / LANES)
-                    *(Vector *)target = ADD ? *(Vector *)target + sum : sum;
+                    *(Vector *)target = sum;
                 else
-                    for (int lane = 0; lane < COLUMNS % LANES; lane++)
-                        target[lane] = ADD ? target[lane] + sum[lane] : sum[lane];
+                    for (int lane = 0; lane < COLUMNS % LANES; lane++) target[lane] = sum[lane];
             }
     }
 
-    template <int COLUMNS> INLINE void strip(float *c, const float *a, const float *b) {
-        constexpr int WHOLE = M - M % TILE_ROWS;
-        for (int m = 0; m < WHOLE; m += TILE_ROWS) tile<TILE_ROWS, COLUMNS>(c + m * CM, a + m * AM, b);
-        if constexpr (WHOLE < M) tile<M - WHOLE, COLUMNS>(c + WHOLE * CM, a + WHOLE * AM, b);
+    template <int COLUMNS> INLINE void strip(float *c, In a, In b, In bias, i64 m, i64 end) {
+        for (; m + TILE_ROWS <= end; m += TILE_ROWS) tile<TILE_ROWS, COLUMNS>(c + m * CM, a + m * AM, b, bias);
+        if constexpr (M % TILE_ROWS)
+            if (m < end) tile<M % TILE_ROWS, COLUMNS>(c + m * CM, a + m * AM, b, bias);
     }
 
-    INLINE void into(float *c, const float *a, const float *b) {
+    // The rows from `begin`, a multiple of TILE_ROWS, up to `end`.
+    INLINE void into(float *c, In a, In b, In bias, i64 begin, i64 end) {
         constexpr int WIDTH = LANES * (int)TILE_VECTORS, WHOLE = N - N % WIDTH;
         if constexpr (WHOLE > 0)
-            for (int n = 0; n < WHOLE; n += WIDTH) strip<WIDTH>(c + n, a, b + n);
-        if constexpr (WHOLE < N) strip<N - WHOLE>(c + WHOLE, a, b + WHOLE);
+            for (int n = 0; n < WHOLE; n += WIDTH) strip<WIDTH>(c + n, a, b + n, bias + n, begin, end);
+        if constexpr (WHOLE < N) strip<N - WHOLE>(c + WHOLE, a, b + WHOLE, bias + WHOLE, begin, end);
     }
 };
+
+// Lanes from the first (0) or second (1) halves of two vectors, in turn.
+template <int HALF> INLINE Vector interleave(Vector a, Vector b) {
+#ifdef __clang__
+    Vector mixed;
+    UNROLL for (int lane = 0; lane < LANES; lane++) mixed[lane] = (lane % 2 ? b : a)[(HALF * LANES + lane) / 2];
+    return mixed;
+#else
+    int __attribute__((vector_size(LANES * 4))) order = {};
+    UNROLL for (int lane = 0; lane < LANES; lane++) order[lane] = lane % 2 * LANES + (HALF * LANES + lane) / 2;
+    return __builtin_shuffle(a, b, order);
+#endif
+}
+
+// to[i * TO + j] = from[j * FROM + i], for j below N and i from `begin` up to `end`.
+template <int N, i64 TO, i64 FROM> INLINE void transpose(float *to, const float *from, i64 begin, i64 end) {
+    constexpr int WHOLE = N - N % LANES;
+    const i64 whole_end = end - (end - begin) % LANES;
+    for (i64 i = begin; i < whole_end; i += LANES)
+        for (int j = 0; j < WHOLE; j += LANES) {
+            Vector rows[LANES], mixed[LANES];
+            UNROLL for (int r = 0; r < LANES; r++) rows[r] = *(const Vector *)(from + (j + r) * FROM + i);
+            UNROLL for (int round = 1; round < LANES; round *= 2) {
+                UNROLL for (int r = 0; r < LANES / 2; r++) {
+                    mixed[2 * r] = interleave<0>(rows[r], rows[r + LANES / 2]);
+                    mixed[2 * r + 1] = interleave<1>(rows[r], rows[r + LANES / 2]);
+                }
+                UNROLL for (int r = 0; r < LANES; r++) rows[r] = mixed[r];
+            }
+            UNROLL for (int r = 0; r < LANES; r++) *(Vector *)(to + (i + r) * TO + j) = rows[r];
+        }
+    for (i64 i = begin; i < end; i++)
+        for (int j = i < whole_end ? WHOLE : 0; j < N; j++) to[i * TO + j] = from[j * FROM + i];
+}

@@ -15,6 +15,9 @@ C_TYPES = {
     torch.float32: "float",
     torch.float64: "double",
 }
+# Below these sizes, handing work to another thread costs more than it saves.
+_ELEMENTS_WORTH_SHARING = 2**15
+_MULTIPLICATIONS_WORTH_SHARING = 2**20
 
 
 class Kernel(NamedTuple):
@@ -22,6 +25,8 @@ class Kernel(NamedTuple):
 
     body: str
     tensors: Sequence[Tensor]
+    has_parts: bool = False
+    """Whether it does only the share `part` of its work, so that threads can split it."""
 
 
 class Axis(NamedTuple):
@@ -40,7 +45,10 @@ def pointwise(out: Tensor, expression: str, dtype: torch.dtype | None = None, /,
     }
     statement = f"{_element(axes, 0)} = {expression.format(**fields)};"
     typedef = f"typedef {C_TYPES[dtype or out.dtype]} T;\n"
-    return Kernel(typedef + _pointers(tensors) + _nest(axes, statement, "simd"), tensors)
+    has_parts = out.numel() >= _ELEMENTS_WORTH_SHARING
+    span = _span(axes[0].size, 16 if len(axes) == 1 else 1, has_parts)
+    loops = _nest(axes, statement, "simd", outer=span)
+    return Kernel(typedef + _pointers(tensors) + loops, tensors, has_parts)
 
 
 def accumulate(out: Tensor, source: Tensor, maximum: bool = False) -> list[Kernel]:
@@ -74,11 +82,22 @@ def along(dim: int, statement: str, whole: Tensor, *others: Tensor) -> Kernel:
     return Kernel(constants + _pointers(tensors) + loops, tensors)
 
 
-def product(out: Tensor, left: Tensor, right: Tensor, add: bool) -> Kernel:
+def product(out: Tensor, left: Tensor, right: Tensor, bias: Tensor | None) -> Kernel:
     """A matrix product. `Product` in kernels.h says which layouts it takes."""
-    sizes = [*out.shape, left.shape[1], *left.stride(), right.stride(0), out.stride(0), int(add)]
-    tensors = [out, left, right]
-    return Kernel(f"{_pointers(tensors)}Product<{', '.join(map(str, sizes))}>::into(t0, t1, t2);", tensors)
+    sizes = [*out.shape, left.shape[1], *left.stride(), right.stride(0), out.stride(0), int(bias is not None)]
+    tensors = [out, left, right, right if bias is None else bias]
+    has_parts = left.numel() * max(out.shape[1], 16) >= _MULTIPLICATIONS_WORTH_SHARING and len(out) >= 16
+    begin, end = _span(len(out), 4, has_parts)
+    call = f"Product<{', '.join(map(str, sizes))}>::into(t0, t1, t2, t3, {begin}, {end});"
+    return Kernel(_pointers(tensors) + call, tensors, has_parts)
+
+
+def transposing_copy(out: Tensor, source: Tensor) -> Kernel:
+    """From a float32 matrix with contiguous columns to one with contiguous rows."""
+    has_parts = out.numel() >= _ELEMENTS_WORTH_SHARING
+    begin, end = _span(len(out), 16, has_parts)
+    call = f"transpose<{out.shape[1]}, {out.stride(0)}, {source.stride(1)}>(t0, t1, {begin}, {end});"
+    return Kernel(_pointers([out, source]) + call, [out, source], has_parts)
 
 
 def literal(value: bool | int | float) -> str:
@@ -115,8 +134,23 @@ def _pointers(tensors: Sequence[Tensor]) -> str:
     )
 
 
-def _nest(axes: Sequence[Axis], statement: str, pragma: str = "", first: int = 0) -> str:
-    loops = [f"for (i64 i{d} = 0; i{d} < {axis.size}; i{d}++)\n" for d, axis in enumerate(axes, first)]
+def _span(size: int, unit: int, has_parts: bool) -> tuple[str, str]:
+    if not has_parts:
+        return "0", str(size)
+    return f"bound(part, {size}, {unit})", f"bound(part + 1, {size}, {unit})"
+
+
+def _nest(
+    axes: Sequence[Axis],
+    statement: str,
+    pragma: str = "",
+    first: int = 0,
+    outer: tuple[str, str] | None = None,
+) -> str:
+    spans = [outer if outer and not depth else ("0", axis.size) for depth, axis in enumerate(axes)]
+    loops = [
+        f"for (i64 i{d} = {begin}; i{d} < {end}; i{d}++)\n" for d, (begin, end) in enumerate(spans, first)
+    ]
     if pragma and axes[-1].size >= 8:
         loops.insert(-1, f"#pragma omp {pragma}\n")
     return "".join(loops) + statement

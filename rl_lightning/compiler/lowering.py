@@ -8,12 +8,21 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-from rl_lightning.compiler.loops import C_TYPES, Kernel, accumulate, along, pointwise, product
+from rl_lightning.compiler.loops import (
+    C_TYPES,
+    Kernel,
+    accumulate,
+    along,
+    pointwise,
+    product,
+    transposing_copy,
+)
 from rl_lightning.compiler.recording import Call
 
 # Beyond these sizes a call's overhead no longer matters, and PyTorch's threads do.
-_MOST_ELEMENTS = 2**18
+MOST_ELEMENTS = 2**18
 _MOST_MULTIPLICATIONS = 2**25
+_ELEMENTS_PYTORCH_SHARES = 2**15
 
 # The fields are the argument names in ATen's schemas. In-place forms use the same entry.
 _POINTWISE = {
@@ -102,26 +111,42 @@ class Lowering:
         has_bias = "mat1" in arguments
         left, right = arguments["mat1" if has_bias else "self"], arguments["mat2"]
         is_scaled = arguments.get("alpha", 1) != 1 or arguments.get("beta", 1) != 1
-        is_large = out.numel() * left.shape[1] > _MOST_MULTIPLICATIONS
-        if is_scaled or is_large or out.dtype != torch.float32 or not out.is_contiguous():
+        is_long = out.numel() * left.shape[1] > _MOST_MULTIPLICATIONS
+        if is_scaled or is_long or out.dtype != torch.float32 or not out.is_contiguous():
             return None
-        kernels = [_copy(out, arguments["self"])] if has_bias else []
-        rows, columns = right.shape
-        if right.stride(1) != 1 or columns % 16:
-            # A recurrent core multiplies by the same weights at every step, so they are laid out once.
-            key = (right.untyped_storage().data_ptr(), right.storage_offset(), right.shape, right.stride())
-            if key not in self._packed:
-                self._packed[key] = right.new_zeros(rows, columns + -columns % 16)[:, :columns]
-                kernels.append(_copy(self._packed[key], right))
-            right = self._packed[key]
-        return [*kernels, product(out, left, right, add=has_bias)]
+        kernels: list[Kernel] = []
+        right = self._pack(right, kernels)
+        addend = arguments["self"].expand(out.shape) if has_bias else None
+        if addend is None or addend.stride(0) == 0 or len(addend) == 1:
+            bias = None if addend is None else self._pack(addend[:1], kernels)
+            return [*kernels, product(out, left, right, bias)]
+        return [*kernels, product(out, left, right, None), pointwise(out, "{x} + {y}", x=out, y=addend)]
+
+    def _pack(self, matrix: Tensor, kernels: list[Kernel]) -> Tensor:
+        """`matrix` with contiguous, padded rows. Adds the kernel that makes it so, if one is needed."""
+        rows, columns = matrix.shape
+        if matrix.stride(1) == 1 and columns % 16 == 0:
+            return matrix
+        # A recurrent core multiplies by the same weights at every step, so they are laid out once.
+        key = (matrix.untyped_storage().data_ptr(), matrix.storage_offset(), matrix.shape, matrix.stride())
+        if key not in self._packed:
+            self._packed[key] = packed = matrix.new_zeros(rows, columns + -columns % 16)[:, :columns]
+            is_transposed = matrix.stride(0) == 1 and min(rows, columns) >= 16
+            kernels.append((transposing_copy if is_transposed else _copy)(packed, matrix))
+        return self._packed[key]
+
+
+def is_large(call: Call) -> bool:
+    """Whether PyTorch's threads can gain on it, were it left to PyTorch."""
+    tensors = [leaf for leaf in tree_leaves((call.args, call.results)) if isinstance(leaf, Tensor)]
+    return "conv" in call.name or any(tensor.numel() > _ELEMENTS_PYTORCH_SHARES for tensor in tensors)
 
 
 def _suits(out: Tensor, arguments: Arguments) -> bool:
     tensors = [leaf for leaf in tree_leaves(arguments) if isinstance(leaf, Tensor)]
     # Picking a minibatch's rows costs as much as the rows, however large the rollout is.
     sized = [out] if "index" in arguments else [out, *tensors]
-    return all(tensor.numel() <= _MOST_ELEMENTS for tensor in sized) and all(
+    return all(tensor.numel() <= MOST_ELEMENTS for tensor in sized) and all(
         tensor.dtype in C_TYPES and tensor.numel() and tensor.data_ptr() and not tensor.is_neg()
         for tensor in [out, *tensors]
     )

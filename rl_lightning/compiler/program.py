@@ -5,6 +5,7 @@ from collections.abc import Callable
 from torch import nn
 
 from rl_lightning.compiler.guards import Guards
+from rl_lightning.compiler.lowering import MOST_ELEMENTS
 from rl_lightning.compiler.recording import Recording, record
 from rl_lightning.compiler.replay import Replay
 from rl_lightning.compiler.toolchain import BuildError
@@ -12,7 +13,7 @@ from rl_lightning.compiler.toolchain import BuildError
 # The first call often differs from the rest, by filling a cache or making a lazy layer.
 _MOST_RECORDINGS = 4
 _LONGEST_AUDIT_GAP = 8192
-# Above this many output elements per operation, time goes to arithmetic and a replay gains nothing.
+# Above this many elements per operation, in outputs too large for a kernel, a replay gains nothing.
 _DISPATCH_BOUND_SIZE = 30_000
 _UNSTEADY = (
     "its operations change between calls, so it depends on Python state or on random numbers from NumPy"
@@ -107,7 +108,6 @@ class Program:
 
 
 def _is_arithmetic_bound(recording: Recording) -> bool:
-    elements = sum(
-        result.numel() for call in recording.calls for result in call.results if result is not None
-    )
+    sizes = [result.numel() for call in recording.calls for result in call.results if result is not None]
+    elements = sum(size for size in sizes if size > MOST_ELEMENTS)
     return elements > _DISPATCH_BOUND_SIZE * len(recording.calls)

@@ -7,9 +7,9 @@ from collections.abc import Callable
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-from rl_lightning.compiler import toolchain
+from rl_lightning.compiler import team, toolchain
 from rl_lightning.compiler.loops import Kernel
-from rl_lightning.compiler.lowering import Lowering
+from rl_lightning.compiler.lowering import Lowering, is_large
 from rl_lightning.compiler.recording import Call, Recording
 
 
@@ -29,36 +29,41 @@ class Replay:
                 self._stretches.append(kernels)
 
         # Equal kernels share one function, so an unrolled LSTM builds as fast as a single step.
-        bodies = [kernel.body for part in self._stretches if isinstance(part, list) for kernel in part]
+        native = [kernel for part in self._stretches if isinstance(part, list) for kernel in part]
+        bodies = [kernel.body for kernel in native]
         self._names = {body: f"kernel{index}" for index, body in enumerate(dict.fromkeys(bodies))}
         self._library = toolchain.build(
             "".join(
-                f'extern "C" int {name}(void **p) {{\n{body}\nreturn 0;\n}}\n'
+                f'extern "C" int {name}(void **p, int part) {{\n{body}\nreturn 0;\n}}\n'
                 for body, name in self._names.items()
             )
         )
+        self._library.run.argtypes = [ctypes.c_void_p, ctypes.c_longlong, ctypes.c_void_p]
         self.left_to_torch = [part.name for part in self._stretches if isinstance(part, Call)]
         """The names of the operations that have no native kernel."""
+        self.uses_torch_threads = any(is_large(part) for part in self._stretches if isinstance(part, Call))
+        self.uses_team = any(kernel.has_parts for kernel in native)
         self._steps = [
             self._native(part) if isinstance(part, list) else functools.partial(_run_in_torch, part)
             for part in self._stretches
         ]
 
     def __call__(self) -> None:
+        helpers = team.current.get()
         for step in self._steps:
-            if step():
+            if step(helpers):
                 raise IndexError("An index is out of range. Pass compiled=False to see where.")
 
-    def _native(self, kernels: list[Kernel]) -> Callable[[], int | None]:
+    def _native(self, kernels: list[Kernel]) -> Callable[[object], int | None]:
         words: list[int | None] = []
-        for body, tensors in kernels:
+        for body, tensors, has_parts in kernels:
             function = ctypes.cast(getattr(self._library, self._names[body]), ctypes.c_void_p).value
-            words += [function, len(tensors), *map(Tensor.data_ptr, tensors)]
+            words += [function, int(has_parts), len(tensors), *map(Tensor.data_ptr, tensors)]
         table = (ctypes.c_void_p * len(words))(*words)
-        return functools.partial(self._library.run, table, ctypes.c_longlong(len(kernels)))
+        return functools.partial(self._library.run, table, len(kernels))
 
 
-def _run_in_torch(call: Call) -> None:
+def _run_in_torch(call: Call, _team: object = None) -> None:
     result = call.op(*call.args, **call.kwargs)
     outputs = [result] if isinstance(result, Tensor) else tree_leaves(result)
     for recorded, output in zip(call.results, outputs, strict=True):

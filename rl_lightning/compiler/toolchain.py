@@ -13,6 +13,7 @@ from pathlib import Path
 
 # No fast-math: NaNs and infinities must behave as they do in PyTorch.
 _FLAGS = ["-std=c++17", "-O2", "-fopenmp-simd", "-fno-math-errno", "-fno-trapping-math", "-fPIC", "-shared"]
+_HEADERS = ("running.h", "kernels.h")
 _IS_X86 = platform.machine().lower() in ("x86_64", "amd64")
 _TARGET = ["-march=native", "-mprefer-vector-width=512"] if _IS_X86 else []
 
@@ -23,7 +24,7 @@ class BuildError(Exception):
 
 def build(source: str) -> ctypes.CDLL:
     command = [*_find_compiler(), *_FLAGS, *_TARGET]
-    source = (Path(__file__).parent / "kernels.h").read_text() + source
+    source = "".join((Path(__file__).parent / name).read_text() for name in _HEADERS) + source
     # The processor is part of the key, since a cluster's machines often share a home folder.
     digest = hashlib.sha256(repr((command, _processor(), source)).encode()).hexdigest()
     cached = _cache_folder() / f"{digest[:32]}.so"

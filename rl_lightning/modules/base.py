@@ -3,7 +3,6 @@
 import math
 import os
 from collections.abc import Mapping, Sequence
-from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -17,13 +16,12 @@ from rl_lightning.core.policy import Policy
 from rl_lightning.core.schedules import Schedule, ScheduleLike
 from rl_lightning.core.seeding import Stream, derive_seed, seeded_globals
 from rl_lightning.core.specs import Spec
-from rl_lightning.core.threads import one_thread
 from rl_lightning.fitting import flags, lifecycle
 from rl_lightning.fitting.checkpoints import read_checkpoint
 from rl_lightning.fitting.lightning import pl
 from rl_lightning.modules import stored
 from rl_lightning.modules.addons.base import Addon
-from rl_lightning.modules.compiling import decide_on_compiling
+from rl_lightning.modules.compiling import decide_on_compiling, threads_for
 from rl_lightning.modules.optimization import Optimization
 from rl_lightning.modules.replay_loop import ReplayLoop
 from rl_lightning.networks.encoders import is_image
@@ -282,8 +280,7 @@ class RLModule(recipes.RemembersArguments, pl.LightningModule):
     def training_step(self, batch: Any, batch_idx: int) -> None:
         """`batch` is a rollout, or for a module that needs replay a `ReplayFeed`."""
         self.step_metrics = {}
-        is_native = all(update.is_native for update in self.active_updates)
-        with one_thread() if is_native else nullcontext():
+        with threads_for(self.active_updates):
             if self._replay_loop is not None:
                 self._replay_loop.run(batch)
             else:

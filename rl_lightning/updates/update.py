@@ -61,9 +61,17 @@ class Update:
 
     @property
     def is_native(self) -> bool:
-        """Whether it is compiled with no operation left to PyTorch, and so has no use for its threads."""
+        """Whether it is compiled with nothing large left to PyTorch, and so has no use for its threads."""
         replays = [program.replay for program in self._gradient_programs.values()]
-        return bool(replays) and all(replay is not None and not replay.left_to_torch for replay in replays)
+        return bool(replays) and all(
+            replay is not None and not replay.uses_torch_threads for replay in replays
+        )
+
+    @property
+    def uses_team(self) -> bool:
+        return any(
+            program.replay and program.replay.uses_team for program in self._gradient_programs.values()
+        )
 
     def load(self, batch: "TensorDict", in_place: bool = False) -> None:
         """With `in_place`, steps read the batch's own memory, which the caller may refill between them."""

@@ -1,0 +1,93 @@
+// Runs a table of kernels, alone or with helper threads.
+
+typedef long long i64;
+
+// A large kernel has this many parts, whatever the number of threads, so that results never depend on it.
+enum { PARTS = 8 };
+typedef int (*Kernel)(void **pointers, int part);
+
+// Whoever is free claims the next part, so a helper that the system has not scheduled holds nobody up.
+struct Team {
+    struct alignas(64) Cell { i64 value; };
+    Cell stop, job, finished, claimed[PARTS];  // `claimed` holds the last job in which the part was taken.
+    Kernel kernel;
+    void **pointers;
+};
+#define LOAD(cell) __atomic_load_n(&(cell).value, __ATOMIC_ACQUIRE)
+
+#ifdef _WIN32
+static void rest(i64) {}
+#else
+extern "C" int sched_yield(), usleep(unsigned);
+static void rest(i64 waits) {
+    if (waits > 200000) usleep(100);  // After some milliseconds.
+    else if (waits % 64 == 63) sched_yield();
+#ifdef __SSE__
+    else __builtin_ia32_pause();
+#endif
+}
+#endif
+
+// An optimiser's averages decay into denormal numbers, which some processors take 100 times longer over.
+struct FlushDenormals {
+#ifdef __SSE__
+    unsigned before = __builtin_ia32_stmxcsr();
+    FlushDenormals() { __builtin_ia32_ldmxcsr(before | 0x8040); }
+    ~FlushDenormals() { __builtin_ia32_ldmxcsr(before); }
+#endif
+};
+
+// Each thread starts at a part of its own, so that the same rows stay in the same core's cache.
+static void take_parts(Team *team, i64 job, int first) {
+    for (int step = 0; step < PARTS; step++) {
+        int part = (first + step) % PARTS;
+        i64 unclaimed = job - 1, *claim = &team->claimed[part].value;
+        if (__atomic_compare_exchange_n(claim, &unclaimed, job, false, __ATOMIC_ACQ_REL, __ATOMIC_RELAXED)) {
+            team->kernel(team->pointers, part);
+            __atomic_fetch_add(&team->finished.value, 1, __ATOMIC_RELEASE);
+        }
+    }
+}
+
+extern "C" void help(Team *team, int index, int threads) {
+    [[maybe_unused]] FlushDenormals flush;
+    for (i64 done = 0, waits = 0; !LOAD(team->stop);) {
+        i64 job = LOAD(team->job);
+        if (job == done) {
+            rest(waits++);
+        } else {
+            take_parts(team, job, index * PARTS / threads);
+            done = job, waits = 0;
+        }
+    }
+}
+
+static void share(Team *team, Kernel kernel, void **pointers) {
+    i64 job = team->job.value + 1;
+    team->kernel = kernel, team->pointers = pointers;
+    __atomic_store_n(&team->job.value, job, __ATOMIC_RELEASE);
+    take_parts(team, job, 0);
+    for (i64 waits = 0; LOAD(team->finished) < job * PARTS;) rest(waits++);
+}
+
+// A row is a kernel, whether it has parts, the number of its pointers, and the pointers. A kernel that has
+// no parts may fail, with non-zero.
+extern "C" int run(void **table, i64 rows, Team *team) {
+    [[maybe_unused]] FlushDenormals flush;
+    for (; rows; rows--, table += 3 + (i64)table[2]) {
+        Kernel kernel = (Kernel)table[0];
+        if (!table[1]) {
+            if (kernel(table + 3, 0)) return 1;
+        } else if (team) {
+            share(team, kernel, table + 3);
+        } else {
+            for (int part = 0; part < PARTS; part++) kernel(table + 3, part);
+        }
+    }
+    return 0;
+}
+
+// Where a part of `size` items starts, in whole groups of `unit`.
+static inline i64 bound(int part, i64 size, i64 unit) {
+    return part == PARTS ? size : size / unit * part / PARTS * unit;
+}

@@ -1,0 +1,54 @@
+"""Helper threads that share the parts of large kernels.
+
+PyTorch's own pool would make every kernel wait for its slowest thread, which on a busy machine is ruinous.
+"""
+
+import ctypes
+import functools
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+
+from rl_lightning.compiler import toolchain
+
+_MOST_THREADS = 4
+_CACHE_LINE = 64
+_TEAM_BYTES = 1024  # Room for `Team` in running.h, whose first word is `stop`.
+
+current: ContextVar[ctypes.c_void_p | None] = ContextVar("team", default=None)
+
+
+@contextmanager
+def team_of(threads: int) -> Iterator[None]:
+    """For a block, replays in this thread use up to `threads` threads. Their results are the same."""
+    threads = min(threads, _MOST_THREADS)
+    if threads < 2:
+        yield
+        return
+    memory = ctypes.create_string_buffer(_TEAM_BYTES + _CACHE_LINE)
+    address = ctypes.addressof(memory) + -ctypes.addressof(memory) % _CACHE_LINE
+    team = ctypes.c_void_p(address)
+    helpers = []
+    token = current.set(team)
+    try:
+        for index in range(1, threads):
+            helper = threading.Thread(target=_help, args=(team, index, threads, memory), daemon=True)
+            helper.start()
+            helpers.append(helper)
+        yield
+    finally:
+        ctypes.c_longlong.from_address(address).value = 1
+        current.reset(token)
+        for helper in helpers:
+            helper.join()
+
+
+def _help(team: ctypes.c_void_p, index: int, threads: int, memory: object) -> None:
+    """Holding `memory` keeps it alive, even if an interrupt stops the wait for this thread."""
+    _library().help(team, index, threads)
+
+
+@functools.cache
+def _library() -> ctypes.CDLL:
+    return toolchain.build("")
