@@ -70,6 +70,7 @@ class RunPlan:
     """The env step at which the first limit falls, or None where it cannot be known."""
     task: dict[str, Any] | None
     """The env's id and arguments, if a checkpoint can hold them."""
+    frames_per_step: int = 1
     replay_ratio: float = 0.0
     warmup_steps: int = 0
 

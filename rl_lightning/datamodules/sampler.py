@@ -144,6 +144,7 @@ class SamplerDataModule(pl.LightningDataModule):
             rollout_steps=rollout_steps,
             **budget._asdict(),
             task=self.maker.task(),
+            frames_per_step=facts.frames_per_step,
             replay_ratio=replay.ratio if replay else 0.0,
             warmup_steps=replay.warmup_steps if replay and not trainer.fast_dev_run else 0,
         )

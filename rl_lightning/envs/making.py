@@ -2,10 +2,8 @@
 
 import contextlib
 import dataclasses
-import importlib
 import inspect
 import re
-import sys
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -13,18 +11,18 @@ import cloudpickle
 import gymnasium
 from gymnasium.envs.registration import load_env_creator
 from gymnasium.vector import SyncVectorEnv, VectorEnv
-from gymnasium.wrappers import OrderEnforcing, TimeLimit
 
-from rl_lightning.core import checks, recipes
+from rl_lightning.core import recipes
 from rl_lightning.core.specs import Spec
+from rl_lightning.envs.ids import is_provided, make_from_id, makes_many
 from rl_lightning.envs.legacy import LegacyEnv
+from rl_lightning.envs.scoring import declared
+from rl_lightning.envs.suites.pools import adopt_pool
 
 EnvLike = str | Callable[..., Any]
 
-# Namespaces that another package registers on import: its module, and its name for pip.
-_PROVIDERS = {"ALE": ("ale_py", "ale-py"), "dm_control": ("shimmy", "'shimmy[dm-control]'")}
 _IMPORT_PATH = re.compile(r"\w+(\.\w+)+")
-_QUICK_PACKAGES = ("gymnasium.envs.classic_control", "gymnasium.envs.toy_text", "rl_lightning.")
+_QUICK_PACKAGES = ("gymnasium.envs.classic_control", "gymnasium.envs.toy_text", "rl_lightning.envs.tasks")
 
 
 class EnvFacts(NamedTuple):
@@ -37,6 +35,7 @@ class EnvFacts(NamedTuple):
     """Whether it is known to step in microseconds."""
     steps_singly: bool
     """Whether one env can be left out of a step."""
+    frames_per_step: int = 1
 
 
 class EnvMaker:
@@ -69,9 +68,10 @@ class EnvMaker:
         """One env. A factory with a `num_envs` parameter is asked for `wanted` envs at once."""
         self._restore_registrations()
         if isinstance(self.env, str):
-            env = _make_from_id(self.env, self.kwargs, wanted)
+            env = make_from_id(self.env, self.kwargs, wanted)
         else:
             env = self.env(**({"num_envs": wanted} if self._takes_width() else {}), **self.kwargs)
+        env = adopt_pool(env)
         if isinstance(env, gymnasium.Env | VectorEnv):
             return env
         if hasattr(env, "num_envs"):
@@ -86,7 +86,7 @@ class EnvMaker:
         if "num_envs" in self.kwargs:
             return False
         if isinstance(self.env, str):
-            return self.env in gymnasium.registry and gymnasium.registry[self.env].entry_point is None
+            return makes_many(self.env, self.kwargs)
         try:
             return "num_envs" in inspect.signature(self.env).parameters
         except (TypeError, ValueError):
@@ -96,14 +96,18 @@ class EnvMaker:
         """Whether making the env is sure to run none of the user's code."""
         if not (isinstance(self.env, str) and is_plain_id(self.env)):
             return False
-        return self.env not in gymnasium.registry or _is_stock(gymnasium.registry[self.env].entry_point)
+        entry = gymnasium.registry.get(self.env)
+        return entry is None or is_provided(self.env) or _is_stock(entry.entry_point)
 
     def probe(self, wanted: int) -> EnvFacts:
         with contextlib.closing(self.make(wanted)) as env:
             is_quick = type(env.unwrapped).__module__.startswith(_QUICK_PACKAGES)
             width = env.num_envs if isinstance(env, VectorEnv) else None
             unit = 1 if width is None or self._takes_width() else width
-            return EnvFacts(spec_of(env), width, unit, is_quick, width is None or type(env) is SyncVectorEnv)
+            steps_singly = width is None or type(env) is SyncVectorEnv
+            return EnvFacts(
+                spec_of(env), width, unit, is_quick, steps_singly, declared(env, "frames_per_step") or 1
+            )
 
     def _restore_registrations(self) -> None:
         while self._registrations:
@@ -133,35 +137,10 @@ def _foreign_registrations() -> dict[str, bytes]:
     pickled = {}
     for name, entry in gymnasium.registry.items():
         point: Any = entry.entry_point
-        if not _is_stock(point):
+        if not (_is_stock(point) or is_provided(name)):
             with contextlib.suppress(Exception):
                 if isinstance(point, str) and point.startswith("__main__:"):
                     point = load_env_creator(point)
                     entry = dataclasses.replace(entry, entry_point=point)
                 pickled[name] = cloudpickle.dumps(entry)
     return pickled
-
-
-def _make_from_id(name: str, kwargs: dict[str, Any], wanted: int) -> Any:
-    module, package = _PROVIDERS.get(name.partition("/")[0], (None, None))
-    if module and name not in gymnasium.registry:
-        try:
-            importlib.import_module(module)
-        except ImportError as error:
-            raise ImportError(f"{name} needs a package that is missing: pip install {package}") from error
-    legacy = sys.modules.get("gym")
-    if name not in gymnasium.registry and legacy and name in getattr(legacy.envs, "registry", ()):
-        return legacy.make(name, disable_env_checker=True, **kwargs)  # Its checker fails under NumPy 2.
-    if name in gymnasium.registry and gymnasium.registry[name].entry_point is None:
-        return gymnasium.make_vec(name, **{"num_envs": wanted, **kwargs})
-    try:
-        # Observations are checked at every step here, which makes the first-step checker's warnings noise.
-        env = gymnasium.make(name, **{"disable_env_checker": True, **kwargs})
-    except (gymnasium.error.UnregisteredEnv, gymnasium.error.DeprecatedEnv) as error:
-        hint = checks.suggestion(name, gymnasium.registry) or " Import the package that registers it first."
-        raise ValueError(f"There is no env {name!r}.{hint}") from error
-    except gymnasium.error.DependencyNotInstalled as error:
-        raise ImportError(f"{name} needs a package that is missing: {error}") from error
-    if type(env) is TimeLimit and type(env.env) is OrderEnforcing:
-        env.env = env.env.env  # We always reset first, and the check costs two calls a step.
-    return env

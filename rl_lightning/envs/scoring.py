@@ -19,6 +19,12 @@ def layers(env: Any) -> Iterator[Any]:
             return
 
 
+def declared(env: Any, name: str) -> Any:
+    """An attribute by which one of our own wrappers describes itself, or None."""
+    ours = (layer for layer in layers(env) if type(layer).__module__.startswith("rl_lightning.envs.suites"))
+    return next((getattr(layer, name) for layer in ours if hasattr(layer, name)), None)
+
+
 class Tap:
     """Listens to `step` and `reset` of the innermost env.
 

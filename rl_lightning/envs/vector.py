@@ -8,7 +8,7 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, Vecto
 
 from rl_lightning.envs.group import LARGEST_REWARD, EnvGroup
 from rl_lightning.envs.making import spec_of
-from rl_lightning.envs.scoring import Tap, stated_score
+from rl_lightning.envs.scoring import Tap, declared, stated_score
 
 
 def _autoreset_mode(env: VectorEnv) -> AutoresetMode:
@@ -46,8 +46,9 @@ class VectorEnvs(EnvGroup):
         self._is_resetting[:] = False
         self.first[:] = True
         for env, rows in zip(self._envs, self._rows, strict=True):
-            # Given one seed, these two would use its successors, which other runs' envs may have too.
-            takes_list = isinstance(env.unwrapped, SyncVectorEnv | AsyncVectorEnv)
+            # Given one seed, they would use its successors, which other runs' envs may have too.
+            is_gymnasiums = isinstance(env.unwrapped, SyncVectorEnv | AsyncVectorEnv)
+            takes_list = is_gymnasiums or declared(env, "takes_a_seed_each")
             seed: Any = list(seeds[rows]) if takes_list else seeds[rows.start]
             observation, info = env.reset(seed=seed)
             self._write(self.observation, rows, observation)
@@ -68,12 +69,16 @@ class VectorEnvs(EnvGroup):
         else:
             self.first[:] = has_ended
 
+    def has_time_limit(self) -> bool:
+        return bool(declared(self._envs[0], "has_time_limit"))
+
     def close(self) -> None:
         for env in self._envs:
             env.close()
 
     def _step_one(self, env: VectorEnv, tap: Tap | None, rows: slice, action: Any) -> None:
         observation, reward, terminated, truncated, info = env.step(action)
+        self._states_scores |= "_episode" in info
         valid = self.valid[rows]
         self._write(self.observation, rows, observation)
         for current, successor in zip(self.observation, self.next_observation, strict=True):

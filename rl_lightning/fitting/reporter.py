@@ -70,6 +70,8 @@ class Reporter(pl.Callback):
             "time/learning_share": max(self._learning_seconds - waiting_seconds, 0) / seconds,
             "time/waiting_share": waiting_seconds / seconds,
         }
+        if (frames_per_step := module.source.plan.frames_per_step) > 1:
+            row["train/frames"] = module.env_steps * frames_per_step
         self._start_row(module)
         metrics.offer_to_monitors(trainer, row)
         metrics.write(trainer, row, module.env_steps)

@@ -41,8 +41,14 @@ class ConvEncoder(nn.Module):
         is_large = min(height, width) >= _SMALLEST_NATURE_SIDE
         layers: list[nn.Module] = []
         for outputs, kernel, stride in _NATURE_LAYERS if is_large else _SMALL_LAYERS:
-            layers += [orthogonal(nn.Conv2d(channels, outputs, kernel, stride)), nn.ReLU()]
-            channels, height, width = outputs, (height - kernel) // stride + 1, (width - kernel) // stride + 1
+            # A stride that does not fit would leave the last rows and columns unseen.
+            rows, columns = (((kernel - side) % stride + 1) // 2 for side in (height, width))
+            layers += [orthogonal(nn.Conv2d(channels, outputs, kernel, stride, (rows, columns))), nn.ReLU()]
+            height, width = (
+                (height + 2 * rows - kernel) // stride + 1,
+                (width + 2 * columns - kernel) // stride + 1,
+            )
+            channels = outputs
         dense = orthogonal(nn.Linear(channels * height * width, 512 if is_large else 128))
         self.layers = nn.Sequential(*layers, nn.Flatten(), dense, nn.ReLU())
 

@@ -1,0 +1,87 @@
+"""Atari with the preprocessing of Mnih et al. 2015, which ale-py does in C++."""
+
+import inspect
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from gymnasium.envs.registration import EnvSpec
+from gymnasium.vector import AutoresetMode, VectorWrapper
+
+from rl_lightning.core import checks
+from rl_lightning.core.threads import usable_threads
+from rl_lightning.envs.suites.games import GameScores
+
+_FROM_THE_ID = ("game", "repeat_action_probability", "full_action_space", "max_num_frames_per_episode")
+_OURS_TO_SET = ("game", "batch_size", "autoreset_mode", "life_loss_info")
+
+
+def is_atari(entry: EnvSpec) -> bool:
+    return entry.entry_point == "ale_py.env:AtariEnv"
+
+
+class Atari(VectorWrapper):
+    """Skips 4 frames and takes the maximum of the last two, shrinks them to 84 by 84 grey, stacks 4, and
+    starts games with up to 30 no-ops. `options` are those of `ale_py.AtariVectorEnv`.
+
+    Args:
+        episodic_life: a lost life ends the episode, but not the game or its score. (ale-py's own option of
+            this name starts a new game.)
+        reward_clipping: the learner gets rewards from -1 to 1. Scores are never clipped.
+    """
+
+    takes_a_seed_each = True
+    has_time_limit = True
+
+    def __init__(
+        self,
+        entry: EnvSpec,
+        *,
+        num_envs: int,
+        episodic_life: bool = False,
+        reward_clipping: bool = True,
+        **options: Any,
+    ) -> None:
+        from ale_py.vector_env import AtariVectorEnv
+
+        offered = {*inspect.signature(AtariVectorEnv).parameters} - {*_OURS_TO_SET}
+        for name in options:
+            checks.choice("Each key of an Atari game's env_kwargs", name, sorted(offered))
+        settings = {name: entry.kwargs[name] for name in _FROM_THE_ID} | options
+        checks.number("repeat_action_probability", settings["repeat_action_probability"], 0, 1)
+        settings.setdefault("num_threads", min(num_envs, usable_threads()))
+        super().__init__(
+            AtariVectorEnv(
+                num_envs=num_envs, autoreset_mode=AutoresetMode.SAME_STEP, reward_clipping=False, **settings
+            )
+        )
+        self.frames_per_step = options.get("frameskip", 4)
+        self._episodic_life = checks.flag("episodic_life", episodic_life)
+        self._reward_clipping = checks.flag("reward_clipping", reward_clipping)
+
+    def reset(self, *, seed: int | Sequence[int] | None = None, options: Any = None) -> tuple[Any, Any]:
+        seeds: Any = np.array(seed) if isinstance(seed, Sequence) else seed
+        observation, info = self.env.reset(seed=seeds, options=options)
+        self._lives, self._scores = info["lives"].copy(), GameScores(self.num_envs)
+        return observation, {}
+
+    def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
+        observation, reward, terminated, truncated, given = self.env.step(actions)
+        is_game_over = terminated | truncated
+        info = self._scores.add(reward, is_game_over)
+        if self._episodic_life:
+            # Some games show no lives left for a few frames before they end.
+            terminated = terminated | ((given["lives"] < self._lives) & (given["lives"] > 0) & ~is_game_over)
+            self._lives = given["lives"].copy()
+        if (terminated | truncated).any():
+            pairs = enumerate(is_game_over)
+            info["final_obs"] = [
+                (given["final_obs"] if is_over else observation)[env] for env, is_over in pairs
+            ]
+        return (
+            observation,
+            reward.clip(-1, 1) if self._reward_clipping else reward,
+            terminated,
+            truncated,
+            info,
+        )

@@ -1,0 +1,16 @@
+"""Whole games' scores, for vector envs whose episodes are lives and whose rewards are clipped."""
+
+from typing import Any
+
+import numpy as np
+
+
+class GameScores:
+    def __init__(self, count: int) -> None:
+        self._scores = np.zeros(count)
+
+    def add(self, raw_reward: np.ndarray, is_game_over: np.ndarray) -> dict[str, Any]:
+        """The `info` entries that `RecordEpisodeStatistics` would give."""
+        scores = self._scores + raw_reward
+        self._scores = np.where(is_game_over, 0.0, scores)
+        return {"episode": {"r": scores}, "_episode": is_game_over}
