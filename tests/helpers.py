@@ -57,6 +57,11 @@ class Batches(Callback):
         self.batches.append(batch)
 
 
+class KeepReplay(Callback):
+    def on_train_end(self, trainer, module):
+        self.replay = trainer.datamodule.train_dataloader().replay
+
+
 class MemoryLogger(Logger):
     name, version = "memory", 0
 

@@ -341,10 +341,12 @@ class RLModule(recipes.RemembersArguments, pl.LightningModule):
             self.evaluation_seed = state["evaluation_seed"]
 
     def load_state_dict(self, state_dict: Mapping[str, Tensor], *args: Any, **kwargs: Any) -> Any:
+        record: Any = state_dict.get(stored.RECORD_KEY)
+        if self.spec is None and record is not None:
+            self.set_extra_state(record)  # torch would look for our own parameters before building them.
         try:
             return super().load_state_dict(state_dict, *args, **kwargs)
         except RuntimeError as error:
-            record: Any = state_dict.get(stored.RECORD_KEY)
             if record is None:
                 raise
             raise ValueError(f"{stored.describe_misfit(record, self.init_arguments)}\n{error}") from None
