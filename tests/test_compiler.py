@@ -3,6 +3,7 @@
 import math
 import os
 import random
+import threading
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -17,6 +18,7 @@ from rl_lightning.compiler import lowering, toolchain
 from rl_lightning.compiler.program import Program
 from rl_lightning.compiler.recording import record
 from rl_lightning.compiler.replay import Replay
+from rl_lightning.compiler.team import team_of
 
 
 def replayed(function, inputs, refill):
@@ -113,7 +115,7 @@ def test_exp_and_tanh_are_accurate_over_their_whole_range():
 @pytest.mark.parametrize("target", [toolchain._TARGET, []], ids=["this processor", "baseline"])
 def test_products_of_any_shape_and_layout(target, monkeypatch):
     monkeypatch.setattr(toolchain, "_TARGET", target)
-    shapes = [(1, 1, 1), (64, 4, 64), (7, 33, 2), (5, 9, 83), (2, 64, 256)]
+    shapes = [(1, 1, 1), (64, 4, 64), (7, 33, 2), (5, 9, 83), (2, 64, 256), (250, 130, 255)]
 
     def products(pool):
         results = []
@@ -128,6 +130,45 @@ def test_products_of_any_shape_and_layout(target, monkeypatch):
     ours, expected, _, replay = replayed(products, [torch.randn(256, 256)], torch.randn_like)
     assert replay.left_to_torch == []
     assert_close(ours, expected, atol=2e-5, rtol=1e-5)
+
+
+@pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last])
+def test_convolutions_and_their_gradients(memory_format):
+    def convolutions(images, weight, bias):
+        results = []
+        for stride, padding, added in [(1, 0, bias), (2, 1, None), ((3, 1), (0, 2), bias)]:
+            outputs = functional.conv2d(images, weight, added, stride, padding)
+            wanted = (
+                [images, weight] if added is None else [weight, added] if stride == 1 else [images, added]
+            )
+            results += [outputs, *torch.autograd.grad(outputs.square().sum(), wanted)]
+        return results
+
+    images = torch.randn(5, 3, 9, 8).contiguous(memory_format=memory_format)
+    inputs = [each.requires_grad_() for each in (images, torch.randn(6, 3, 3, 2), torch.randn(6))]
+    ours, expected, _, replay = replayed(convolutions, inputs, torch.randn_like)
+    assert replay.left_to_torch == []
+    assert_close(ours, expected, atol=2e-3, rtol=1e-4)
+
+
+def test_threads_change_no_bit_and_are_gone_afterwards():
+    def layers(x, weight):
+        for _ in range(4):
+            x = functional.linear(x, weight, weight[0]).tanh() * x[:, :1]
+        return [x]
+
+    inputs = [torch.randn(301, 203), torch.randn(203, 203)]
+    (shared,), (expected,), _, replay = replayed(layers, inputs, lambda old: torch.randn_like(old) / 4)
+    alone, threads = shared.clone(), threading.active_count()
+    assert_close(alone, expected, atol=1e-4, rtol=1e-4)
+    assert replay.uses_team
+    with team_of(3):
+        assert threading.active_count() == threads + 2
+        for _ in range(200):
+            shared.zero_()
+            replay()
+            assert torch.equal(shared, alone)
+    assert threading.active_count() == threads
 
 
 def test_weights_that_change_between_two_products_are_read_again():

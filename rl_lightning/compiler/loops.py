@@ -51,6 +51,10 @@ def pointwise(out: Tensor, expression: str, dtype: torch.dtype | None = None, /,
     return Kernel(typedef + _pointers(tensors) + loops, tensors, has_parts)
 
 
+def copy(out: Tensor, source: Tensor) -> Kernel:
+    return pointwise(out, "{source}", source=source)
+
+
 def accumulate(out: Tensor, source: Tensor, maximum: bool = False) -> list[Kernel]:
     """The sum or maximum of `source` over the dimensions in which `out` has size 1."""
     tensors = [source, out.expand(source.shape)]

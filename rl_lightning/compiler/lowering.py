@@ -8,11 +8,13 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
+from rl_lightning.compiler.convolutions import Convolution
 from rl_lightning.compiler.loops import (
     C_TYPES,
     Kernel,
     accumulate,
     along,
+    copy,
     pointwise,
     product,
     transposing_copy,
@@ -97,6 +99,8 @@ class Lowering:
     def _lower(self, call: Call) -> Kernels:
         in_place = call.name.endswith("_")
         name, arguments = call.name.removesuffix("_"), call.arguments()
+        if name in ("convolution", "convolution_backward") and call.op.namespace == "aten":
+            return self._convolution(arguments, call.results)
         out = arguments.get("self") if in_place else call.results[0] if len(call.results) == 1 else None
         if out is None or call.op.namespace != "aten" or not _suits(out, arguments):
             return None
@@ -114,13 +118,24 @@ class Lowering:
         is_long = out.numel() * left.shape[1] > _MOST_MULTIPLICATIONS
         if is_scaled or is_long or out.dtype != torch.float32 or not out.is_contiguous():
             return None
-        kernels: list[Kernel] = []
-        right = self._pack(right, kernels)
         addend = arguments["self"].expand(out.shape) if has_bias else None
         if addend is None or addend.stride(0) == 0 or len(addend) == 1:
-            bias = None if addend is None else self._pack(addend[:1], kernels)
-            return [*kernels, product(out, left, right, bias)]
-        return [*kernels, product(out, left, right, None), pointwise(out, "{x} + {y}", x=out, y=addend)]
+            return self._multiply(out, left, right, None if addend is None else addend[:1])
+        return [*self._multiply(out, left, right, None), pointwise(out, "{x} + {y}", x=out, y=addend)]
+
+    def _convolution(self, arguments: Arguments, results: list[Any]) -> Kernels:
+        outputs = arguments.get("grad_output", results[0])
+        if not Convolution.covers(arguments, outputs):
+            return None
+        convolution = Convolution(arguments, outputs, self._multiply)
+        if "grad_output" in arguments:
+            return convolution.backward(outputs, *results)
+        return convolution.forward(outputs, arguments["bias"])
+
+    def _multiply(self, out: Tensor, left: Tensor, right: Tensor, bias: Tensor | None) -> list[Kernel]:
+        kernels: list[Kernel] = []
+        right, bias = self._pack(right, kernels), None if bias is None else self._pack(bias, kernels)
+        return [*kernels, product(out, left, right, bias)]
 
     def _pack(self, matrix: Tensor, kernels: list[Kernel]) -> Tensor:
         """`matrix` with contiguous, padded rows. Adds the kernel that makes it so, if one is needed."""
@@ -132,7 +147,7 @@ class Lowering:
         if key not in self._packed:
             self._packed[key] = packed = matrix.new_zeros(rows, columns + -columns % 16)[:, :columns]
             is_transposed = matrix.stride(0) == 1 and min(rows, columns) >= 16
-            kernels.append((transposing_copy if is_transposed else _copy)(packed, matrix))
+            kernels.append((transposing_copy if is_transposed else copy)(packed, matrix))
         return self._packed[key]
 
 
@@ -172,10 +187,6 @@ def _pointwise(name: str, out: Tensor, arguments: Arguments) -> Kernels:
     if not all(isinstance(value, Tensor | bool | int | float) for value in operands.values()):
         return None
     return [pointwise(out, expression, dtype, **operands)]
-
-
-def _copy(out: Tensor, source: Tensor) -> Kernel:
-    return pointwise(out, "{source}", source=source)
 
 
 def _kept_shape(source: Tensor, dims: list[int] | None) -> list[int]:
@@ -257,26 +268,26 @@ def _scatter_add(out: Tensor, arguments: Arguments) -> Kernels:
         return None
     source = arguments["src"][tuple(map(slice, index.shape))]
     statement = _CHECK_INDEX + "row[{1} * stride] += {0};"
-    return [_copy(out, arguments["self"]), along(arguments["dim"], statement, out, source, index)]
+    return [copy(out, arguments["self"]), along(arguments["dim"], statement, out, source, index)]
 
 
 def _cat(out: Tensor, arguments: Arguments) -> Kernels:
     parts, dim = arguments["tensors"], arguments["dim"]
-    return list(map(_copy, out.split([part.shape[dim] for part in parts], dim), parts))
+    return list(map(copy, out.split([part.shape[dim] for part in parts], dim), parts))
 
 
 def _stack(out: Tensor, arguments: Arguments) -> Kernels:
-    return list(map(_copy, out.unbind(arguments["dim"]), arguments["tensors"]))
+    return list(map(copy, out.unbind(arguments["dim"]), arguments["tensors"]))
 
 
 def _select_backward(out: Tensor, arguments: Arguments) -> Kernels:
     selected = out.select(arguments["dim"], arguments["index"])
-    return [pointwise(out, "0"), _copy(selected, arguments["grad_output"])]
+    return [pointwise(out, "0"), copy(selected, arguments["grad_output"])]
 
 
 def _slice_backward(out: Tensor, arguments: Arguments) -> Kernels:
     sliced = torch.ops.aten.slice(out, *(arguments[name] for name in ("dim", "start", "end", "step")))
-    return [pointwise(out, "0"), _copy(sliced, arguments["grad_output"])]
+    return [pointwise(out, "0"), copy(sliced, arguments["grad_output"])]
 
 
 _STRUCTURED: dict[str, Callable[[Tensor, Arguments], Kernels]] = {
