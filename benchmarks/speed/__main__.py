@@ -12,13 +12,13 @@ import time
 from pathlib import Path
 from statistics import median
 
-from benchmarks.speed.trials import COLLECTION
+from benchmarks.speed import memory
+from benchmarks.speed.work import WORK
 
 ROUNDS = 3
-OUR_STEPS, PEER_STEPS, TUNING_STEPS = 100 * COLLECTION, 12 * COLLECTION, 5 * COLLECTION
 
 
-def trial(kind, cache=None, **settings):
+def trial(kind, /, cache=None, **settings):
     """Run in a fresh process and folder. `seconds` is the whole process."""
     environment = {**os.environ, "PYTHONPATH": str(Path(__file__).parents[2])}
     if cache:
@@ -34,15 +34,17 @@ def trial(kind, cache=None, **settings):
 
 
 @functools.cache
-def best_settings(library, env):
+def best_settings(library, name):
     """A peer gets whichever thread count and vector env make it fastest. JAX picks its own threads."""
+    work = WORK[name]
     threads = [1] if library == "SBX" else sorted({1, os.cpu_count() or 1})
     options = [
-        {"library": library, "env": env, "threads": count, "subprocesses": subprocesses}
+        {"library": library, "name": name, "threads": count, "subprocesses": subprocesses}
         for count in threads
-        for subprocesses in (False, True)
+        for subprocesses in ((False, True) if work.num_envs > 1 else (False,))
     ]
-    best = max(options, key=lambda option: trial("peer", steps=TUNING_STEPS, **option)["rate"])
+    steps = (work.start_up + work.peer_steps) // 2
+    best = max(options, key=lambda option: trial("peer", steps=steps, **option)["rate"])
     vector_env = "SubprocVecEnv" if best["subprocesses"] else "DummyVecEnv"
     print(f"  {library} is fastest with {vector_env}, torch threads: {best['threads']}")
     return best
@@ -54,8 +56,7 @@ def alternate(sides, measure, unit):
     for name in sides:
         values = [results[name][measure] for results in rounds]
         shown = ", ".join(f"{value:,.{1 if value < 1000 else 0}f}" for value in values)
-        work = rounds[0][name]["updates"] * COLLECTION
-        print(f"  {name:<10} {shown} {unit}; {work:g} updates per {COLLECTION} steps")
+        print(f"  {name:<10} {shown} {unit}; {rounds[0][name]['updates'] * 1024:g} updates per 1024 steps")
     if len({round(result["updates"], 9) for results in rounds for result in results.values()}) > 1:
         sys.exit("The sides did not do the same work.")
     return {name: [results[name][measure] for results in rounds] for name in sides}
@@ -67,17 +68,19 @@ def judge(label, numerators, denominators, target):
     return ratio >= target
 
 
-def ppo(env, targets):
-    sides = {"ours": functools.partial(trial, "ours", env=env, steps=OUR_STEPS)}
+def training(name, targets):
+    sides = {"ours": functools.partial(trial, "ours", name=name, steps=WORK[name].our_steps)}
     for library in targets:
-        sides[library] = functools.partial(trial, "peer", steps=PEER_STEPS, **best_settings(library, env))
+        sides[library] = functools.partial(
+            trial, "peer", steps=WORK[name].peer_steps, **best_settings(library, name)
+        )
     rates = alternate(sides, "rate", "steps/s")
-    return [judge(f"against {name}", rates["ours"], rates[name], target) for name, target in targets.items()]
+    return [judge(f"against {peer}", rates["ours"], rates[peer], target) for peer, target in targets.items()]
 
 
 def first_run():
-    env, steps = "CartPole-v1", 100_000
-    settings = best_settings("SB3", env)
+    work, steps = "ppo-cartpole", 100_000
+    settings = best_settings("SB3", work)
     with tempfile.TemporaryDirectory() as root:
         caches = []
 
@@ -86,7 +89,7 @@ def first_run():
             return warm()
 
         def warm():
-            return trial("ours", cache=caches[-1], env=env, steps=steps)
+            return trial("ours", cache=caches[-1], name=work, steps=steps)
 
         sides = {"cold": cold, "warm": warm, "SB3": lambda: trial("peer", steps=steps, **settings)}
         seconds = alternate(sides, "seconds", "s")
@@ -96,20 +99,46 @@ def first_run():
 
 def sampling():
     # Longer runs, since here the two sides are closer together than a shared machine's swings are.
-    settings = {"env": "HalfCheetah-v5", "steps": 4 * OUR_STEPS}
+    work = WORK["ppo-cheetah"]
     sides = {
-        "ours": lambda: trial("ours", learns=False, **settings),
-        "bare": lambda: trial("bare", **settings),
+        "ours": lambda: trial("ours", name="ppo-cheetah", steps=4 * work.our_steps, learns=False),
+        "bare": lambda: trial("bare", env=work.env, steps=4 * work.our_steps),
     }
     rates = alternate(sides, "rate", "steps/s")
     return [judge("against two bare loops", rates["ours"], rates["bare"], 0.8)]
 
 
+def replay():
+    verdicts = []
+
+    def limit(label, value, most):
+        print(f"    {label}: {value:,.2f}, at most {most:,.2f}: {'ok' if value <= most else 'MISSED'}")
+        verdicts.append(value <= most)
+
+    for kind in memory.KINDS:
+        result = trial("memory", kind=kind)
+        print(f"  {kind}: {result['raw']:,} bytes of raw fields")
+        for capacity, full, growth in zip(memory.CAPACITIES, result["full"], result["growth"], strict=True):
+            limit(f"bytes a row at {capacity:,}", full, 1.15 * result["raw"] + 48)
+            limit("more after another wrap", growth, 0.01 * full)
+        for action in ("add", "sample"):
+            small, large = result[action]
+            limit(f"{action}, {small:.0f} and {large:.0f} microseconds, a ratio of", large / small, 1.5)
+    return verdicts
+
+
+TARGETS = {
+    "ppo-cartpole": {"SB3": 5, "SBX": 2.5},
+    "ppo-cheetah": {"SB3": 4, "SBX": 2.5},
+    "ppo-pong": {"SB3": 1.4},
+    "dqn-cartpole": {"SB3": 3},
+    "sac-pendulum": {"SB3": 2.5, "SBX": 1.1},
+}
 WORKLOADS = {
-    "ppo-cartpole": lambda: ppo("CartPole-v1", {"SB3": 5, "SBX": 2.5}),
-    "ppo-cheetah": lambda: ppo("HalfCheetah-v5", {"SB3": 4, "SBX": 2.5}),
+    **{name: functools.partial(training, name, targets) for name, targets in TARGETS.items()},
     "first-run": first_run,
     "sampling": sampling,
+    "memory": replay,
 }
 
 
@@ -119,7 +148,7 @@ def main():
     names = parser.parse_args().names or list(WORKLOADS)
     if unknown := [name for name in names if name not in WORKLOADS]:
         parser.error(f"no workload {unknown[0]!r}: choose from {', '.join(WORKLOADS)}")
-    if not all(map(importlib.util.find_spec, ("stable_baselines3", "sbx", "mujoco"))):
+    if not all(map(importlib.util.find_spec, ("stable_baselines3", "sbx", "mujoco", "ale_py", "cv2"))):
         parser.error('the peers are missing: pip install ".[bench]"')
     sys.stdout.reconfigure(line_buffering=True)
     verdicts = []

@@ -1,138 +1,113 @@
-"""One timed run of one library. Each gets a process of its own, and prints its result as JSON.
+"""One timed run of one library. Each gets a process of its own, and prints its result as JSON."""
 
-All do the same work: 8 envs by 256 steps, 10 epochs of minibatches of 64, and two 64 by 64 tanh networks.
-"""
-
+import importlib
 import json
-import multiprocessing
 import sys
 import time
 
-NUM_ENVS, ROLLOUT_STEPS, BATCH_SIZE, EPOCHS = 8, 256, 64, 10
-COLLECTION = NUM_ENVS * ROLLOUT_STEPS
-WARM_UP_COLLECTIONS = 2
+from benchmarks.speed.bare import bare
+from benchmarks.speed.memory import replay_memory
+from benchmarks.speed.work import WARMUP_STEPS, WORK
 
 
-def steady_state(marks, updates, steps):
-    """From the times at which successive collections began or ended."""
-    marks = marks[WARM_UP_COLLECTIONS:]
-    return {"rate": (len(marks) - 1) * COLLECTION / (marks[-1] - marks[0]), "updates": updates / steps}
+def steady_state(work, marks):
+    """From the time, the env steps and the updates at moments between two rounds."""
+    start = next(mark for mark in marks if mark[1] >= work.start_up)
+    seconds, steps, updates = (last - first for first, last in zip(start, marks[-1], strict=True))
+    return {"rate": steps / seconds, "updates": updates / steps}
 
 
-def ours(env, steps, learns=True):
+def ours(name, steps, learns=True):
     from pytorch_lightning import Callback, Trainer
 
-    from rl_lightning import PPOModule, SamplerDataModule
+    import rl_lightning
+
+    work, marks = WORK[name], []
+    module_class = getattr(rl_lightning, f"{work.algorithm}Module")
 
     class Clock(Callback):
-        def on_train_batch_end(self, *_):
-            marks.append(time.perf_counter())
+        def on_train_batch_end(self, trainer, module, *_):
+            marks.append((time.perf_counter(), module.env_steps, module.updates))
 
-    class OnlySampling(PPOModule):
+    class OnlySampling(module_class):
         def learn(self, batch):
             pass
 
-    marks = []
-    module = (PPOModule if learns else OnlySampling)(batch_size=BATCH_SIZE, n_epochs=EPOCHS)
-    data = SamplerDataModule(
-        env,
-        num_envs=NUM_ENVS,
-        rollout_steps=ROLLOUT_STEPS,
+    settings, data = {"hidden_sizes": work.hidden_sizes, **work.settings}, {}
+    if work.algorithm != "PPO":
+        settings["n_step"] = 1
+        data = {"warmup_steps": WARMUP_STEPS, "replay_ratio": settings["batch_size"] / work.collection}
+    data = rl_lightning.SamplerDataModule(
+        work.env,
+        num_envs=work.num_envs,
+        rollout_steps=work.rollout_steps,
         total_steps=steps,
         num_workers=None if learns else 2,
+        **data,
     )
-    Trainer(accelerator="cpu", callbacks=[Clock()]).fit(module, data)
-    return steady_state(marks, module.updates, module.env_steps)
+    Trainer(accelerator="cpu", callbacks=[Clock()]).fit(
+        (module_class if learns else OnlySampling)(**settings), data
+    )
+    return steady_state(work, marks)
 
 
-def peer(library, env, steps, threads, subprocesses):
+def peer(library, name, steps, threads, subprocesses):
     import torch
     from stable_baselines3.common.callbacks import BaseCallback
-    from stable_baselines3.common.env_util import make_vec_env
-    from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv
+
+    work, marks = WORK[name], []
+
+    def mark():
+        marks.append((time.perf_counter(), model.num_timesteps, _peer_updates(library, work, model)))
 
     class Clock(BaseCallback):
         def _on_rollout_start(self):
-            marks.append(time.perf_counter())
+            if not marks and model.num_timesteps >= work.start_up:  # Counting costs time, so only twice.
+                mark()
 
         def _on_step(self):
             return True
 
-    if library == "SBX":
-        from sbx import PPO
-    else:
-        from stable_baselines3 import PPO
-
-    marks = []
     torch.set_num_threads(threads)
-    envs = make_vec_env(env, NUM_ENVS, vec_env_cls=SubprocVecEnv if subprocesses else DummyVecEnv)
-    model = PPO(
-        "MlpPolicy",
+    envs = _peer_envs(work, subprocesses)
+    pace = {"train_freq": work.rollout_steps, "gradient_steps": 1, "learning_starts": WARMUP_STEPS}
+    model = getattr(
+        importlib.import_module("sbx" if library == "SBX" else "stable_baselines3"), work.algorithm
+    )(
+        "CnnPolicy" if work.env.startswith("ALE/") else "MlpPolicy",
         envs,
-        n_steps=ROLLOUT_STEPS,
-        batch_size=BATCH_SIZE,
-        n_epochs=EPOCHS,
-        policy_kwargs={"net_arch": [64, 64]},
+        policy_kwargs={"net_arch": work.hidden_sizes},
         device="cpu",
+        **({"n_steps": work.rollout_steps} if work.algorithm == "PPO" else pace),
+        **work.settings,
     )
     model.learn(steps, callback=Clock())
-    if library == "SBX":
-        updates = int(model.policy.actor_state.step)  # Waits for JAX to finish.
-    else:
-        updates = int(next(iter(model.policy.optimizer.state.values()))["step"])
-    marks.append(time.perf_counter())
+    _peer_updates(library, work, model)  # Waits for JAX to finish.
+    mark()
     envs.close()
-    return steady_state(marks, updates, model.num_timesteps)
+    return steady_state(work, marks)
 
 
-def bare(env, steps):
-    """The ceiling for sampling: two pinned loops that act in NumPy, step their envs and store nothing."""
-    import psutil
+def _peer_envs(work, subprocesses):
+    from stable_baselines3.common.env_util import make_atari_env, make_vec_env
+    from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecFrameStack
 
-    context = multiprocessing.get_context("spawn")
-    barrier, rates = context.Barrier(2), context.SimpleQueue()
-    cpus = psutil.Process().cpu_affinity()
-    loops = [
-        context.Process(target=_bare_loop, args=(env, steps // 2, cpus[index % len(cpus)], barrier, rates))
-        for index in range(2)
-    ]
-    for loop in loops:
-        loop.start()
-    for loop in loops:
-        loop.join()
-    if any(loop.exitcode for loop in loops):
-        sys.exit("A bare loop failed.")
-    return {"rate": rates.get() + rates.get(), "updates": 0}
+    kind = SubprocVecEnv if subprocesses else DummyVecEnv
+    if not work.env.startswith("ALE/"):
+        return make_vec_env(work.env, work.num_envs, vec_env_cls=kind)
+    # Its wrapper skips the frames, so the emulator must not.
+    games = make_atari_env(f"ale_py:{work.env}", work.num_envs, env_kwargs={"frameskip": 1}, vec_env_cls=kind)
+    return VecFrameStack(games, 4)
 
 
-def _bare_loop(env_id, steps, cpu, barrier, rates):
-    import gymnasium
-    import numpy as np
-    import psutil
-
-    psutil.Process().cpu_affinity([cpu])
-    generator = np.random.default_rng(cpu)
-    envs = [gymnasium.make(env_id, disable_env_checker=True) for _ in range(NUM_ENVS // 2)]
-    observations = np.array([env.reset(seed=index)[0] for index, env in enumerate(envs)], np.float32)
-    sizes = [observations.shape[1], 64, 64, envs[0].action_space.shape[0]]
-    layers = [
-        ((generator.normal(size=(inputs, outputs)) * gain / inputs**0.5).astype("f"), np.zeros(outputs, "f"))
-        for inputs, outputs, gain in zip(sizes, sizes[1:], [2**0.5, 2**0.5, 0.01], strict=False)
-    ]
-    noise = generator.normal(size=(steps // len(envs), len(envs), sizes[-1])).astype(np.float32)
-    barrier.wait(120)
-    started = time.perf_counter()
-    for draw in noise:
-        hidden = observations
-        for weight, bias in layers[:-1]:
-            hidden = np.tanh(hidden @ weight + bias)
-        actions = (hidden @ layers[-1][0] + layers[-1][1] + draw).clip(-1, 1)
-        for index, env in enumerate(envs):
-            observation, _, terminated, truncated, _ = env.step(actions[index])
-            observations[index] = env.reset()[0] if terminated or truncated else observation
-    rates.put(len(noise) * len(envs) / (time.perf_counter() - started))
+def _peer_updates(library, work, model):
+    """As its optimiser has counted them."""
+    if library == "SBX":
+        return int((model.policy.qf_state if work.algorithm == "SAC" else model.policy.actor_state).step)
+    optimizer = (model.critic if work.algorithm == "SAC" else model.policy).optimizer
+    return int(next(iter(optimizer.state.values()))["step"])
 
 
 if __name__ == "__main__":
-    result = {"ours": ours, "peer": peer, "bare": bare}[sys.argv[1]](**json.loads(sys.argv[2]))
-    print("\n" + json.dumps(result))
+    kinds = {"ours": ours, "peer": peer, "bare": bare, "memory": replay_memory}
+    print("\n" + json.dumps(kinds[sys.argv[1]](**json.loads(sys.argv[2]))))

@@ -23,7 +23,8 @@ from rl_lightning.policies.greedy import EpsilonGreedy
 
 
 class R2D1Module(DQNModule):
-    """DQN with an LSTM, trained on replayed sequences. It takes every argument of `DQNModule` too.
+    """DQN with an LSTM, trained on replayed sequences. It takes every argument of `DQNModule` too,
+    and its `batch_size` counts sequences.
 
     Args:
         recurrent: the LSTM's size. True is 64, and False leaves it out.
@@ -33,7 +34,6 @@ class R2D1Module(DQNModule):
         stored_state: a burn-in starts from the state that the policy had when it acted, and not from zeros.
         value_rescaling: learn values on a square-root scale, so that rewards need no clipping.
         priority_eta: a sequence's priority is this much of its largest TD error, and the rest of their mean.
-        batch_size: sequences in a minibatch, per rank.
     """
 
     def __init__(
@@ -47,21 +47,15 @@ class R2D1Module(DQNModule):
         value_rescaling: bool = True,
         priority_eta: float = 0.9,
         learning_rate: ScheduleLike = 1e-3,
-        batch_size: Count = 32,
-        n_step: Count = 5,
         double: bool = True,
         dueling: bool = True,
-        target_update_interval: Count = 1000,
         hidden_sizes: Sequence[int] | None = (64,),
         **settings: Any,
     ) -> None:
         super().__init__(
             learning_rate=learning_rate,
-            batch_size=batch_size,
-            n_step=n_step,
             double=double,
             dueling=dueling,
-            target_update_interval=target_update_interval,
             hidden_sizes=hidden_sizes,
             **settings,
         )
