@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from rl_lightning.core.policy import acting_mode
 from rl_lightning.core.spaces import Layout, Leaf, Tree
-from rl_lightning.networks.encoders import DefaultEncoder
+from rl_lightning.networks.encoders import DefaultEncoder, has_channels_first
 from rl_lightning.networks.normalizers import RunningMoments, SumOverRanks
 
 EncoderFactory = Callable[[Space], nn.Module]
@@ -20,11 +20,12 @@ class LeafInput(nn.Module):
 
     start: Tensor
 
-    def __init__(self, leaf: Leaf, normalize: bool) -> None:
+    def __init__(self, leaf: Leaf, normalize: bool, is_for_our_encoder: bool) -> None:
         super().__init__()
         space = leaf.space
         self.is_index = not (leaf.is_box or leaf.is_binary)
         self.is_bytes = isinstance(space, spaces.Box) and leaf.dtype == np.uint8 and space.high.max() == 255
+        self._moves_channels = is_for_our_encoder and has_channels_first(leaf)
         self.moments = RunningMoments(leaf.shape) if normalize and leaf.is_box and not self.is_bytes else None
         if self.is_index:
             self.register_buffer("start", torch.tensor(leaf.start), persistent=False)
@@ -33,7 +34,9 @@ class LeafInput(nn.Module):
         if self.is_index:
             return values - self.start
         if self.is_bytes:
-            return values / 255
+            if self._moves_channels:  # `ConvEncoder` would, but on floats, which are four times the size.
+                values = values.contiguous(memory_format=torch.channels_last)
+            return values.float().div_(255)
         # A copy, since an encoder may work in place on what it is given.
         return values.to(torch.float32, copy=True) if self.moments is None else self.moments(values.float())
 
@@ -44,7 +47,7 @@ class ObservationEncoder(nn.Module):
     def __init__(self, layout: Layout, factory: EncoderFactory | None, normalize: bool) -> None:
         super().__init__()
         self._layout = layout
-        self.inputs = nn.ModuleList(LeafInput(leaf, normalize) for leaf in layout.leaves)
+        self.inputs = nn.ModuleList(LeafInput(leaf, normalize, factory is None) for leaf in layout.leaves)
         self.network = (factory or DefaultEncoder)(layout.space)
         if not isinstance(self.network, nn.Module):
             raise TypeError(f"encoder must return an nn.Module, not a {type(self.network).__name__}.")
