@@ -133,7 +133,11 @@ def test_products_of_any_shape_and_layout(target, monkeypatch):
 
 
 @pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last])
-def test_convolutions_and_their_gradients(memory_format):
+@pytest.mark.parametrize(("count", "channels", "side", "filters"), [(5, 3, 8, 6), (19, 35, 13, 70)])
+@pytest.mark.parametrize("target", [toolchain._TARGET, []], ids=["this processor", "baseline"])
+def test_convolutions_and_their_gradients(memory_format, count, channels, side, filters, target, monkeypatch):
+    monkeypatch.setattr(toolchain, "_TARGET", target)
+
     def convolutions(images, weight, bias):
         results = []
         for stride, padding, added in [(1, 0, bias), (2, 1, None), ((3, 1), (0, 2), bias)]:
@@ -144,11 +148,40 @@ def test_convolutions_and_their_gradients(memory_format):
             results += [outputs, *torch.autograd.grad(outputs.square().sum(), wanted)]
         return results
 
-    images = torch.randn(5, 3, 9, 8).contiguous(memory_format=memory_format)
-    inputs = [each.requires_grad_() for each in (images, torch.randn(6, 3, 3, 2), torch.randn(6))]
+    images = torch.randn(count, channels, side + 1, side).contiguous(memory_format=memory_format)
+    inputs = [
+        each.requires_grad_() for each in (images, torch.randn(filters, channels, 3, 2), torch.randn(filters))
+    ]
     ours, expected, _, replay = replayed(convolutions, inputs, torch.randn_like)
     assert replay.left_to_torch == []
-    assert_close(ours, expected, atol=2e-3, rtol=1e-4)
+    for got, wanted in zip(ours, expected, strict=True):
+        assert_close(got, wanted, atol=1e-5 * float(wanted.detach().abs().max()), rtol=0)
+
+
+@pytest.mark.parametrize("size", [64, 20_000])
+def test_whole_rows_are_picked_and_their_indices_checked(size):
+    inputs = [torch.randn(2, 7, size), torch.tensor([6, 0, 0, 3, 1])]
+    ours, expected, _, replay = replayed(
+        lambda x, at: [x.index_select(1, at)], inputs, lambda old: old.flip(0)
+    )
+    assert torch.equal(*ours, *expected) and replay.left_to_torch == []
+    inputs[1][2] = 7
+    with pytest.raises(IndexError):
+        replay()
+
+
+def test_with_more_threads_than_a_team_can_use_large_operations_stay_with_torch(monkeypatch):
+    def large():
+        return [
+            weight @ weight.relu(),
+            functional.conv2d(weight[None, None], weight[:64, :9].view(64, 1, 3, 3)),
+        ]
+
+    weight = torch.randn(600, 600)
+    assert Replay(record(large)).left_to_torch == []
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 32)
+    replay = Replay(record(large))
+    assert replay.left_to_torch == ["relu", "mm", "convolution"] and replay.uses_torch_threads
 
 
 def test_threads_change_no_bit_and_are_gone_afterwards():

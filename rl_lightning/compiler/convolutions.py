@@ -1,7 +1,4 @@
-"""A small 2-D convolution and its gradients, as copies and matrix products on tensors made for the purpose.
-
-Each function returns kernels. `multiply(out, left, right, bias)` gives those of one product.
-"""
+"""Kernels for a 2-D convolution and its gradients. They work with channels last, and copy what is not so."""
 
 from collections.abc import Callable
 from typing import Any
@@ -9,109 +6,111 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rl_lightning.compiler.loops import Kernel, accumulate, copy, pointwise
+from rl_lightning.compiler.loops import PARTS, Kernel, accumulate, copy, over_images, pointwise
 
-Multiply = Callable[[Tensor, Tensor, Tensor, Tensor | None], list[Kernel]]
+Pack = Callable[[Tensor, list[Kernel]], Tensor]
 
-# Beyond this, the patches no longer stay in the cache and PyTorch's own convolution is quicker.
-_MOST_PATCH_ELEMENTS = 2**20
+
+def is_plain_convolution(arguments: dict[str, Any]) -> bool:
+    return (
+        arguments["weight"].dim() == 4
+        and arguments["weight"].dtype == torch.float32
+        and arguments["input"].numel() > 0
+        and not arguments["transposed"]
+        and arguments["groups"] == 1
+        and set(arguments["dilation"]) == {1}
+    )
 
 
 class Convolution:
-    """Images are padded with their channels last, so that a row of a patch is one run of memory."""
+    """
+    Args:
+        outputs: the result of the convolution, or its gradient.
+        pack: gives a matrix padded rows, and adds the kernel for that to a list.
+    """
 
-    def __init__(self, arguments: dict[str, Any], outputs: Tensor, multiply: Multiply) -> None:
-        self._images, self._weight = arguments["input"], arguments["weight"]
-        self._stride, self._padding = (2 * list(arguments[name]) for name in ("stride", "padding"))
-        self._multiply = multiply
-        count, self._filters, height, width = outputs.shape
-        _, channels, *kernel = self._weight.shape
-        self._patch_shape = (count, height, width, *kernel, channels)
-        self._rows = count * height * width
-
-    @staticmethod
-    def covers(arguments: dict[str, Any], outputs: Tensor) -> bool:
-        weight = arguments["weight"]
-        return (
-            weight.dim() == 4
-            and weight.dtype == torch.float32
-            and not arguments["transposed"]
-            and arguments["groups"] == 1
-            and set(arguments["dilation"]) == {1}
-            and 0 < outputs[:, 0].numel() * max(weight[0].numel(), len(weight)) <= _MOST_PATCH_ELEMENTS
+    def __init__(self, arguments: dict[str, Any], outputs: Tensor, pack: Pack) -> None:
+        self._images, self._weight = _channels_last(arguments["input"]), _channels_last(arguments["weight"])
+        self._outputs = _channels_last(outputs)
+        self._pack = pack
+        self._kernels: list[Kernel] = []
+        # Either may be given once for both dimensions.
+        (down, across), self._padding = ((2 * list(arguments[name]))[:2] for name in ("stride", "padding"))
+        _, height, width, channels = self._images.shape
+        filters, lines, columns, _ = self._weight.shape
+        self._padded_shape = (
+            len(outputs),
+            height + 2 * self._padding[0],
+            width + 2 * self._padding[1],
+            channels,
         )
+        line = self._padded_shape[2] * channels
+        sizes = [filters, lines, columns * channels, line, *outputs.shape[2:]]
+        strides = [self._padded_shape[1] * line, down * line, across * channels]
+        self._name = f"Convolution<{', '.join(map(str, sizes + strides))}>"
 
-    def forward(self, out: Tensor, bias: Tensor | None) -> list[Kernel]:
-        kernels: list[Kernel] = []
-        patches, filters = self._patches(kernels), _as_rows(self._weight, len(self._weight), kernels)
-        result = _channels_last(out)
-        if not result.is_contiguous():
-            result = result.new_empty(result.shape)
-        row = None if bias is None else bias[None]
-        kernels += self._multiply(result.view(self._rows, -1), patches, filters.T, row)
-        return (
-            kernels if result.data_ptr() == out.data_ptr() else [*kernels, copy(_channels_last(out), result)]
-        )
+    def forward(self, bias: Tensor | None) -> list[Kernel]:
+        count = len(self._weight)
+        filters = self._pack(self._dense(self._weight).view(count, -1).T, self._kernels)
+        row = self._pack((filters.new_zeros(count) if bias is None else bias)[None], self._kernels)
+        out = self._outputs if self._outputs.is_contiguous() else filters.new_empty(self._outputs.shape)
+        self._call("forward", filters, [out, self._padded_images(), filters, row])
+        return self._kernels if out is self._outputs else [*self._kernels, copy(self._outputs, out)]
 
     def backward(
-        self, gradient: Tensor, of_images: Tensor | None, of_weight: Tensor | None, of_bias: Tensor | None
+        self, of_images: Tensor | None, of_weight: Tensor | None, of_bias: Tensor | None
     ) -> list[Kernel]:
-        kernels: list[Kernel] = []
-        rows = _as_rows(gradient, self._rows, kernels)
+        count, lines, *_ = self._weight.shape
+        gradient = self._dense(self._outputs).view(-1, count)
         if of_bias is not None:
-            kernels += accumulate(of_bias[None], rows)
+            self._kernels += accumulate(of_bias[None], gradient)
         if of_weight is not None:
-            patches, target = self._patches(kernels), _channels_last(of_weight)
-            result = rows.new_empty(self._filters, patches.shape[1])
-            kernels += [
-                *self._multiply(result, rows.T, patches, None),
-                copy(target, result.view(target.shape)),
-            ]
+            # Threads must not add to the same numbers, so each part has sums of its own.
+            sums = gradient.new_empty(PARTS, *self._weight.shape[1:], count)
+            total, packed = torch.empty_like(sums[:1]), self._pack(gradient, self._kernels)
+            self._kernels.append(pointwise(sums, "0"))
+            self._call("to_filters", packed, [sums, self._padded_images(), packed], shift=total.numel())
+            self._kernels += [*accumulate(total, sums), copy(of_weight.permute(2, 3, 1, 0), total[0])]
         if of_images is not None:
-            filters, patches = (
-                _as_rows(self._weight, self._filters, kernels),
-                rows.new_empty(self._patch_shape),
-            )
-            kernels += self._multiply(patches.view(self._rows, -1), rows, filters, None)
-            padded, inside = self._canvas()
-            windows = self._windows(padded)
-            kernels.append(pointwise(padded, "0"))
-            for row in range(self._patch_shape[3]):
-                for column in range(self._patch_shape[4]):  # At one offset, no two windows overlap.
-                    target, part = (each[:, :, :, row, column] for each in (windows, patches))
-                    kernels.append(pointwise(target, "{total} + {part}", total=target, part=part))
-            kernels.append(copy(_channels_last(of_images), inside))
-        return kernels
+            by_line = self._dense(self._weight.transpose(0, 1)).view(lines * count, -1)
+            filters, target = self._pack(by_line, self._kernels), _channels_last(of_images)
+            padded, inside = (target, target) if self._is_ready(target) else self._canvas()
+            self._kernels.append(pointwise(padded, "0"))
+            self._call("to_images", filters, [padded, gradient, filters])
+            if inside is not target:
+                self._kernels.append(copy(target, inside))
+        return self._kernels
+
+    def _call(self, function: str, packed: Tensor, tensors: list[Tensor], shift: int = 0) -> None:
+        name, work = (
+            f"{self._name}::{function}<{packed.stride(0)}>",
+            self._outputs.numel() * self._weight[0].numel(),
+        )
+        self._kernels.append(over_images(name, tensors, len(self._images), work, shift))
+
+    def _is_ready(self, images: Tensor) -> bool:
+        return images.is_contiguous() and not any(self._padding)
 
     def _canvas(self) -> tuple[Tensor, Tensor]:
         """Zeros in the shape of the padded images, and the part of them that the images cover."""
-        (count, channels, height, width), (top, left) = self._images.shape, self._padding[:2]
-        padded = self._images.new_zeros(count, height + 2 * top, width + 2 * left, channels)
+        (_, height, width, _), (top, left) = self._images.shape, self._padding
+        padded = self._images.new_zeros(self._padded_shape)
         return padded, padded[:, top : top + height, left : left + width]
 
-    def _windows(self, padded: Tensor) -> Tensor:
-        image, row, column, channel = padded.stride()
-        strides = (image, row * self._stride[0], column * self._stride[1], row, column, channel)
-        return padded.as_strided(self._patch_shape, strides)
+    def _padded_images(self) -> Tensor:
+        if self._is_ready(self._images):
+            return self._images
+        padded, inside = self._canvas()
+        self._kernels.append(copy(inside, self._images))
+        return padded
 
-    def _patches(self, kernels: list[Kernel]) -> Tensor:
-        """A row for each place of the output, holding all that the filters see there."""
-        padded = _channels_last(self._images)
-        if any(self._padding) or not padded.is_contiguous():
-            padded, inside = self._canvas()
-            kernels.append(copy(inside, _channels_last(self._images)))
-        patches = padded.new_empty(self._patch_shape)
-        kernels.append(copy(patches, self._windows(padded)))
-        return patches.view(self._rows, -1)
+    def _dense(self, tensor: Tensor) -> Tensor:
+        if tensor.is_contiguous():
+            return tensor
+        dense = tensor.new_empty(tensor.shape)
+        self._kernels.append(copy(dense, tensor))
+        return dense
 
 
 def _channels_last(tensor: Tensor) -> Tensor:
     return tensor.permute(0, 2, 3, 1)
-
-
-def _as_rows(tensor: Tensor, rows: int, kernels: list[Kernel]) -> Tensor:
-    source = dense = _channels_last(tensor)
-    if not source.is_contiguous():
-        dense = source.new_empty(source.shape)
-        kernels.append(copy(dense, source))
-    return dense.view(rows, -1)

@@ -15,6 +15,7 @@ C_TYPES = {
     torch.float32: "float",
     torch.float64: "double",
 }
+PARTS = 8  # As in running.h.
 # Below these sizes, handing work to another thread costs more than it saves.
 _ELEMENTS_WORTH_SHARING = 2**15
 _MULTIPLICATIONS_WORTH_SHARING = 2**20
@@ -86,13 +87,51 @@ def along(dim: int, statement: str, whole: Tensor, *others: Tensor) -> Kernel:
     return Kernel(constants + _pointers(tensors) + loops, tensors)
 
 
+def pick_blocks(out: Tensor, source: Tensor, index: Tensor) -> list[Kernel]:
+    """`out[:, i] = source[:, index[i]]` for contiguous tensors of three dimensions."""
+    (outer, count, _), size, width = out.shape, source.shape[1], out[0, 0].nbytes
+    at = f"t0[i * {index.stride(0)}]"
+    check = f"for (i64 i = 0; i < {count}; i++) if ({at} < 0 || {at} >= {size}) return 1;"
+    has_parts = out.nbytes >= 4 * _ELEMENTS_WORTH_SHARING
+    begin, end = _span(count, 1, has_parts)
+    move = (
+        f"for (i64 row = 0; row < {outer}; row++) for (i64 i = {begin}; i < {end}; i++) __builtin_memcpy("
+        f"(char *)t1 + (row * {count} + i) * {width}, (char *)t2 + (row * {size} + {at}) * {width}, {width});"
+    )
+    tensors = [index, out, source]
+    return [
+        Kernel(_pointers([index]) + check, [index]),
+        Kernel(_pointers(tensors) + move, tensors, has_parts),
+    ]
+
+
+def over_images(
+    function: str, tensors: Sequence[Tensor], count: int, multiplications: int, shift: int = 0
+) -> Kernel:
+    """Calls a function of `Convolution` in products.h. Part `i` writes `i * shift` elements further on."""
+    has_parts = multiplications >= _MULTIPLICATIONS_WORTH_SHARING
+    operands = [
+        f"t0 + part * {shift}",
+        *(f"t{index}" for index in range(1, len(tensors))),
+        *_span(count, 1, has_parts),
+    ]
+    return Kernel(f"{_pointers(tensors)}{function}({', '.join(operands)});", tensors, has_parts)
+
+
 def product(out: Tensor, left: Tensor, right: Tensor, bias: Tensor | None) -> Kernel:
-    """A matrix product. `Product` in kernels.h says which layouts it takes."""
-    sizes = [*out.shape, left.shape[1], *left.stride(), right.stride(0), out.stride(0), int(bias is not None)]
+    """A matrix product. `product` in products.h says which layouts it takes."""
+    sizes = [
+        out.shape[1],
+        left.shape[1],
+        *left.stride(),
+        right.stride(0),
+        out.stride(0),
+        int(bias is not None),
+    ]
     tensors = [out, left, right, right if bias is None else bias]
     has_parts = left.numel() * max(out.shape[1], 16) >= _MULTIPLICATIONS_WORTH_SHARING and len(out) >= 16
     begin, end = _span(len(out), 4, has_parts)
-    call = f"Product<{', '.join(map(str, sizes))}>::into(t0, t1, t2, t3, {begin}, {end});"
+    call = f"product<{', '.join(map(str, sizes))}>(t0, t1, t2, t3, {begin}, {end});"
     return Kernel(_pointers(tensors) + call, tensors, has_parts)
 
 

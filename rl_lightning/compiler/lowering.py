@@ -1,5 +1,6 @@
-"""Turns recorded operations into kernels. Whatever is large or not listed here is left to PyTorch."""
+"""Turns recorded operations into kernels. Whatever is not listed here is left to PyTorch."""
 
+import math
 import string
 from collections.abc import Callable
 from typing import Any
@@ -8,20 +9,22 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-from rl_lightning.compiler.convolutions import Convolution
+from rl_lightning.compiler.convolutions import Convolution, is_plain_convolution
 from rl_lightning.compiler.loops import (
     C_TYPES,
+    PARTS,
     Kernel,
     accumulate,
     along,
     copy,
+    pick_blocks,
     pointwise,
     product,
     transposing_copy,
 )
 from rl_lightning.compiler.recording import Call
 
-# Beyond these sizes a call's overhead no longer matters, and PyTorch's threads do.
+# On a machine with more threads than a team can use, PyTorch's are quicker beyond these sizes.
 MOST_ELEMENTS = 2**18
 _MOST_MULTIPLICATIONS = 2**25
 _ELEMENTS_PYTORCH_SHARES = 2**15
@@ -83,6 +86,7 @@ class Lowering:
     """Lowers the calls of one recording, in order."""
 
     def __init__(self) -> None:
+        self._takes_any_size = takes_any_size()
         self._packed: dict[tuple[Any, ...], Tensor] = {}
 
     def __call__(self, call: Call) -> Kernels:
@@ -102,7 +106,7 @@ class Lowering:
         if name in ("convolution", "convolution_backward") and call.op.namespace == "aten":
             return self._convolution(arguments, call.results)
         out = arguments.get("self") if in_place else call.results[0] if len(call.results) == 1 else None
-        if out is None or call.op.namespace != "aten" or not _suits(out, arguments):
+        if out is None or call.op.namespace != "aten" or not _suits(out, arguments, self._takes_any_size):
             return None
         if name in ("mm", "addmm") and not in_place:
             return self._product(out, arguments)
@@ -115,7 +119,7 @@ class Lowering:
         has_bias = "mat1" in arguments
         left, right = arguments["mat1" if has_bias else "self"], arguments["mat2"]
         is_scaled = arguments.get("alpha", 1) != 1 or arguments.get("beta", 1) != 1
-        is_long = out.numel() * left.shape[1] > _MOST_MULTIPLICATIONS
+        is_long = self._is_too_long(out, left.shape[1])
         if is_scaled or is_long or out.dtype != torch.float32 or not out.is_contiguous():
             return None
         addend = arguments["self"].expand(out.shape) if has_bias else None
@@ -125,12 +129,15 @@ class Lowering:
 
     def _convolution(self, arguments: Arguments, results: list[Any]) -> Kernels:
         outputs = arguments.get("grad_output", results[0])
-        if not Convolution.covers(arguments, outputs):
+        if not is_plain_convolution(arguments) or self._is_too_long(outputs, arguments["weight"][0].numel()):
             return None
-        convolution = Convolution(arguments, outputs, self._multiply)
+        convolution = Convolution(arguments, outputs, self._pack)
         if "grad_output" in arguments:
-            return convolution.backward(outputs, *results)
-        return convolution.forward(outputs, arguments["bias"])
+            return convolution.backward(*results)
+        return convolution.forward(arguments["bias"])
+
+    def _is_too_long(self, out: Tensor, terms: int) -> bool:
+        return not self._takes_any_size and out.numel() * terms > _MOST_MULTIPLICATIONS
 
     def _multiply(self, out: Tensor, left: Tensor, right: Tensor, bias: Tensor | None) -> list[Kernel]:
         kernels: list[Kernel] = []
@@ -145,10 +152,16 @@ class Lowering:
         # A recurrent core multiplies by the same weights at every step, so they are laid out once.
         key = (matrix.untyped_storage().data_ptr(), matrix.storage_offset(), matrix.shape, matrix.stride())
         if key not in self._packed:
-            self._packed[key] = packed = matrix.new_zeros(rows, columns + -columns % 16)[:, :columns]
+            # Rows that are a large power of two apart compete for the same few places in the cache.
+            width = columns + (-columns % 16 if columns % 256 else 16)
+            self._packed[key] = packed = matrix.new_zeros(rows, width)[:, :columns]
             is_transposed = matrix.stride(0) == 1 and min(rows, columns) >= 16
             kernels.append((transposing_copy if is_transposed else copy)(packed, matrix))
         return self._packed[key]
+
+
+def takes_any_size() -> bool:
+    return torch.get_num_threads() <= PARTS
 
 
 def is_large(call: Call) -> bool:
@@ -157,10 +170,10 @@ def is_large(call: Call) -> bool:
     return "conv" in call.name or any(tensor.numel() > _ELEMENTS_PYTORCH_SHARES for tensor in tensors)
 
 
-def _suits(out: Tensor, arguments: Arguments) -> bool:
+def _suits(out: Tensor, arguments: Arguments, takes_any_size: bool) -> bool:
     tensors = [leaf for leaf in tree_leaves(arguments) if isinstance(leaf, Tensor)]
     # Picking a minibatch's rows costs as much as the rows, however large the rollout is.
-    sized = [out] if "index" in arguments else [out, *tensors]
+    sized = [] if takes_any_size else [out] if "index" in arguments else [out, *tensors]
     return all(tensor.numel() <= MOST_ELEMENTS for tensor in sized) and all(
         tensor.dtype in C_TYPES and tensor.numel() and tensor.data_ptr() and not tensor.is_neg()
         for tensor in [out, *tensors]
@@ -258,6 +271,11 @@ def _gather(out: Tensor, arguments: Arguments) -> Kernels:
 
 
 def _index_select(out: Tensor, arguments: Arguments) -> Kernels:
+    source, along_dim = arguments["self"], arguments["dim"] % out.dim()
+    block = math.prod(out.shape[along_dim + 1 :])
+    if block >= 64 and source.is_contiguous() and out.is_contiguous() and arguments["index"].dim() == 1:
+        blocks = (each.view(-1, each.shape[along_dim], block) for each in (out, source))
+        return pick_blocks(next(blocks), next(blocks), arguments["index"])
     shape = [-1 if dim == arguments["dim"] % out.dim() else 1 for dim in range(out.dim())]
     return _gather(out, arguments | {"index": arguments["index"].view(shape).expand(out.shape)})
 

@@ -2,10 +2,10 @@
 
 from collections.abc import Callable
 
-from torch import nn
+from torch import Tensor, nn
 
 from rl_lightning.compiler.guards import Guards
-from rl_lightning.compiler.lowering import MOST_ELEMENTS
+from rl_lightning.compiler.lowering import MOST_ELEMENTS, takes_any_size
 from rl_lightning.compiler.recording import Recording, record
 from rl_lightning.compiler.replay import Replay
 from rl_lightning.compiler.toolchain import BuildError
@@ -13,6 +13,7 @@ from rl_lightning.compiler.toolchain import BuildError
 # The first call often differs from the rest, by filling a cache or making a lazy layer.
 _MOST_RECORDINGS = 4
 _LONGEST_AUDIT_GAP = 8192
+_MOST_BYTES = 2**30
 # Above this many elements per operation, in outputs too large for a kernel, a replay gains nothing.
 _DISPATCH_BOUND_SIZE = 30_000
 _UNSTEADY = (
@@ -79,8 +80,10 @@ class Program:
         unsteady = self._guards.changed_value() or self._guards.moved_tensor()
         if obstacle := recording.obstacle or self._guards.obstacle:
             self._fall_back_if(obstacle)
+        elif sum(result.nbytes for result in _results(recording)) > _MOST_BYTES:
+            self._fall_back_if("a replay keeps every intermediate result, and these take over a gigabyte")
         elif _is_arithmetic_bound(recording):
-            self._fall_back_if("its time goes to large operations, which PyTorch already runs well")
+            self._fall_back_if("its time goes to large operations, which PyTorch's many threads run well")
         elif recording.outline == self._outline and not unsteady:
             self._build(recording)
         elif self._calls == _MOST_RECORDINGS:
@@ -107,7 +110,10 @@ class Program:
                 self._on_fallback(reason)
 
 
+def _results(recording: Recording) -> list[Tensor]:
+    return [result for call in recording.calls for result in call.results if result is not None]
+
+
 def _is_arithmetic_bound(recording: Recording) -> bool:
-    sizes = [result.numel() for call in recording.calls for result in call.results if result is not None]
-    elements = sum(size for size in sizes if size > MOST_ELEMENTS)
-    return elements > _DISPATCH_BOUND_SIZE * len(recording.calls)
+    elements = sum(result.numel() for result in _results(recording) if result.numel() > MOST_ELEMENTS)
+    return not takes_any_size() and elements > _DISPATCH_BOUND_SIZE * len(recording.calls)

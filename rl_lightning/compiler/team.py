@@ -11,8 +11,8 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 
 from rl_lightning.compiler import toolchain
+from rl_lightning.compiler.loops import PARTS
 
-_MOST_THREADS = 4
 _CACHE_LINE = 64
 _TEAM_BYTES = 1024  # Room for `Team` in running.h, whose first word is `stop`.
 
@@ -22,7 +22,7 @@ current: ContextVar[ctypes.c_void_p | None] = ContextVar("team", default=None)
 @contextmanager
 def team_of(threads: int) -> Iterator[None]:
     """For a block, replays in this thread use up to `threads` threads. Their results are the same."""
-    threads = min(threads, _MOST_THREADS)
+    threads = min(threads, PARTS)
     if threads < 2:
         yield
         return

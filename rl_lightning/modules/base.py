@@ -21,7 +21,7 @@ from rl_lightning.fitting.checkpoints import read_checkpoint
 from rl_lightning.fitting.lightning import pl
 from rl_lightning.modules import stored
 from rl_lightning.modules.addons.base import Addon
-from rl_lightning.modules.compiling import decide_on_compiling, threads_for
+from rl_lightning.modules.compiling import decide_on_compiling, threads_for_step, threads_for_updates
 from rl_lightning.modules.optimization import Optimization
 from rl_lightning.modules.replay_loop import ReplayLoop
 from rl_lightning.networks.encoders import is_image
@@ -244,7 +244,7 @@ class RLModule(recipes.RemembersArguments, pl.LightningModule):
     def begin_training(self) -> None:
         replay = self.data_needs().replay
         self.compiles = decide_on_compiling(
-            self.compiled, self._planned_updates(replay), self.trainer, self.device
+            self.compiled, self._planned_updates(replay), self.source.plan.spec, self.trainer, self.device
         )
         self._replay_loop = None if replay is None else ReplayLoop(self, replay.batch_size)
         self.optimization.follow(self.trainer.optimizers)
@@ -280,9 +280,10 @@ class RLModule(recipes.RemembersArguments, pl.LightningModule):
     def training_step(self, batch: Any, batch_idx: int) -> None:
         """`batch` is a rollout, or for a module that needs replay a `ReplayFeed`."""
         self.step_metrics = {}
-        with threads_for(self.active_updates):
+        with threads_for_step(self.active_updates):
             if self._replay_loop is not None:
-                self._replay_loop.run(batch)
+                with threads_for_updates(self.active_updates):
+                    self._replay_loop.run(batch)
             else:
                 self.anneal()
                 steps = int(self.ranks.sum(batch["valid"].sum()))

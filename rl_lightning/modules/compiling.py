@@ -1,26 +1,31 @@
 """Whether a run is compiled, and which threads its updates then use."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import torch
 
 from rl_lightning.compiler.team import team_of
 from rl_lightning.compiler.toolchain import compiler_problem
 from rl_lightning.core.notices import logger
+from rl_lightning.core.specs import Spec
 from rl_lightning.core.threads import one_thread
 from rl_lightning.fitting.lightning import pl
 from rl_lightning.updates.update import Update
 
-# Building takes a second or two, and saves a few milliseconds an update.
+# Building takes a second or two, and saves a few milliseconds an update, or tens on large images.
 _UPDATES_THAT_REPAY_COMPILING = 1000
+_ATARI_UPDATES_THAT_REPAY_COMPILING = 100
+_ATARI_SIZE = 84 * 84
 
 
 def decide_on_compiling(
-    setting: bool | str, planned_updates: float, trainer: pl.Trainer, device: torch.device
+    setting: bool | str, planned_updates: float, spec: Spec, trainer: pl.Trainer, device: torch.device
 ) -> bool:
     """From the configuration alone, never from a clock, so that a seed stays reproducible."""
-    if not setting or (setting == "auto" and planned_updates < _UPDATES_THAT_REPAY_COMPILING):
+    is_large = sum(leaf.size for leaf in spec.observations.leaves) >= _ATARI_SIZE
+    least = _ATARI_UPDATES_THAT_REPAY_COMPILING if is_large else _UPDATES_THAT_REPAY_COMPILING
+    if not setting or (setting == "auto" and planned_updates < least):
         return False
     if device.type != "cpu" or trainer.precision != "32-true" or torch.is_anomaly_enabled():
         problem: str | None = "compiling needs a CPU, full precision and no anomaly detection"
@@ -35,11 +40,18 @@ def decide_on_compiling(
 
 
 @contextmanager
-def threads_for(updates: Sequence[Update]) -> Iterator[None]:
-    """PyTorch's threads, or for native updates as many of our own. The two would fight over the cores."""
+def threads_for_step(updates: Sequence[Update]) -> Iterator[None]:
+    """Around a `training_step`. Networks too small to share between threads are so outside the update too."""
+    is_small = all(update.is_native and not update.uses_team for update in updates)
+    with one_thread() if is_small else nullcontext():
+        yield
+
+
+@contextmanager
+def threads_for_updates(updates: Sequence[Update]) -> Iterator[None]:
+    """Native updates get a team in place of PyTorch's threads. The two would fight over the cores."""
     if not all(update.is_native for update in updates):
         yield
         return
-    threads = torch.get_num_threads() if any(update.uses_team for update in updates) else 1
-    with one_thread(), team_of(threads):
+    with team_of(torch.get_num_threads()), one_thread():
         yield

@@ -36,7 +36,7 @@ class LeafInput(nn.Module):
         if self.is_bytes:
             if self._moves_channels:  # `ConvEncoder` would, but on floats, which are four times the size.
                 values = values.contiguous(memory_format=torch.channels_last)
-            return values.float().div_(255)
+            return values / 255
         # A copy, since an encoder may work in place on what it is given.
         return values.to(torch.float32, copy=True) if self.moments is None else self.moments(values.float())
 

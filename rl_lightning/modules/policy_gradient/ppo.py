@@ -16,6 +16,7 @@ from rl_lightning.core.schedules import Schedule, ScheduleLike
 from rl_lightning.core.specs import Spec
 from rl_lightning.modules.addons.base import Addon
 from rl_lightning.modules.base import RLModule
+from rl_lightning.modules.compiling import threads_for_updates
 from rl_lightning.modules.policy_gradient.values import rollout_values, unroll
 from rl_lightning.networks.heads import ActionDistribution
 from rl_lightning.networks.layers import mlp
@@ -137,7 +138,9 @@ class PPOModule(RLModule):
 
     def learn(self, batch: TensorDict) -> None:
         self.clip.fill_(self.clip_range(self.remaining))
-        self._optimize(self._with_targets(batch.copy()))
+        with_targets = self._with_targets(batch.copy())
+        with threads_for_updates(self.active_updates):
+            self._optimize(with_targets)
         # Only now, so that learning has seen the observations exactly as the acting policy saw them.
         self.policy.encoder.update_statistics(batch["observation"], batch["valid"], self.ranks.sum)
 
