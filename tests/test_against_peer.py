@@ -1,4 +1,4 @@
-"""Given the same weights and the same rollouts, the defaults take the same steps as Stable-Baselines3's."""
+"""Given the same weights and the same data, the defaults take the same steps as Stable-Baselines3's."""
 
 import numpy as np
 import pytest
@@ -7,9 +7,10 @@ import torch
 from pytorch_lightning import Callback
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.logger import Logger
+from stable_baselines3.common.type_aliases import ReplayBufferSamples
 from torch.testing import assert_close
 
-from rl_lightning import A2CModule, PPOModule
+from rl_lightning import A2CModule, DDPGModule, DQNModule, PPOModule, SACModule, SamplerDataModule, TD3Module
 from tests.helpers import fit, small_data
 
 
@@ -59,3 +60,71 @@ def test_the_same_steps(module_class, name, env, compiled):
     for ours, theirs in pairs(module, peer):
         assert_close(ours, theirs, atol=2e-5, rtol=0)
     assert module.critic[-1].bias.abs() > 2e-3
+
+
+def off_policy_pairs(module, peer):
+    if isinstance(module, DQNModule):
+        networks = [(module.policy, peer.q_net), (module.target, peer.q_net_target)]
+    else:
+        networks = [(module.critics, peer.critic), (module.target_critics, peer.critic_target)]
+    if isinstance(module, TD3Module):
+        networks += [(module.policy, peer.actor), (module.target_policy, peer.actor_target)]
+    pairs = [
+        pair for ours, theirs in networks for pair in zip(ours.parameters(), theirs.parameters(), strict=True)
+    ]
+    if isinstance(module, SACModule):
+        *hidden, weight, bias = module.policy.parameters()
+        ours = [*hidden, weight[:1], bias[:1], weight[1:], bias[1:], module.log_temperature[None]]
+        pairs += zip(ours, [*peer.actor.parameters(), peer.log_ent_coef], strict=True)
+    return pairs
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("module_class", [DQNModule, DDPGModule, TD3Module, SACModule])
+def test_the_same_steps_from_replay(module_class, compiled, monkeypatch):
+    env, extra = ("CartPole-v1", {"n_step": 1}) if module_class is DQNModule else ("Pendulum-v1", {})
+    peer_class = getattr(stable_baselines3, module_class.__name__.removesuffix("Module"))
+    peer = peer_class(
+        "MlpPolicy",
+        env,
+        learning_rate=1e-3,
+        buffer_size=1,
+        policy_kwargs={"net_arch": [16, 16]},
+        device="cpu",
+    )
+    peer.set_logger(Logger(None, []))
+
+    class Shadowed(module_class):
+        def on_train_start(self):
+            for ours, theirs in off_policy_pairs(self, peer):
+                theirs.data.copy_(ours)
+
+        def learn(self, batch):
+            row = batch[0]
+            columns = (
+                row[name].reshape(32, -1).clone() for name in ("observation", "action", "next_observation")
+            )
+            samples = ReplayBufferSamples(
+                *columns, row["terminated"][:, None].float(), row["reward"][:, None].clone()
+            )
+            peer.replay_buffer.sample = lambda *_, **__: samples
+            if module_class is SACModule:  # It draws the same two noises in the other order.
+                with torch.random.fork_rng():
+                    noises = [torch.randn(32, 1), torch.randn(32, 1)]
+                monkeypatch.setattr(
+                    torch.distributions.normal, "_standard_normal", lambda *_, **__: noises.pop()
+                )
+            with torch.random.fork_rng():
+                peer.train(gradient_steps=1, batch_size=32)
+            super().learn(batch)
+
+    module = Shadowed(learning_rate=1e-3, batch_size=32, hidden_sizes=[16, 16], compiled=compiled, **extra)
+    fit(
+        module,
+        SamplerDataModule(
+            env, env_kwargs={"max_episode_steps": 20}, total_steps=120, replay_ratio=32, seed=0
+        ),
+    )
+    assert module.updates == 20
+    for ours, theirs in off_policy_pairs(module, peer):
+        assert_close(ours, theirs, atol=2e-5, rtol=0)

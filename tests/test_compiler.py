@@ -184,6 +184,18 @@ def test_with_more_threads_than_a_team_can_use_large_operations_stay_with_torch(
     assert replay.left_to_torch == ["relu", "mm", "convolution"] and replay.uses_torch_threads
 
 
+def test_large_results_share_memory_unless_something_still_needs_them():
+    def chain(x):
+        values = [x]
+        for step in range(12):
+            values.append(values[-1].tanh() + step)
+        return [values[1][3:], values[2].cumsum(0), values[3] * values[-1]]
+
+    ours, expected, _, replay = replayed(chain, [torch.randn(100, 100)], torch.randn_like)
+    assert_close(ours, expected, atol=1e-4, rtol=1e-5)
+    assert sum(map(bool, replay._moves.values())) >= 15
+
+
 def test_threads_change_no_bit_and_are_gone_afterwards():
     def layers(x, weight):
         for _ in range(4):

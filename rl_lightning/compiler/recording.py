@@ -64,7 +64,7 @@ def record(function: Callable[[], None]) -> Recording:
     return recording
 
 
-def _memory(tensor: Tensor) -> int:
+def memory_of(tensor: Tensor) -> int:
     return tensor.untyped_storage().data_ptr()
 
 
@@ -109,15 +109,15 @@ class _Recorder(TorchDispatchMode):
         return result
 
     def _add(self, op: Any, args: Any, kwargs: Any, result: Any, is_literal: bool) -> None:
-        inputs = {_memory(tensor) for tensor in _tensors((args, kwargs))}
+        inputs = {memory_of(tensor) for tensor in _tensors((args, kwargs))}
         outputs = tree_leaves(result)
         # `detach` freezes shape and strides, which later code may change in place.
         results = [
-            output.detach() if isinstance(output, Tensor) and _memory(output) not in {0, *inputs} else None
+            output.detach() if isinstance(output, Tensor) and memory_of(output) not in {0, *inputs} else None
             for output in outputs
         ]
         for made in _tensors(results):
-            self._made[_memory(made)] = len(self._made)
+            self._made[memory_of(made)] = len(self._made)
         if _tensors(outputs) and not _tensors(results) and not op._schema.is_mutable:
             return  # A view.
         frozen_args, frozen_kwargs = tree_map_only(Tensor, Tensor.detach, (args, kwargs))
@@ -132,7 +132,7 @@ class _Recorder(TorchDispatchMode):
     def _describe(self, value: Any) -> Any:
         if not isinstance(value, Tensor):
             return value if value == value else "nan"
-        memory = _memory(value)
+        memory = memory_of(value)
         origin = ("made", self._made[memory]) if memory in self._made else ("given", memory)
         return origin, value.shape, value.stride(), value.storage_offset()
 

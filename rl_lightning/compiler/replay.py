@@ -10,7 +10,8 @@ from torch.utils._pytree import tree_leaves
 from rl_lightning.compiler import team, toolchain
 from rl_lightning.compiler.loops import Kernel
 from rl_lightning.compiler.lowering import Lowering, is_large
-from rl_lightning.compiler.recording import Call, Recording
+from rl_lightning.compiler.recording import Call, Recording, memory_of
+from rl_lightning.compiler.reuse import plan_moves, private_results
 
 
 class Replay:
@@ -18,6 +19,7 @@ class Replay:
         # The kernels hold raw addresses. These lists keep the memory behind them alive.
         self._calls = recording.calls
         self._stretches: list[list[Kernel] | Call] = []
+        private = private_results(recording.calls)
         lower = Lowering()
         for call in recording.calls:
             kernels = lower(call)
@@ -43,6 +45,9 @@ class Replay:
         """The names of the operations that have no native kernel."""
         self.uses_torch_threads = any(is_large(part) for part in self._stretches if isinstance(part, Call))
         self.uses_team = any(kernel.has_parts for kernel in native)
+        self._moves = plan_moves(
+            native, private, [part for part in self._stretches if isinstance(part, Call)]
+        )
         self._steps = [
             self._native(part) if isinstance(part, list) else functools.partial(_run_in_torch, part)
             for part in self._stretches
@@ -58,7 +63,8 @@ class Replay:
         words: list[int | None] = []
         for body, tensors, has_parts in kernels:
             function = ctypes.cast(getattr(self._library, self._names[body]), ctypes.c_void_p).value
-            words += [function, int(has_parts), len(tensors), *map(Tensor.data_ptr, tensors)]
+            addresses = (tensor.data_ptr() + self._moves.get(memory_of(tensor), 0) for tensor in tensors)
+            words += [function, int(has_parts), len(tensors), *addresses]
         table = (ctypes.c_void_p * len(words))(*words)
         return functools.partial(self._library.run, table, len(kernels))
 

@@ -5,9 +5,11 @@ PyTorch's own pool would make every kernel wait for its slowest thread, which on
 
 import ctypes
 import functools
+import os
+import sys
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 
 from rl_lightning.compiler import toolchain
@@ -30,10 +32,11 @@ def team_of(threads: int) -> Iterator[None]:
     address = ctypes.addressof(memory) + -ctypes.addressof(memory) % _CACHE_LINE
     team = ctypes.c_void_p(address)
     helpers = []
+    cpu = ctypes.CDLL(None).sched_getcpu() if sys.platform == "linux" else None
     token = current.set(team)
     try:
         for index in range(1, threads):
-            helper = threading.Thread(target=_help, args=(team, index, threads, memory), daemon=True)
+            helper = threading.Thread(target=_help, args=(team, index, threads, cpu, memory), daemon=True)
             helper.start()
             helpers.append(helper)
         yield
@@ -44,8 +47,14 @@ def team_of(threads: int) -> Iterator[None]:
             helper.join()
 
 
-def _help(team: ctypes.c_void_p, index: int, threads: int, memory: object) -> None:
+def _help(team: ctypes.c_void_p, index: int, threads: int, busy_cpu: int | None, memory: object) -> None:
     """Holding `memory` keeps it alive, even if an interrupt stops the wait for this thread."""
+    if busy_cpu is not None:
+        # A new thread can start on its parent's CPU, and one that keeps yielding is slow to be moved.
+        allowed = os.sched_getaffinity(0)
+        with suppress(OSError):
+            os.sched_setaffinity(0, allowed - {busy_cpu})
+            os.sched_setaffinity(0, allowed)
     _library().help(team, index, threads)
 
 
