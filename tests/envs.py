@@ -109,3 +109,7 @@ class EpisodicLife(gymnasium.Wrapper):
 def clipped_lives(record=False):
     game = gymnasium.wrappers.RecordEpisodeStatistics(Game()) if record else Game()
     return gymnasium.wrappers.ClipReward(EpisodicLife(game), -1, 1)
+
+
+def stacked_screens():
+    return gymnasium.wrappers.FrameStackObservation(AnySpaces(spaces.Box(0, 255, (84, 84), np.uint8)), 4)

@@ -17,6 +17,11 @@ def test_the_customising_page_runs_as_a_script():
     assert "'loss/reward', 'loss/small_values'" in printed
 
 
+def test_the_replay_page_runs_as_a_script():
+    printed = run_script("\n".join([*python_blocks("docs/replay.md"), "print(sorted(module.step_metrics))"]))
+    assert "'loss/conservative'" in printed
+
+
 def test_the_readmes_examples_run():
     first, second = python_blocks("README.md")
     assert second.count("1e6") == 1

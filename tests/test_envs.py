@@ -2,7 +2,6 @@
 
 import itertools
 import math
-import sys
 
 import gymnasium
 import numpy as np
@@ -352,13 +351,6 @@ def test_legacy_gym_envs_of_both_signatures():
 )
 def test_a_bad_env_is_refused(env, error, message):
     with pytest.raises(error, match=message):
-        fit(None, small_data(env))
-
-
-@pytest.mark.parametrize(("env", "module"), [("ALE/Pong-v5", "ale_py"), ("LunarLander-v3", "Box2D")])
-def test_a_missing_package_is_named_with_its_install_command(env, module, monkeypatch):
-    monkeypatch.setitem(sys.modules, module, None)
-    with pytest.raises(ImportError, match="pip install"):
         fit(None, small_data(env))
 
 

@@ -9,13 +9,11 @@ import pytest
 import torch
 from gymnasium import spaces
 from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorWrapper
-from pytorch_lightning import Callback
 from torch.testing import assert_close
 
 from rl_lightning import (
     CategoricalDQNModule,
     DQNModule,
-    PPOModule,
     R2D1Module,
     SACModule,
     SamplerDataModule,
@@ -24,7 +22,7 @@ from rl_lightning import (
 from rl_lightning.callbacks import Snapshot
 from rl_lightning.datamodules.replay_stream import Pace
 from rl_lightning.envs.tasks import Counter, Point
-from tests.envs import AnySpaces, Masked
+from tests.envs import AnySpaces, Masked, stacked_screens
 from tests.helpers import KeepReplay, MemoryLogger, NormEncoder, fit, trainer
 
 
@@ -35,7 +33,7 @@ def spy(module_class, **settings):
             self.steps_seen.append(self.env_steps)
             super().learn(batch)
 
-    module = Spy(**{"batch_size": 16, "hidden_sizes": [8], "compiled": False} | settings)
+    module = Spy(**{"batch_size": 16, "n_step": 1, "hidden_sizes": [8], "compiled": False} | settings)
     module.seen, module.steps_seen = [], []
     return module
 
@@ -284,15 +282,6 @@ def test_hindsight_warns_of_a_wrapper_that_changes_rewards(notices):
     assert any("other rewards than its compute_reward" in notice for notice in notices)
 
 
-class Screen(AnySpaces):
-    def __init__(self):
-        super().__init__(spaces.Box(0, 255, (84, 84), np.uint8))
-
-
-def stacked_screens():
-    return gymnasium.wrappers.FrameStackObservation(Screen(), 4)
-
-
 def test_a_stack_of_atari_frames_costs_about_7_kilobytes_a_transition():
     keep = KeepReplay()
     module = spy(DQNModule, encoder=lambda _: torch.nn.Flatten(), hidden_sizes=[])
@@ -305,86 +294,10 @@ def test_a_stack_of_atari_frames_costs_about_7_kilobytes_a_transition():
     )
 
 
-class NeedsInfo(Point):
-    def step(self, action):
-        return self._observe(), 0.0, False, False, {"wind": 1}
-
-    def compute_reward(self, achieved_goal, desired_goal, info):
-        return info["wind"]
-
-
-@pytest.mark.parametrize(
-    ("module_class", "settings", "message"),
-    [
-        (SACModule, {"env": "CartPole-v1"}, r"SACModule needs Box actions, .* Discrete\(2\)"),
-        (TD3Module, {"hindsight": True}, "hindsight needs an env with goals.* observes Box"),
-        (
-            TD3Module,
-            {"hindsight": True, "env": lambda: AnySpaces(Point().observation_space, spaces.Box(-1, 1))},
-            "hindsight needs a single env with compute_reward",
-        ),
-        (
-            TD3Module,
-            {"hindsight": True, "env": NeedsInfo},
-            r"empty info, and that failed \(KeyError\('wind'\)",
-        ),
-        (
-            R2D1Module,
-            {"replay_capacity": 200},
-            "spans 29 steps.* holds 25 steps of each of 8 envs.* at least 296",
-        ),
-        (
-            DQNModule,
-            {"env": stacked_screens, "replay_capacity": 1e9},
-            r"needs 7,5\d\d,\d{3},\d{3},\d{3} bytes .* but [\d,]+ bytes .* are available",
-        ),
-        (
-            PPOModule,
-            {"replay_ratio": 4},
-            "PPOModule learns from fresh rollouts.* replay_ratio would do nothing",
-        ),
-        (DQNModule, {"priority_alpha": 0.5}, "unless prioritized=True"),
-        (DQNModule, {"replay_ratio": -1}, "replay_ratio must be a finite number of at least 0"),
-        (DQNModule, {"replay_capacity": 0}, "replay_capacity must be a whole number"),
-        (DQNModule, {"warmup_steps": 1.5}, "warmup_steps must be a whole number"),
-        (DQNModule, {"prioritized": "yes"}, "True or False"),
-        (TD3Module, {"hindsight": 4}, "from 0 to 1"),
-    ],
-)
-def test_bad_input_is_refused_at_setup_with_the_cause(module_class, settings, message):
-    class NeverStarts(Callback):
-        def on_fit_start(self, trainer, module):
-            pytest.fail("setup let it pass")
-
-    with pytest.raises(ValueError, match=message):
-        fit(module_class(), SamplerDataModule(**settings), NeverStarts())
-
-
-@pytest.mark.parametrize(
-    ("module_class", "settings", "message"),
-    [
-        (SACModule, {"ent_coef": "tuned"}, "'auto_0.1'"),
-        (SACModule, {"ent_coef": "auto_0"}, "after 'auto_'"),
-        (SACModule, {"target_entropy": "low"}, "target_entropy"),
-        (TD3Module, {"tau": 2}, "tau must be"),
-        (TD3Module, {"policy_delay": 0}, "policy_delay must be"),
-        (DQNModule, {"n_step": 0}, "n_step must be"),
-        (CategoricalDQNModule, {"v_min": 5, "v_max": 5}, "v_min must be below v_max"),
-        (R2D1Module, {"burn_in": -1}, "burn_in must be"),
-    ],
-)
-def test_a_bad_setting_is_refused(module_class, settings, message):
-    with pytest.raises(ValueError, match=message):
-        module_class(**settings)
-
-
-def test_swapped_optimisers_are_refused():
-    class Swapped(SACModule):
-        def configure_optimizers(self):
-            return super().configure_optimizers()[::-1]
-
-    with pytest.raises(ValueError, match="first one for `critics`"):
-        fit(Swapped(), SamplerDataModule(total_steps=1))
+def test_the_logged_total_spans_all_updates():
+    logged = fit(spy(SACModule), SamplerDataModule(total_steps=110)).step_metrics
+    parts = [logged[f"loss/{name}"] for name in ("critic", "actor", "temperature")]
+    assert logged["loss/total"] == pytest.approx(sum(parts), rel=1e-5)
 
 
 def test_a_resumed_run_says_that_it_refills_and_makes_no_burst_of_updates(notices):

@@ -140,9 +140,12 @@ def test_a_mistake_is_named(env, env_kwargs, message):
         ("ALE/Unknown-v5", "ale_py", "atari"),
         ("dm_control/a-b-v0", "dm_control", "dmc"),
         ("envpool/A-v1", "envpool", "envpool"),
+        ("LunarLander-v3", "Box2D", "box2d"),
     ],
 )
 def test_a_missing_package_comes_with_its_install_command(env, module, extra, monkeypatch):
     monkeypatch.setitem(sys.modules, module, None)
+    for name in [name for name in sys.modules if name.startswith("gymnasium.envs.box2d")]:
+        monkeypatch.delitem(sys.modules, name)
     with pytest.raises(ImportError, match=rf"pip install \"rl-lightning\[{extra}\]\""):
         fit(PPOModule(), SamplerDataModule(env))

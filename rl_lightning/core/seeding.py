@@ -22,6 +22,7 @@ class Stream(IntEnum):
     EVALUATION = 7
     TEST = 8
     REPLAY = 9
+    PROBE = 10
 
 
 def derive_seed(seed: int, stream: Stream, *indices: int) -> int:

@@ -73,7 +73,12 @@ class ReplayStream(Rollouts):
             self.generator = np.random.default_rng(
                 derive_seed(self._plan.seed, Stream.REPLAY, self._rank, steps)
             )
-            if steps and not self._rank:
+            if not self._rank and steps + self._plan.warmup_steps >= (self._plan.horizon or math.inf):
+                logger.warning(
+                    f"The run ends within warmup_steps={self._plan.warmup_steps:,}, so nothing will be "
+                    "learned. Raise total_steps, or lower warmup_steps."
+                )
+            elif steps and not self._rank:
                 logger.warning(
                     f"Replay starts empty, so learning goes on after {self._plan.warmup_steps:,} more env "
                     "steps. Raise warmup_steps to refill more of it first."

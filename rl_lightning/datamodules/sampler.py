@@ -220,13 +220,14 @@ class SamplerDataModule(pl.LightningDataModule):
 
     def _reserve(self, replay: ReplayPlan) -> None:
         (trainer, learner), plan = self._parties(), self.plan
+        goal_seed, stack_seed = (derive_seed(plan.seed, Stream.PROBE, trainer.global_rank, n) for n in (0, 1))
         if self.replay_arguments.hindsight:
             require_goals(plan.spec)
-            with seeded_globals(plan.seed):
-                self._goal_rules = GoalRules(self.maker, plan.seed)
+            with seeded_globals(goal_seed):
+                self._goal_rules = GoalRules(self.maker, goal_seed)
         stacks = {}
         if may_hold_stacks(plan.spec):
-            stacks = self._probe(functools.partial(find_stacks, self.maker, plan.seed), plan.seed)
+            stacks = self._probe(functools.partial(find_stacks, self.maker, stack_seed), stack_seed)
         replay.reserve(
             plan.spec,
             learner.acting_policy(),

@@ -10,6 +10,7 @@ from gymnasium.vector import VectorEnv
 from rl_lightning.core.notices import logger
 from rl_lightning.core.specs import Spec
 from rl_lightning.envs.making import EnvMaker
+from rl_lightning.envs.scoring import layers
 
 Rule = Callable[[np.ndarray, np.ndarray], np.ndarray]
 
@@ -40,7 +41,7 @@ class GoalRules:
             env: Any = made
             if isinstance(made, VectorEnv):
                 env = getattr(made.unwrapped, "envs", [None])[0]
-            if env is None or not env.has_wrapper_attr("compute_reward"):
+            if _find_method(env, "compute_reward") is None:
                 raise ValueError(
                     "hindsight needs a single env with compute_reward(achieved_goal, desired_goal, info), to "
                     f"reward the goals that it swaps in. {made} has none. Add it, or leave hindsight out."
@@ -48,7 +49,7 @@ class GoalRules:
             achieved, desired, paid = _trial(env, seed)
             self.reward = _batched(env, "compute_reward", achieved, desired)
             self.terminated: Rule = lambda achieved, _: np.zeros(len(achieved), bool)
-            if env.has_wrapper_attr("compute_terminated"):
+            if _find_method(env, "compute_terminated") is not None:
                 rule = _batched(env, "compute_terminated", achieved, desired)
                 self.terminated = lambda achieved, desired: rule(achieved, desired) != 0
             if not np.allclose(self.reward(achieved, desired), paid, atol=1e-5):
@@ -59,6 +60,11 @@ class GoalRules:
         except BaseException:
             made.close()
             raise
+
+
+def _find_method(env: Any, name: str) -> Any:
+    """That of the outermost wrapper that has one, or else the env's own."""
+    return next((getattr(layer, name) for layer in layers(env) if hasattr(layer, name)), None)
 
 
 def _trial(env: Any, seed: int) -> tuple[np.ndarray, ...]:
@@ -78,7 +84,7 @@ def _trial(env: Any, seed: int) -> tuple[np.ndarray, ...]:
 
 
 def _batched(env: Any, name: str, achieved: np.ndarray, desired: np.ndarray) -> Rule:
-    method = env.get_wrapper_attr(name)
+    method = _find_method(env, name)
 
     def at_once(achieved: np.ndarray, desired: np.ndarray) -> np.ndarray:
         infos = np.full(len(achieved), {})

@@ -29,6 +29,7 @@ from rl_lightning.networks.normalizers import RewardNormalizer
 from rl_lightning.networks.observations import ObservationEncoder
 from rl_lightning.policies.predict import PredictState, predict
 from rl_lightning.updates.ranks import Ranks
+from rl_lightning.updates.terms import joint_means
 from rl_lightning.updates.update import Losses, Update
 
 
@@ -290,9 +291,8 @@ class RLModule(recipes.RemembersArguments, pl.LightningModule):
                 self.learn(batch)
                 self.env_steps += steps
         self.ranks.average_buffers(self)
-        for update in self.active_updates:
-            for name, value in update.take_means().items():
-                self.step_metrics[name if "/" in name else f"loss/{name}"] = value
+        for name, value in joint_means([update.take_means() for update in self.active_updates]).items():
+            self.step_metrics[name if "/" in name else f"loss/{name}"] = value
         optimizers = self.optimizers()
         first = optimizers[0] if isinstance(optimizers, list) else optimizers
         self.step_metrics["train/learning_rate"] = float(first.param_groups[0]["lr"])

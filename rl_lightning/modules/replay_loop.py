@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
+import numpy as np
 import torch
 from tensordict import TensorDict
 from torch import Tensor
@@ -34,6 +35,7 @@ class ReplayLoop:
         self._module = module
         self._staging: Staging | None = None
         self._priorities = torch.zeros(batch_size, device=module.device)
+        self._has_priorities = False
         self._target_updates: list[TargetUpdate] = []
         self._encoders: list[ObservationEncoder] = []
         if module.normalize_observations:  # Those of targets too: their scale must not lag behind replay's.
@@ -56,6 +58,7 @@ class ReplayLoop:
             features = encode(batch)
             terms = dict(losses(batch, features))
             if "priority" in terms:
+                self._has_priorities = True
                 self._priorities.copy_(terms.pop("priority").detach().reshape(-1))
             return module.with_addon_losses(terms, batch, features) if is_main else terms
 
@@ -82,11 +85,19 @@ class ReplayLoop:
                 module.learn(staging.batch)
                 module.updates += 1
                 if feed.is_prioritized:
-                    feed.reprioritize(self._priorities.cpu().numpy())
+                    feed.reprioritize(self._latest_priorities())
             self._prepare_collection()
         module.policy.is_warming_up.fill_(False)  # Or an evaluation would act at random.
         if feed.ratio is not None:
             module.step_metrics["replay/ratio"] = feed.ratio
+
+    def _latest_priorities(self) -> np.ndarray:
+        if not self._has_priorities:
+            raise ValueError(
+                f"Replay is prioritised, but the losses of {type(self._module).__name__} hold no 'priority'. "
+                "Return one value per sample under that name, or set prioritized=False."
+            )
+        return self._priorities.cpu().numpy()
 
     def _prepare_collection(self) -> None:
         module = self._module

@@ -1,7 +1,7 @@
 """The named terms of a loss, kept beside the gradient so that one all-reduce carries both."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -46,6 +46,15 @@ class Terms(Mapping[str, float]):
         totals, counts = self._totals.tolist()
         self._totals.zero_()
         return {name: totals[slot] / counts[slot] for name, slot in self._slots.items() if counts[slot]}
+
+
+def joint_means(each: Sequence[Mapping[str, float]]) -> dict[str, float]:
+    """Those of several updates, with one total and one norm for all."""
+    joint = {name: value for means in each for name, value in means.items()}
+    if stepped := [means for means in each if means]:
+        joint["total"] = sum(means["total"] for means in stepped)
+        joint["gradient_norm"] = math.hypot(*(means["gradient_norm"] for means in stepped))
+    return joint
 
 
 def require_finite(terms: Mapping[str, float]) -> None:

@@ -56,7 +56,7 @@ class Pool(VectorEnv):
             seeds = list(seed if isinstance(seed, Sequence) else range(seed, seed + self.num_envs))
             former, spec = self._pool, type(self._pool.spec)
             settings = {**former.config, "seed": seeds[0], "env_seed": seeds}
-            self._pool = type(former)(spec(spec.gen_config(**settings)))  # type: ignore[attr-defined]
+            self._pool = type(former)(spec(spec.gen_config(**settings)))
             former.close()
         self._scores = GameScores(self.num_envs)
         return self._pool.reset()

@@ -23,8 +23,9 @@ from rl_lightning.policies.greedy import EpsilonGreedy
 
 
 class R2D1Module(DQNModule):
-    """DQN with an LSTM, trained on replayed sequences. It takes every argument of `DQNModule` too,
-    and its `batch_size` counts sequences.
+    """DQN with an LSTM, trained on replayed sequences.
+
+    It takes every argument of `DQNModule` too. Its `batch_size` counts sequences.
 
     Args:
         recurrent: the LSTM's size. True is 64, and False leaves it out.
