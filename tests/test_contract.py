@@ -155,11 +155,19 @@ def test_one_seed_gives_one_run_whether_or_not_it_is_evaluated(subject):
     assert not are_identical(first, run(2))
 
 
-def test_the_compiled_update_agrees_with_the_eager_one(subject, notices):
+@pytest.mark.parametrize("is_nested", [False, True], ids=["vectors", "nested, with pixels"])
+def test_the_compiled_update_agrees_with_the_eager_one(subject, is_nested, notices):
+    def data():
+        return subject.data(nested if is_nested else None, total_steps=160)
+
+    def nested():
+        return AnySpaces(copy.deepcopy(OBSERVATION_SPACES["nested"]), ACTION_SPACES[subject.actions])
+
     watch = Watch()
-    settings = {"normalize_observations": True, "normalize_rewards": True}
-    eager = fit(subject.module(compiled=False, **settings), subject.data(total_steps=160))
-    compiled = fit(subject.module(compiled=True, **settings), subject.data(total_steps=160), watch)
+    # With its usual eps, Adam turns a rounding error in a gradient near 0 into a whole step.
+    settings = {"normalize_observations": True, "normalize_rewards": True, "optimizer_kwargs": {"eps": 1e-5}}
+    eager = fit(subject.module(compiled=False, **settings), data())
+    compiled = fit(subject.module(compiled=True, **settings), data(), watch)
     assert watch.is_compiled, notices
     assert_close(tensors(compiled), tensors(eager), atol=1e-4, rtol=1e-4)
     assert max((after - watch.start[name]).abs().max() for name, after in compiled.named_parameters()) > 3e-3
