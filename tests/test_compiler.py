@@ -170,7 +170,7 @@ def test_whole_rows_are_picked_and_their_indices_checked(size):
         replay()
 
 
-def test_with_more_threads_than_a_team_can_use_large_operations_stay_with_torch(monkeypatch):
+def test_large_operations_stay_with_torch_where_its_threads_are_needed(monkeypatch):
     def large():
         return [
             weight @ weight.relu(),
@@ -178,7 +178,15 @@ def test_with_more_threads_than_a_team_can_use_large_operations_stay_with_torch(
         ]
 
     weight = torch.randn(600, 600)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 4)
     assert Replay(record(large)).left_to_torch == []
+    assert Replay(record(lambda: large()[0][:9].cumsum(0))).left_to_torch == ["cumsum"]
+    assert Replay(record(lambda: large()[0].cumsum(0))).left_to_torch == [
+        "relu",
+        "mm",
+        "convolution",
+        "cumsum",
+    ]
     monkeypatch.setattr(torch, "get_num_threads", lambda: 32)
     replay = Replay(record(large))
     assert replay.left_to_torch == ["relu", "mm", "convolution"] and replay.uses_torch_threads

@@ -2,7 +2,7 @@
 
 import math
 import string
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -24,10 +24,9 @@ from rl_lightning.compiler.loops import (
 )
 from rl_lightning.compiler.recording import Call
 
-# On a machine with more threads than a team can use, PyTorch's are quicker beyond these sizes.
+# Beyond these sizes a call's overhead no longer matters, and threads do: a team's, or else PyTorch's.
 MOST_ELEMENTS = 2**18
 _MOST_MULTIPLICATIONS = 2**25
-_ELEMENTS_PYTORCH_SHARES = 2**15
 
 # The fields are the argument names in ATen's schemas. In-place forms use the same entry.
 _POINTWISE = {
@@ -85,8 +84,8 @@ Kernels = list[Kernel] | None
 class Lowering:
     """Lowers the calls of one recording, in order."""
 
-    def __init__(self) -> None:
-        self._takes_any_size = takes_any_size()
+    def __init__(self, takes_any_size: bool) -> None:
+        self._takes_any_size = takes_any_size
         self._packed: dict[tuple[Any, ...], Tensor] = {}
 
     def __call__(self, call: Call) -> Kernels:
@@ -160,14 +159,16 @@ class Lowering:
         return self._packed[key]
 
 
-def takes_any_size() -> bool:
-    return torch.get_num_threads() <= PARTS
+def suits_a_team(calls: Sequence[Call]) -> bool:
+    """Whether large operations should be native. PyTorch's threads and a team would fight over the cores."""
+    threads, lower = torch.get_num_threads(), Lowering(takes_any_size=True)
+    return threads == 1 or (threads <= PARTS and all(lower(call) for call in calls if is_large(call)))
 
 
 def is_large(call: Call) -> bool:
     """Whether PyTorch's threads can gain on it, were it left to PyTorch."""
     tensors = [leaf for leaf in tree_leaves((call.args, call.results)) if isinstance(leaf, Tensor)]
-    return "conv" in call.name or any(tensor.numel() > _ELEMENTS_PYTORCH_SHARES for tensor in tensors)
+    return "conv" in call.name or any(tensor.numel() > MOST_ELEMENTS for tensor in tensors)
 
 
 def _suits(out: Tensor, arguments: Arguments, takes_any_size: bool) -> bool:

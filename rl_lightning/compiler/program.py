@@ -5,7 +5,7 @@ from collections.abc import Callable
 from torch import Tensor, nn
 
 from rl_lightning.compiler.guards import Guards
-from rl_lightning.compiler.lowering import MOST_ELEMENTS, takes_any_size
+from rl_lightning.compiler.lowering import MOST_ELEMENTS, suits_a_team
 from rl_lightning.compiler.recording import Recording, record
 from rl_lightning.compiler.replay import Replay
 from rl_lightning.compiler.toolchain import BuildError
@@ -83,7 +83,7 @@ class Program:
         elif sum(result.nbytes for result in _results(recording)) > _MOST_BYTES:
             self._fall_back_if("a replay keeps every intermediate result, and these take over a gigabyte")
         elif _is_arithmetic_bound(recording):
-            self._fall_back_if("its time goes to large operations, which PyTorch's many threads run well")
+            self._fall_back_if("its time goes to large operations, which PyTorch already runs well")
         elif recording.outline == self._outline and not unsteady:
             self._build(recording)
         elif self._calls == _MOST_RECORDINGS:
@@ -116,4 +116,4 @@ def _results(recording: Recording) -> list[Tensor]:
 
 def _is_arithmetic_bound(recording: Recording) -> bool:
     elements = sum(result.numel() for result in _results(recording) if result.numel() > MOST_ELEMENTS)
-    return not takes_any_size() and elements > _DISPATCH_BOUND_SIZE * len(recording.calls)
+    return elements > _DISPATCH_BOUND_SIZE * len(recording.calls) and not suits_a_team(recording.calls)

@@ -9,7 +9,7 @@ from torch.utils._pytree import tree_leaves
 
 from rl_lightning.compiler import team, toolchain
 from rl_lightning.compiler.loops import Kernel
-from rl_lightning.compiler.lowering import Lowering, is_large
+from rl_lightning.compiler.lowering import Lowering, is_large, suits_a_team
 from rl_lightning.compiler.recording import Call, Recording, memory_of
 from rl_lightning.compiler.reuse import plan_moves, private_results
 
@@ -20,7 +20,7 @@ class Replay:
         self._calls = recording.calls
         self._stretches: list[list[Kernel] | Call] = []
         private = private_results(recording.calls)
-        lower = Lowering()
+        lower = Lowering(suits_a_team(recording.calls))
         for call in recording.calls:
             kernels = lower(call)
             if kernels is None:

@@ -25,7 +25,7 @@ current: ContextVar[ctypes.c_void_p | None] = ContextVar("team", default=None)
 def team_of(threads: int) -> Iterator[None]:
     """For a block, replays in this thread use up to `threads` threads. Their results are the same."""
     threads = min(threads, PARTS)
-    if threads < 2:
+    if threads < 2 or current.get() is not None:
         yield
         return
     memory = ctypes.create_string_buffer(_TEAM_BYTES + _CACHE_LINE)

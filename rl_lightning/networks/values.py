@@ -31,7 +31,7 @@ class QHead(nn.Module):
         self._shape = (options, 1 if support is None else len(support))
         self.per_action = relu_mlp(inputs, hidden_sizes, options * self._shape[1])
         self.per_state = relu_mlp(inputs, hidden_sizes, self._shape[1]) if dueling else None
-        self.register_buffer("support", support)
+        self.register_buffer("support", support, persistent=False)
 
     def forward(self, features: Tensor) -> Tensor:
         outputs = self.per_action(features).float().unflatten(-1, self._shape)

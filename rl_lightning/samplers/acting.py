@@ -46,6 +46,7 @@ class Acting:
         program = Program(self._act, policy, compiled=compiled, audited=False)
         while not program.is_settled:
             program()
+        self.uses_team = program.replay is not None and program.replay.uses_team
         self.act = program.replay or self._act  # Nobody else holds the policy, so it needs no guards.
         for name, part in policy.initial_state(envs.size).items():
             self._state[name].copy_(part)

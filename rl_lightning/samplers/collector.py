@@ -45,6 +45,7 @@ class Collector:
         except BaseException:
             envs.close()
             raise
+        self.uses_team = acting.uses_team
         self._block: Block = {}
         state: Block = {("state", name): part for name, part in acting.state.items()}
         self._at_start, self._before_acting = ({}, state) if job.for_replay else (state, {})

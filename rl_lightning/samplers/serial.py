@@ -1,7 +1,11 @@
 """Collecting in the learner's own process, where breakpoints work."""
 
-import numpy as np
+from contextlib import nullcontext
 
+import numpy as np
+import torch
+
+from rl_lightning.compiler.team import team_of
 from rl_lightning.core.contracts import Statistics
 from rl_lightning.core.policy import Policy
 from rl_lightning.samplers.collector import Collector
@@ -25,7 +29,8 @@ class SerialSampler:
 
     def collect(self) -> tuple[Block, Statistics]:
         assert self._collector is not None
-        return self._block, self._collector.collect(self._block)
+        with team_of(torch.get_num_threads()) if self._collector.uses_team else nullcontext():
+            return self._block, self._collector.collect(self._block)
 
     def close(self) -> None:
         collector, self._collector = self._collector, None
