@@ -7,6 +7,7 @@ import torch
 from hypothesis import settings
 
 from rl_lightning.core.notices import logger
+from rl_lightning.placement import machine
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=30)
 settings.load_profile("seeded")
@@ -14,6 +15,14 @@ torch.set_num_threads(1)
 os.environ["OMP_NUM_THREADS"] = "1"  # Tests run side by side.
 os.environ["PYTHONPATH"] = str(Path(__file__).parents[1])  # For the scripts that tests start.
 os.environ["GLOO_SOCKET_IFNAME"] = "lo" if Path("/sys/class/net/lo").exists() else "lo0"
+# A test's Ray must be one that it starts, on loopback, and its machine must not look like a cluster's.
+os.environ |= {
+    "RAY_ADDRESS": "local",
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    "RAY_USAGE_STATS_ENABLED": "0",
+}
+for name in [name for name in os.environ if name.startswith("SLURM_")]:
+    del os.environ[name]
 
 
 @pytest.fixture(autouse=True, scope="session")
@@ -28,6 +37,20 @@ def _isolated(tmp_path, monkeypatch):
     yield
     for name in ("PL_GLOBAL_SEED", "PL_SEED_WORKERS"):
         os.environ.pop(name, None)
+
+
+@pytest.fixture
+def fake_cpus(monkeypatch, tmp_path):
+    """A machine with these allowed CPUs and no other run. `locate` gives the socket and core of a CPU."""
+
+    def fake(cpus, locate=lambda cpu: (0, cpu)):
+        monkeypatch.setattr(machine, "allowed_cpus", lambda: list(cpus))
+        monkeypatch.setattr(machine, "_locate", locate)
+        return machine.this_machine()
+
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    monkeypatch.setattr(machine, "_cgroup_quotas", dict)
+    return fake
 
 
 @pytest.fixture

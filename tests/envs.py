@@ -1,5 +1,6 @@
 """Envs for tests. Workers import this file, so it must not import Lightning."""
 
+import contextlib
 import os
 import signal
 import sys
@@ -78,6 +79,29 @@ class Faulty(Counter):
         if self.steps_left == 0:
             self.go_wrong()
         return super().step(action)
+
+
+class Adjustable(Counter):
+    """Pays what `transfer` last said. The first to reach `at_step` while the file `fuse` exists dies."""
+
+    def __init__(self, length=5, fuse=None, at_step=None, pause=0.0):
+        super().__init__(length)
+        self.pay, self.fuse, self.steps_left, self.pause = 1.0, fuse, at_step, pause
+
+    def transfer(self, pay=0.0, *, times=1):
+        self.pay = pay * times
+
+    def step(self, action):
+        if self.fuse is not None:
+            self.steps_left -= 1
+            if self.steps_left == 0:
+                with contextlib.suppress(FileNotFoundError):
+                    os.remove(self.fuse)  # Only one env can.
+                    os.kill(os.getpid(), signal.SIGKILL)
+        if self.pause:
+            time.sleep(self.pause)
+        observation, _, *rest = super().step(action)
+        return observation, self.pay, *rest
 
 
 class Game(Counter):

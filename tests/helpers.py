@@ -49,6 +49,17 @@ def collect(env, module=None, **settings):
     return torch.cat(seen.batches)
 
 
+def planned(module, data, *callbacks):
+    """The `SamplingPlan` of a run, which is not trained."""
+
+    class Look(Callback):
+        def on_fit_start(self, trainer, module):
+            self.plan = data._sampling
+
+    fit(module, data, look := Look(), *callbacks, limit_train_batches=0)
+    return look.plan
+
+
 class Batches(Callback):
     def __init__(self):
         self.batches = []
@@ -113,6 +124,10 @@ def leftovers():
         line for line in Path("/proc/self/maps").read_text().splitlines() if "memfd:rl_lightning" in line
     ]
     return [command for command in children if "resource_tracker" not in " ".join(command)] + mapped
+
+
+def workers():
+    return [child for child in psutil.Process().children() if "rl_lightning" in " ".join(child.cmdline())]
 
 
 def is_running(process):

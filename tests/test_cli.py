@@ -8,7 +8,8 @@ import pytest
 import yaml
 
 from rl_lightning import A2CModule, load
-from rl_lightning.cli import main, presets
+from rl_lightning.callbacks import AsyncThrottle
+from rl_lightning.cli import lightning_cli, main, presets
 from rl_lightning.cli.progress_csv import ProgressCSV
 from tests.helpers import NormEncoder, are_identical
 
@@ -60,7 +61,8 @@ def test_a_runs_folder_holds_all_that_it_takes_to_repeat_it():
 def test_every_preset_is_listed_and_runs(name, capsys):
     cli("presets")
     assert f"\n{name} " in "\n" + capsys.readouterr().out
-    cli(f"fit --preset={name} {SHORT}")
+    small = "--data.num_envs 2 --data.rollout_steps 50 --evaluation.max_episode_steps 5" * ("pong" in name)
+    cli(f"fit --preset={name} {SHORT} {small}")
     assert load(last(0)).env_steps >= 500
 
 
@@ -117,11 +119,29 @@ def test_unseeded_runs_differ(monkeypatch):
     assert not are_identical(load(last(0)), load(last(1)))
 
 
-def test_two_ranks_write_one_folder():
-    command = f"fit --preset ppo-cartpole {SHORT} --trainer.strategy ddp --trainer.devices 2"
-    subprocess.run([sys.executable, "-m", "rl_lightning", *command.split()], check=True, timeout=200)
-    assert [path.name for path in Path("runs").iterdir()] == ["version_0"]
-    assert [row["env_steps"] for row in rows("runs/version_0/progress.csv")] == ["512"]
+@pytest.mark.parametrize(
+    ("code", "expected"),
+    [
+        ("0slt_4cpu_0gpu_2gpr_1ass_1alt", ("cpu", 2, "alternating", 1)),
+        ("1slt_8cpu_4gpu_1ass_1sgr", ("gpu", [2], "batched", 1)),
+        ("0slt_4cpu", ("cpu", 1, "auto", 0)),
+    ],
+)
+def test_an_affinity_code_becomes_the_arguments_that_it_implies(code, expected, monkeypatch):
+    def trainer(**settings):
+        throttles = sum(isinstance(each, AsyncThrottle) for each in settings["callbacks"])
+        sys.exit((settings["accelerator"], settings["devices"], samplers[0], throttles))
+
+    def note_sampler(self):
+        samplers.append(self.datamodule.sampling_arguments.sampler)
+        monkeypatch.setattr(lightning_cli.pl, "Trainer", trainer)
+        make_trainer(self)
+
+    samplers, make_trainer = [], lightning_cli.CLI.instantiate_trainer
+    monkeypatch.setattr(lightning_cli.CLI, "instantiate_trainer", note_sampler)
+    with pytest.raises(SystemExit) as stop:
+        cli(f"fit --data.affinity {code}")
+    assert stop.value.code == expected
 
 
 @pytest.mark.parametrize(

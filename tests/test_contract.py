@@ -17,7 +17,7 @@ from torch.testing import assert_close
 
 import rl_lightning
 from rl_lightning import Addon, SamplerDataModule, load
-from rl_lightning.callbacks import Evaluation, Snapshot
+from rl_lightning.callbacks import AsyncThrottle, Evaluation, Snapshot
 from rl_lightning.envs.tasks import Counter
 from tests.envs import AnySpaces, Masked, clipped_lives
 from tests.helpers import MemoryLogger, NormEncoder, are_identical, fit, tensors, trainer
@@ -96,9 +96,18 @@ def subject(request):
     return Subject(request.param)
 
 
+class Tally(Addon):
+    total = 0.0
+
+    def transform_collection(self, batch):
+        self.total += float(batch["next_observation"].sum())
+        return batch
+
+
 class Watch(Callback):
     def on_train_start(self, trainer, module):
         self.start = tensors(module)
+        self.optimizers = copy.deepcopy([each.state_dict()["state"] for each in trainer.optimizers])
 
     def on_train_end(self, trainer, module):
         self.is_compiled = all(update.is_compiled for update in module.active_updates)
@@ -173,9 +182,19 @@ def test_the_compiled_update_agrees_with_the_eager_one(subject, is_nested, notic
     assert max((after - watch.start[name]).abs().max() for name, after in compiled.named_parameters()) > 3e-3
 
 
-def test_workers_collect_what_the_serial_sampler_does(subject):
-    serial, parallel = (fit(subject.module(), subject.data(num_workers=count)) for count in (0, 1))
-    assert are_identical(serial, parallel)
+def test_asynchronous_workers_give_the_same_steps_and_updates_as_the_serial_sampler(subject):
+    """With a learning rate of 0 it cannot matter which weights act, so the experience must be equal too."""
+
+    def run(*callbacks):
+        still = {"exploration_fraction": 0} if subject.actions == "discrete" else {}
+        module, logger = subject.module(learning_rate=0, addons=[Tally()], **still), MemoryLogger()
+        data = subject.data(**{"prioritized": True} if subject.uses_replay else {})
+        return fit(module, data, *callbacks, logger=logger), logger.series("async/policy_lag")
+
+    (serial, no_lags), (overlapped, lags) = run(), run(AsyncThrottle())
+    assert (overlapped.env_steps, overlapped.updates) == (96, serial.updates)
+    assert overlapped.addons[0].total == serial.addons[0].total != 0
+    assert lags[96] > 0 and not no_lags
 
 
 def test_it_stops_anneals_evaluates_and_saves_at_the_marks(subject, tmp_path):
@@ -240,6 +259,12 @@ def test_a_resumed_run_goes_on_from_the_checkpoint(subject):
     first, watch = fit(subject.module(), subject.data(), Snapshot(dirpath="run")), Watch()
     resumed = subject.module()
     trainer(watch).fit(resumed, subject.data(total_steps=192), ckpt_path="run/last.ckpt")
+    assert_close(
+        watch.optimizers,
+        [each["state"] for each in torch.load("run/last.ckpt")["optimizer_states"]],
+        rtol=0,
+        atol=0,
+    )
     assert are_identical(watch.start, tensors(first)) and not are_identical(resumed, first)
     assert (resumed.env_steps, resumed.updates) == (192, 2 * first.updates)
 

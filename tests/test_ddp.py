@@ -1,17 +1,24 @@
 """Two real ranks on loopback."""
 
+import os
+import socket
+import subprocess
+import sys
+
 import pytest
 import torch
 
-from tests.helpers import are_identical, run_script
+from tests.helpers import are_identical, run_script, write_script
+from tests.test_contract import MODULES
 
 SCRIPT = """
-    import sys, torch
+    import os, sys, torch
     from pytorch_lightning import Callback
     from rl_lightning import A2CModule, DQNModule, PPOModule, R2D1Module, SACModule
-    from rl_lightning.callbacks import Evaluation, Snapshot
+    from rl_lightning.callbacks import AsyncThrottle, Evaluation, Snapshot
     from rl_lightning.envs.tasks import Counter
     from tests.helpers import NormEncoder, small_data, small_ppo, tensors, trainer
+    from tests.test_contract import MODULES, Subject
     from tests.two_optimizers import TwoOptimizers
 
     class Report(Callback):
@@ -31,6 +38,7 @@ SCRIPT = """
 
         def on_train_end(self, trainer, module):
             report = {"weights": tensors(module), "counts": (module.env_steps, module.updates)}
+            report["cpus"] = sorted(os.sched_getaffinity(0))
             report |= {name: getattr(self, name) for name in ("start", "batches", "compiled")}
             torch.save(report, f"{self.name}-{trainer.global_rank}.pt")
 
@@ -66,18 +74,31 @@ SCRIPT = """
         "kl": (lambda: small_ppo(RankOneTrips, target_kl=0.1), {}),
         "stop": (small_ppo, {}),
     }
+    RUNS["async"] = RUNS["late"]
+    RUNS["resumed"] = RUNS["moments"][0], RUNS["moments"][1] | {"total_steps": 512}
+    for subject in map(Subject, MODULES):
+        RUNS[subject.name] = subject.module, {"env": subject.env, **(REPLAY if subject.uses_replay else {})}
+
     if __name__ == "__main__":
         strategy, *names = sys.argv[1:]
         for name in names:
-            module, data = RUNS[name][0](), small_data(total_steps=256, seed=None, **RUNS[name][1])
+            module, data = RUNS[name][0](), small_data(**{"total_steps": 256, "seed": None} | RUNS[name][1])
             callbacks = Report(name), Evaluation(episodes=2), Snapshot(dirpath=name, mode="best")
-            trainer(*callbacks, strategy=strategy, devices=2).fit(module, data)
+            callbacks += (AsyncThrottle(),) * (name == "async")
+            nodes = int(os.environ.get("NODES", 1))
+            trainer(*callbacks, strategy=strategy, devices=2 // nodes, num_nodes=nodes).fit(
+                module, data, ckpt_path="moments/last.ckpt" if name == "resumed" else None
+            )
             if strategy != "ddp":
-                torch.save({"weights": tensors(module), "steps": module.env_steps}, "parent.pt")
+                torch.save({"weights": tensors(module), "steps": module.env_steps}, f"{name}-parent.pt")
 """
 NAMES = ["eager", "lstm", "batchnorm", "two", "moments", "kl", "stop"]
-REPLAY_NAMES = ["sac", "dqn", "late"]
-pytestmark = pytest.mark.xdist_group("ddp")
+OTHER_NAMES = ["resumed", *MODULES]
+REPLAY_NAMES = ["sac", "dqn", "late", "async"]
+pytestmark = [
+    pytest.mark.xdist_group("ddp"),
+    pytest.mark.skipif(sys.platform != "linux", reason="pins ranks"),
+]
 
 
 @pytest.fixture(scope="module")
@@ -85,10 +106,30 @@ def reports(tmp_path_factory):
     folder = tmp_path_factory.mktemp("ddp")
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(folder)
-        run_script(SCRIPT, "ddp", *NAMES, *REPLAY_NAMES)
-    return {
-        name: [torch.load(folder / f"{name}-{rank}.pt") for rank in range(2)] for name in NAMES + REPLAY_NAMES
-    }
+        run_script(SCRIPT, "ddp", *NAMES, *REPLAY_NAMES, *OTHER_NAMES)
+        return {name: reports_of(name) for name in NAMES + REPLAY_NAMES + OTHER_NAMES}
+
+
+def reports_of(name):
+    return [torch.load(f"{name}-{rank}.pt") for rank in range(2)]
+
+
+def require_agreement(first, second):
+    assert are_identical(first["weights"], second["weights"])
+    assert not are_identical(first["weights"], first["start"])
+    assert first["counts"] == second["counts"] and first["counts"][0] == 256
+
+
+@pytest.mark.parametrize("name", MODULES)
+def test_every_module_ends_equal_on_both_ranks(reports, name):
+    require_agreement(*reports[name])
+
+
+def test_ranks_are_pinned_to_different_cpus_in_every_fit(reports):
+    if len(os.sched_getaffinity(0)) < 2:
+        pytest.skip("needs two CPUs")
+    for first, second in reports.values():
+        assert not set(first["cpus"]) & set(second["cpus"])
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -113,10 +154,11 @@ def test_ranks_with_replay_keep_the_ratio_and_end_with_equal_weights_and_targets
     assert first["compiled"] and second["compiled"]
 
 
-def test_ranks_that_see_0_and_10_hold_the_pooled_moments(reports):
-    batches = [batch for report in reports["moments"] for batch in report["batches"]]
+@pytest.mark.parametrize("names", [["moments"], ["moments", "resumed"]])
+def test_ranks_that_see_0_and_10_hold_the_pooled_moments(reports, names):
+    batches = [batch for name in names for report in reports[name] for batch in report["batches"]]
     rows = torch.cat([batch["observation"][batch["valid"]] for batch in batches]).double()
-    weights = reports["moments"][0]["weights"]
+    weights = reports[names[-1]][1]["weights"]
     assert rows[:, 0].unique().tolist() == [0, 10]
     torch.testing.assert_close(weights["policy.encoder.inputs.0.moments.mean"], rows.mean(0))
     torch.testing.assert_close(weights["policy.encoder.inputs.0.moments.variance"], rows.var(0, correction=0))
@@ -127,8 +169,46 @@ def test_one_ranks_decision_stops_both(reports):
     assert reports["stop"][0]["counts"] == (128, 8)
 
 
-def test_the_parent_of_spawned_ranks_gets_the_trained_module():
-    run_script(SCRIPT, "ddp_spawn", "eager")
-    parent = torch.load("parent.pt")
-    assert are_identical(parent["weights"], torch.load("eager-1.pt")["weights"])
-    assert parent["steps"] == 256
+@pytest.mark.parametrize(
+    ("strategy", "names"), [("ddp_spawn", ["SACModule"]), ("ddp_notebook", ["eager", *MODULES])]
+)
+def test_the_parent_of_spawned_or_forked_ranks_gets_the_trained_module(strategy, names):
+    run_script(SCRIPT, strategy, *names)
+    for name in names:
+        parent, (first, second) = torch.load(f"{name}-parent.pt"), reports_of(name)
+        require_agreement(first, second)
+        assert are_identical(parent["weights"], second["weights"]) and parent["steps"] == 256
+
+
+@pytest.mark.parametrize("launcher", ["torchrun", "SLURM"])
+def test_two_nodes_of_one_rank_each(launcher):
+    with socket.create_server(("127.0.0.1", 0)) as spare:
+        port = str(spare.getsockname()[1])
+    script = [*write_script(SCRIPT)[1:], "ddp", "R2D1Module"]
+
+    def start(node):
+        environment = os.environ | {"NODES": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
+        if launcher == "SLURM":
+            job = {
+                "NTASKS": 2,
+                "NTASKS_PER_NODE": 1,
+                "NNODES": 2,
+                "JOB_ID": 7,
+                "JOB_NAME": "job",
+                "LOCALID": 0,
+            }
+            job |= {"PROCID": node, "NODEID": node}
+            environment |= {f"SLURM_{name}": str(value) for name, value in job.items()}
+            return subprocess.Popen([sys.executable, *script], env=environment)
+        flags = f"--nnodes 2 --node-rank {node} --master-addr 127.0.0.1 --master-port {port} --local-addr 127.0.0.1"
+        return subprocess.Popen(
+            [sys.executable, "-m", "torch.distributed.run", *flags.split(), *script], env=environment
+        )
+
+    nodes = [start(0), start(1)]
+    try:
+        assert [node.wait(200) for node in nodes] == [0, 0]
+    finally:
+        for node in nodes:
+            node.terminate()
+    require_agreement(*reports_of("R2D1Module"))

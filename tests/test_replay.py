@@ -11,6 +11,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from rl_lightning.core import cgroups
 from rl_lightning.core.contracts import SequenceShape
 from rl_lightning.core.shared_memory import anonymous_file
 from rl_lightning.replay import memory
@@ -275,8 +276,8 @@ def test_the_limits_of_a_job_count_as_well_as_the_machines_memory(tmp_path, monk
     for name, text in files.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
-    monkeypatch.setattr(memory, "_CGROUPS", tmp_path)
-    monkeypatch.setattr(memory, "_OWN_CGROUPS", tmp_path / "own")
+    monkeypatch.setattr(cgroups, "_ROOT", tmp_path)
+    monkeypatch.setattr(cgroups, "_OWN", tmp_path / "own")
     memory.require_memory(7_000_000, 1000, ranks_per_machine=1)
     with pytest.raises(ValueError, match=r"needs 7,000,000 bytes .* 3,500,000 bytes .* 2 ranks.* under 500,"):
         memory.require_memory(7_000_000, 1000, ranks_per_machine=2)

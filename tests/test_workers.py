@@ -1,6 +1,5 @@
-"""Samplers against one contract, and worker processes in sickness and in health."""
+"""Worker processes in sickness and in health."""
 
-import contextlib
 import multiprocessing
 import os
 import signal
@@ -11,7 +10,6 @@ import time
 from pathlib import Path
 
 import gymnasium
-import numpy as np
 import psutil
 import pytest
 import torch
@@ -20,85 +18,25 @@ from pytorch_lightning import Callback
 
 from rl_lightning import PPOModule, SamplerDataModule, load
 from rl_lightning.callbacks import Snapshot
-from rl_lightning.core.policy import Policy
-from rl_lightning.envs.making import EnvMaker
 from rl_lightning.envs.tasks import Counter
-from rl_lightning.samplers import affinity
-from rl_lightning.samplers.contract import Job
-from rl_lightning.samplers.parallel import ParallelSampler
+from rl_lightning.placement import machine
 from rl_lightning.samplers.process import WorkerError
-from rl_lightning.samplers.serial import SerialSampler
 from tests.envs import Faulty
 from tests.helpers import (
     MemoryLogger,
-    are_identical,
     collect,
     eventually,
     fit,
     is_running,
     leftovers,
+    planned,
     small_data,
     small_ppo,
+    workers,
     write_script,
 )
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc and pins processes")
-
-
-def reporting_policy():
-    class Reporting(Policy):  # Local, so that it travels by value and workers do not import this file.
-        def __init__(self):
-            super().__init__()
-            self.weight = torch.nn.Parameter(torch.zeros(()))
-            self.register_buffer("buffer", torch.zeros((), dtype=torch.int64), persistent=False)
-
-        def initial_state(self, count):
-            return {"age": torch.zeros(count)}
-
-        def act(self, step, state, explore):
-            age = state["age"] * ~step.first + 1
-            return step.first.long(), {"age": age}, {"age": age, "seen": 0 * age + self.weight + self.buffer}
-
-    return Reporting()
-
-
-@pytest.mark.parametrize("compiled", [False, True])
-@pytest.mark.parametrize(
-    "make", [SerialSampler, lambda job: ParallelSampler(job, 2)], ids=["serial", "parallel"]
-)
-def test_the_sampler_contract(make, compiled):
-    policy = reporting_policy()
-    with contextlib.closing(
-        make(Job(EnvMaker(Counter, {"length": 3}), 3, 4, seed=0, compiled=compiled))
-    ) as sampler:
-        sampler.start(policy)
-        for turn in range(3):
-            with torch.no_grad():
-                policy.weight += 1
-                policy.buffer += 10
-            sampler.set_weights(policy)
-            block, statistics = sampler.collect()
-            steps = np.tile(np.arange(4 * turn, 4 * turn + 4)[:, None] % 3, 3)
-            assert (block["seen",] == 11 * (turn + 1)).all()
-            assert (block["observation",][..., 2] == steps).all()
-            assert (block["next_observation",][..., 2] == steps + 1).all()
-            assert (block["age",] == steps + 1).all() and (block["action",] == (steps == 0)).all()
-            assert (block["state", "age"] == turn).all()
-            assert len(set(block["observation",][0, :, 0])) == 3
-            assert statistics.returns == statistics.lengths == [3] * (steps == 2).sum()
-        sampler.close()
-    del block
-    assert not leftovers()
-
-
-def test_a_compiled_run_does_not_depend_on_the_number_of_workers():
-    def run(workers):
-        data = small_data(
-            "Pendulum-v1", num_envs=3, num_workers=workers, max_decorrelation_steps=9, total_steps=144
-        )
-        return fit(small_ppo(compiled=True, recurrent=8, normalize_observations=True), data)
-
-    assert are_identical(run(0), run(2))
 
 
 def test_workers_are_pinned_single_threaded_and_light_and_leave_the_parent_as_it_was(monkeypatch):
@@ -129,30 +67,6 @@ def test_workers_are_pinned_single_threaded_and_light_and_leave_the_parent_as_it
     assert not leftovers()
 
 
-@pytest.fixture
-def fake_cpus(monkeypatch, tmp_path):
-    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
-    return lambda cpus: monkeypatch.setattr(affinity, "allowed_cpus", lambda: cpus)
-
-
-def test_four_workers_share_an_allowed_set_of_two(fake_cpus):
-    fake_cpus([3, 5])
-    claims = affinity.CpuClaims("auto")
-    assert [claims.take() for _ in range(4)] == [3, 5, 3, 5]
-    claims.release()
-    with pytest.raises(ValueError, match=r"outside this job's allowed set, \[3, 5\]"):
-        fit(None, small_data(affinity=[0], num_workers=1))
-
-
-def test_two_runs_take_different_cpus_until_one_ends(fake_cpus):
-    fake_cpus([0, 1, 2, 3])
-    first, second, third = (affinity.CpuClaims("auto") for _ in range(3))
-    assert [first.take(), first.take(), second.take(), second.take()] == [0, 1, 2, 3]
-    second.release()
-    assert third.take() == 2
-    first.release(), third.release()
-
-
 def test_with_no_affinity_call_workers_run_unpinned(monkeypatch):
     allowed = os.sched_getaffinity(0)
 
@@ -165,9 +79,9 @@ def test_with_no_affinity_call_workers_run_unpinned(monkeypatch):
     assert look.sets == [allowed]
 
 
-@pytest.mark.skipif(len(affinity.allowed_cpus() or []) < 2, reason="needs two CPUs")
+@pytest.mark.skipif(len(machine.allowed_cpus() or []) < 2, reason="needs two CPUs")
 def test_workers_on_unequal_cpus_trade_them_unless_the_user_placed_them(fake_cpus):
-    slow, fast = affinity.allowed_cpus()[:2]
+    slow, fast = machine.allowed_cpus()[:2]
 
     class SlowOnOneCpu(Counter):
         def step(self, action):
@@ -185,10 +99,6 @@ def test_workers_on_unequal_cpus_trade_them_unless_the_user_placed_them(fake_cpu
     assert slow_shares([slow, fast]) == [1, 0]
 
 
-def workers():
-    return [child for child in psutil.Process().children() if "rl_lightning" in " ".join(child.cmdline())]
-
-
 @pytest.mark.parametrize(
     ("env", "settings", "expected"),
     [
@@ -199,13 +109,13 @@ def workers():
         ("Hopper-v5", {"total_steps": 1000}, 0),
         ("Hopper-v5", {"sampler": "serial"}, 0),
         ("CartPole-v1", {"sampler": "parallel"}, 4),
+        ("CartPole-v1", {"sampler": "batched"}, 4),
+        ("CartPole-v1", {"sampler": "alternating"}, 6),
     ],
 )
 def test_the_choice_of_workers(env, settings, expected, fake_cpus):
     fake_cpus([0, 1, 2, 3])
-    data = SamplerDataModule(env, **settings)
-    fit(PPOModule(compiled=False), data, limit_train_batches=0)
-    assert data._workers == expected
+    assert planned(PPOModule(compiled=False), SamplerDataModule(env, **settings)).workers == expected
 
 
 @pytest.mark.parametrize(
@@ -330,7 +240,7 @@ def test_an_env_that_cannot_be_sent_is_refused_or_sampled_here(fake_cpus, notice
     with pytest.raises(TypeError, match="sampler='serial'"):
         fit(None, small_data(make, num_workers=1))
     assert fit(small_ppo(compiled=False), small_data(make, total_steps=1e6), Stop()).env_steps == 32
-    assert "without workers" in notices[0]
+    assert "without workers" in notices[-1]
 
 
 class Stop(Callback):

@@ -56,7 +56,7 @@ def alternate(sides, measure, unit):
     for name in sides:
         values = [results[name][measure] for results in rounds]
         shown = ", ".join(f"{value:,.{1 if value < 1000 else 0}f}" for value in values)
-        print(f"  {name:<10} {shown} {unit}; {rounds[0][name]['updates'] * 1024:g} updates per 1024 steps")
+        print(f"  {name:<12} {shown} {unit}; {rounds[0][name]['updates'] * 1024:g} updates per 1024 steps")
     if len({round(result["updates"], 9) for results in rounds for result in results.values()}) > 1:
         sys.exit("The sides did not do the same work.")
     return {name: [results[name][measure] for results in rounds] for name in sides}
@@ -108,6 +108,31 @@ def sampling():
     return [judge("against two bare loops", rates["ours"], rates["bare"], 0.8)]
 
 
+def asynchronous():
+    # A step of the env is made to cost what an update does, less what acting and the plain env cost.
+    plain = trial("overlap", env_seconds=0, is_async=False, steps=1500)
+    sampling, learning = (share / plain["rate"] for share in plain["shares"])
+    run = functools.partial(trial, "overlap", env_seconds=learning - sampling, steps=1500)
+    print(f"  an update takes {learning * 1e3:.1f} ms")
+    rates = alternate(
+        {"async": lambda: run(is_async=True), "sync": lambda: run(is_async=False)}, "rate", "steps/s"
+    )
+    return [judge("against the synchronous run", rates["async"], rates["sync"], 1.6)]
+
+
+def two_ranks():
+    sides = {
+        f"{count} ranks": functools.partial(trial, "ranks", count=count, collections=60) for count in (2, 1)
+    }
+    return [judge("against one rank", *alternate(sides, "rate", "steps/s").values(), 1.5)]
+
+
+def alternating():
+    names = ("alternating", "batched")
+    sides = {name: functools.partial(trial, "serving", sampler=name, env_seconds=0.0005) for name in names}
+    return [judge("against batched", *alternate(sides, "rate", "steps/s").values(), 1.0)]
+
+
 def replay():
     verdicts = []
 
@@ -138,6 +163,9 @@ WORKLOADS = {
     **{name: functools.partial(training, name, targets) for name, targets in TARGETS.items()},
     "first-run": first_run,
     "sampling": sampling,
+    "async": asynchronous,
+    "ddp": two_ranks,
+    "alternating": alternating,
     "memory": replay,
 }
 

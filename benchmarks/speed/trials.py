@@ -5,6 +5,7 @@ import json
 import sys
 import time
 
+from benchmarks.speed import scaling
 from benchmarks.speed.bare import bare
 from benchmarks.speed.memory import replay_memory
 from benchmarks.speed.work import WARMUP_STEPS, WORK
@@ -110,4 +111,5 @@ def _peer_updates(library, work, model):
 
 if __name__ == "__main__":
     kinds = {"ours": ours, "peer": peer, "bare": bare, "memory": replay_memory}
+    kinds |= {"overlap": scaling.overlap, "ranks": scaling.ranks, "serving": scaling.serving}
     print("\n" + json.dumps(kinds[sys.argv[1]](**json.loads(sys.argv[2]))))

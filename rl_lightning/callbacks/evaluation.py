@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 
+from rl_lightning.callbacks.transfer import Transfer
 from rl_lightning.core import checks
 from rl_lightning.core.checks import Count
 from rl_lightning.core.seeding import Stream, derive_seed, seeded_globals
@@ -76,6 +77,8 @@ class Evaluation(pl.Callback):
         else:
             maker = EnvMaker(self.env, self.env_kwargs)
         self._maker = maker
+        transfers = [each for each in callbacks_of(trainer) if isinstance(each, Transfer) and each.evaluation]
+        self._transfers = sorted(transfers if self.env is None else [], key=lambda transfer: transfer.step)
         # Another env is opened now, so that a mistake in it shows before training and not an epoch later.
         if (self.env is not None or self.env_kwargs) and trainer.is_global_zero:
             with seeded_globals(0):
@@ -128,6 +131,10 @@ class Evaluation(pl.Callback):
             seeded_globals(derive_seed(module.evaluation_seed, stream)),
         ):
             envs = self._open(module)
+            # An evaluation at a transfer's very step still belongs to the task before it.
+            while self._transfers and self._transfers[0].step < module.env_steps:
+                envs.reset([seeds[0]] * envs.size)
+                envs.call(self._transfers.pop(0).call)
             cap = self.max_episode_steps or (None if envs.has_time_limit() else _CAP_WITHOUT_TIME_LIMIT)
             outcomes = play_episodes(
                 acting_copy(module.acting_policy()), envs, seeds, cap, self.deterministic

@@ -11,7 +11,8 @@ from rl_lightning.callbacks.evaluation import Evaluation
 from rl_lightning.core import checks
 from rl_lightning.core.checks import Count
 from rl_lightning.core.notices import logger
-from rl_lightning.fitting.checkpoints import is_local, read_checkpoint, replacing
+from rl_lightning.fitting import saved_replay
+from rl_lightning.fitting.checkpoints import is_local, read_checkpoint, remove_partials, replacing
 from rl_lightning.fitting.flags import callbacks_of
 from rl_lightning.fitting.lightning import pl
 
@@ -20,7 +21,9 @@ _SCORES_KEY = "best_scores"
 
 
 class Snapshot(pl.Callback):
-    """Saves the run after each epoch's evaluation. A file is replaced whole or not at all.
+    """Saves the run after each epoch's evaluation, and when a signal stops it.
+
+    A file is replaced whole or not at all.
 
     Args:
         dirpath: the folder. None is `snapshots` in the Trainer's log folder.
@@ -28,6 +31,7 @@ class Snapshot(pl.Callback):
             every `gap` epochs ("gap"), or `best.ckpt` ("best"). Join several with "+". "none" saves nothing.
         gap: the epochs between two snapshots of mode "gap".
         monitor: the metric whose highest value makes a snapshot the best.
+        replay: also save each rank's replay, for `last.ckpt` only.
     """
 
     saves = True
@@ -39,6 +43,7 @@ class Snapshot(pl.Callback):
         mode: str = "last",
         gap: Count = 10,
         monitor: str = "eval/return",
+        replay: bool = False,
     ) -> None:
         if not is_local(dirpath):
             raise ValueError(
@@ -54,23 +59,37 @@ class Snapshot(pl.Callback):
         }
         self._best: float | None = None
         self._is_new_run = False
+        self.replay = checks.flag("replay", replay)
+        if replay and not self._kinds:
+            raise ValueError(
+                "Snapshot(mode='none') saves nothing, so it cannot save replay. Drop one of them."
+            )
+        self._replay_record: dict[str, Any] | None = None
+        self.last_path: Path | None = None
 
     def setup(self, trainer: pl.Trainer, module: Any, stage: str) -> None:
         if stage != "fit" or not self._kinds:
             return
         self.folder = Path(self.dirpath or Path(trainer.log_dir or trainer.default_root_dir, "snapshots"))
-        self.folder = self.folder.expanduser().absolute()
+        self.folder = trainer.strategy.broadcast(self.folder.expanduser().absolute())
+        self.last_path = self.folder / "last.ckpt"
+        if self.replay and module.data_needs().replay is None:
+            raise ValueError(
+                f"{type(module).__name__} has no replay to save. Leave out Snapshot's replay=True."
+            )
         prefixes = tuple(each.prefix for each in callbacks_of(trainer) if isinstance(each, Evaluation))
         is_logged = self.monitor.rpartition("/")[0] + "/" in prefixes or "/info/" in self.monitor
         if "best" in self._kinds and self.monitor.startswith("eval/") and not is_logged:
             raise ValueError(f"Snapshot's best mode needs {self.monitor}. Add an Evaluation, or set monitor.")
-        if trainer.is_global_zero:  # A folder that cannot be written should fail before training, not after.
+        # A folder that cannot be written should fail before training, not after.
+        if trainer.is_global_zero or self.replay:
             self.folder.mkdir(parents=True, exist_ok=True)
             tempfile.TemporaryFile(dir=self.folder).close()
+            remove_partials(self.folder)
 
     def on_train_start(self, trainer: pl.Trainer, module: Any) -> None:
         self._is_new_run = module.env_steps == 0
-        self._best = None
+        self._best = self._replay_record = None
         if "best" in self._kinds and not self._is_new_run:
             # From the file itself, since the run may have resumed from a snapshot older than the best.
             self._best = trainer.strategy.broadcast(self._stored_best() if trainer.is_global_zero else None)
@@ -78,6 +97,8 @@ class Snapshot(pl.Callback):
     def on_save_checkpoint(self, trainer: pl.Trainer, module: Any, checkpoint: dict[str, Any]) -> None:
         if self._best is not None:
             checkpoint.setdefault(_SCORES_KEY, {})[self.monitor] = self._best
+        if self._replay_record and self._replay_record["env_steps"] == module.env_steps:
+            checkpoint[saved_replay.RECORD_KEY] = self._replay_record
 
     def on_train_epoch_end(self, trainer: pl.Trainer, module: Any) -> None:
         if not self._kinds or getattr(trainer, "fast_dev_run", False):
@@ -87,14 +108,25 @@ class Snapshot(pl.Callback):
             copies.append(f"step-{module.env_steps:09d}.ckpt")
         if "best" in self._kinds and self._improves(trainer):
             copies.append("best.ckpt")
+        self._save_last(trainer, module)
+        for name in copies if trainer.is_global_zero else []:
+            with replacing(self.folder / name) as partial:
+                shutil.copyfile(self.folder / "last.ckpt", partial)
+
+    def on_stop_signal(self, trainer: pl.Trainer, module: Any) -> None:
+        if self._kinds:
+            self._save_last(trainer, module)
+
+    def _save_last(self, trainer: pl.Trainer, module: Any) -> None:
         if self._is_new_run and trainer.is_global_zero:
             self._set_aside_earlier_run()
         self._is_new_run = False
-        last = self.folder / "last.ckpt"
-        trainer.save_checkpoint(last, weights_only=False)
-        for name in copies if trainer.is_global_zero else []:
-            with replacing(self.folder / name) as partial:
-                shutil.copyfile(last, partial)
+        if self.replay:
+            self._replay_record = saved_replay.write(trainer, module, self.folder)
+        trainer.save_checkpoint(self.folder / "last.ckpt", weights_only=False)
+        if self.replay and trainer.local_rank == 0:
+            for path in saved_replay.files_in(self.folder, but=self._replay_record):
+                path.unlink(missing_ok=True)
 
     def _stored_best(self) -> float | None:
         path = self.folder / "best.ckpt"
@@ -119,6 +151,6 @@ class Snapshot(pl.Callback):
             candidates = (self.folder / f"earlier-{number}" for number in itertools.count(1))
             aside = next(folder for folder in candidates if not folder.exists())
             aside.mkdir()
-            for path in earlier:
+            for path in [*earlier, *saved_replay.files_in(self.folder)]:
                 os.replace(path, aside / path.name)
             logger.warning(f"Moved the snapshots of an earlier run to {aside}.")

@@ -1,5 +1,6 @@
 """The `rl-lightning` command."""
 
+import errno
 import sys
 import traceback
 from collections.abc import Sequence
@@ -18,6 +19,7 @@ _EXAMPLES = """
 examples:
   rl-lightning fit --preset ppo-cartpole --data.total_steps 5e4
   rl-lightning fit --model A2CModule --data.env Acrobot-v1
+  rl-lightning fit --preset sac-pendulum --snapshot.replay true --resume
   rl-lightning test --ckpt_path runs/version_0/snapshots/last.ckpt
   rl-lightning fit --help
   rl-lightning fit --model.help PPOModule"""
@@ -42,6 +44,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
         cause: BaseException | None = error
         while cause is not None and not _is_our_message(cause):
             cause = (cause.__cause__ or cause.__context__) if is_wrapped else None
+        if cause is None and getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT):
+            sys.exit(f"rl-lightning: error: The disk is full ({error}). Free some space, and add --resume.")
         if cause is None:
             raise
         sys.exit(f"rl-lightning: error: {cause}")

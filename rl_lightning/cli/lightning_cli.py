@@ -14,6 +14,7 @@ import yaml
 
 import rl_lightning
 from rl_lightning.callbacks import Evaluation, Snapshot
+from rl_lightning.cli import affinity_flags, resuming
 from rl_lightning.cli.presets import take_option
 from rl_lightning.cli.progress_csv import ProgressCSV
 from rl_lightning.cli.run_folder import FolderTensorBoard, RunRecord, claim_folder, discard_if_unused
@@ -36,9 +37,18 @@ def run(command: str, arguments: list[str]) -> None:
     if os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())  # For `my_file.MyEnv`, as under `python -m`.
     paths, others = take_option(arguments, "--ckpt_path")
+    resumes = "--resume" in others
+    if resumes and command != "fit":
+        raise ValueError(f"--resume is for fit. {command} takes a --ckpt_path.")
+    others = [each for each in others if each != "--resume"]
     record = _read_record(paths[-1]) if paths and paths[-1] != "null" else None
     # The path goes last, or the `ckpt_path: null` of a run's config would undo it.
-    CLI([command, *_starting_model(record), *others, *(f"--ckpt_path={path}" for path in paths)], record)
+    CLI(
+        [command, *_starting_model(record)],
+        [*others, *(f"--ckpt_path={path}" for path in paths)],
+        record,
+        resumes,
+    )
 
 
 def _read_record(path: str) -> dict[str, Any]:
@@ -69,15 +79,25 @@ def _is_setting(name: str, value: Any) -> bool:
 
 
 class CLI(LightningCLI):
-    def __init__(self, arguments: list[str], record: dict[str, Any] | None) -> None:
+    """
+    Args:
+        leading: the command and what it starts from.
+        given: the user's arguments, which override that.
+    """
+
+    def __init__(
+        self, leading: list[str], given: list[str], record: dict[str, Any] | None, resumes: bool
+    ) -> None:
+        self._leading, self._given = leading, given
         self._record = record
-        self._folder: Path | None = None
-        try:
+        self._resumes = resumes
+        self._earlier: resuming.EarlierRun | None = None
+        with contextlib.ExitStack() as self._cleanup:
             super().__init__(
                 RLModule,
                 SamplerDataModule,
                 subclass_mode_model=True,
-                args=arguments,
+                args=[*leading, *given],
                 save_config_callback=None,
                 # Lightning would give every unseeded run the seed 0.
                 seed_everything_default=int(os.environ.get("PL_GLOBAL_SEED", secrets.randbits(31))),
@@ -86,9 +106,6 @@ class CLI(LightningCLI):
                 auto_configure_optimizers=False,
                 load_from_checkpoint_support=False,
             )
-        finally:
-            if self._folder is not None:
-                discard_if_unused(self._folder)
 
     @staticmethod
     def subcommands() -> dict[str, set[str]]:
@@ -97,10 +114,37 @@ class CLI(LightningCLI):
     def add_arguments_to_parser(self, parser: Any) -> None:
         parser.add_class_arguments(Evaluation, "evaluation")
         parser.add_class_arguments(Snapshot, "snapshot")
-        parser.epilog = "--preset NAME starts from tuned settings. `rl-lightning presets` lists them."
+        parser.epilog = (
+            "--preset NAME starts from tuned settings. `rl-lightning presets` lists them. fit --resume goes "
+            "on with the newest run of this module, env and seed, or else starts one."
+        )
 
     def parse_arguments(self, parser: Any, args: Any) -> None:
+        if self._resumes:
+            args = [*self._leading, *self._find_earlier_run(parser), *self._given]
         self.config = parser.parse_args(args)  # Without the warning that `sys.argv` holds arguments too.
+
+    def _find_earlier_run(self, parser: Any) -> list[str]:
+        """Returns its settings as an argument."""
+        asked = parser.parse_args([*self._leading, "--seed_everything=true", *self._given]).fit.as_dict()
+        wanted = resuming.identity(asked)
+        if not (
+            self._record or any(each.partition("=")[0] in ("--model", "--config") for each in self._given)
+        ):
+            wanted["model"] = None
+        self._earlier = resuming.find_run(_root(asked["trainer"]), wanted)
+        if self._earlier is None:
+            return []
+        settings = self._earlier.config
+        for name in (
+            "callbacks",
+            "logger",
+            "plugins",
+        ):  # Or `--trainer.callbacks+=...` would add its own again.
+            if asked["trainer"][name] is not None:
+                settings["trainer"].pop(name, None)
+        settings["trainer"].pop("default_root_dir", None)  # It may have been moved.
+        return [f"--config={json.dumps(settings)}"]
 
     def before_instantiate_classes(self) -> None:
         config = self.config[self.subcommand]
@@ -108,6 +152,8 @@ class CLI(LightningCLI):
             raise ValueError(
                 f"{self.subcommand} needs --ckpt_path, such as runs/version_0/snapshots/last.ckpt."
             )
+        if self.subcommand == "fit":
+            affinity_flags.follow_code(config)
         # A config file may have named the checkpoint.
         if self._record is None and config.ckpt_path and Path(config.ckpt_path).is_file():
             self._record = _read_record(config.ckpt_path)
@@ -139,6 +185,7 @@ class CLI(LightningCLI):
         if self.subcommand != "fit":
             return pl.Trainer(**{**settings, "callbacks": callbacks, "logger": settings["logger"] or False})
 
+        callbacks += affinity_flags.callbacks_of_code(self.config.fit.data.affinity, callbacks)
         if settings["enable_checkpointing"] is not False and not any(
             isinstance(each, Snapshot) for each in callbacks
         ):
@@ -147,19 +194,32 @@ class CLI(LightningCLI):
             settings["enable_checkpointing"] = any(
                 isinstance(each, pl.callbacks.Checkpoint) for each in callbacks
             )
-        root = Path(settings["default_root_dir"] or "runs").expanduser()
-        folder = root  # Only rank 0 writes, so the others need none of their own.
+        # Only rank 0 makes a folder, and `Snapshot` tells the others of it.
+        folder = self._earlier.folder if self._earlier else _root(settings)
         if getattr(pl.utilities.rank_zero_only, "rank", 0) == 0 and not settings["fast_dev_run"]:
-            folder = self._folder = claim_folder(root)
+            if self._earlier is None:
+                folder = claim_folder(folder)
+                self._cleanup.callback(discard_if_unused, folder)
+            self._cleanup.enter_context(resuming.holding(folder))
             dump = functools.partial(_resolve_config, self._dump_settings())
             callbacks.append(RunRecord(folder, sys.argv[1:], dump))
         for each in callbacks:
             if isinstance(each, Snapshot) and each.dirpath is None:
                 each.dirpath = folder / "snapshots"
+        if self._resumes:
+            self._resume_from(callbacks)
         if settings["logger"] is not False and not settings["barebones"]:
             chosen = [] if settings["logger"] is True else _as_list(settings["logger"])
             settings["logger"] = [FolderTensorBoard(folder), ProgressCSV(folder), *chosen]
         return pl.Trainer(**{**settings, "callbacks": callbacks, "default_root_dir": folder})
+
+    def _resume_from(self, callbacks: list[Any]) -> None:
+        snapshots = [each for each in callbacks if isinstance(each, Snapshot) and each.mode != "none"]
+        if not snapshots:
+            raise ValueError("--resume needs snapshots. Leave --snapshot.mode and checkpointing on.")
+        last = Path(snapshots[0].dirpath or "", "last.ckpt").expanduser()
+        if self._earlier is not None and last.is_file():
+            self.config_init.fit.ckpt_path = str(last)
 
     def _dump_settings(self) -> dict[str, Any]:
         return yaml.safe_load(
@@ -176,6 +236,10 @@ def _resolve_config(config: dict[str, Any], module: Any) -> str:
     if plan.task is not None:
         resolved |= {"env": plan.task["env"], "env_kwargs": plan.task["kwargs"] or None}
     return yaml.safe_dump({**config, "data": config["data"] | resolved}, sort_keys=False)
+
+
+def _root(trainer_settings: dict[str, Any]) -> Path:
+    return Path(trainer_settings["default_root_dir"] or "runs").expanduser()
 
 
 def _as_list(value: Any) -> list[Any]:

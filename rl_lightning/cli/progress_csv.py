@@ -1,7 +1,8 @@
 """`progress.csv`: one row per logged env step, one column per metric."""
 
 import csv
-from collections.abc import Mapping
+import io
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -53,12 +54,31 @@ class ProgressCSV(pl.loggers.Logger):
             csv.DictWriter(file, self._columns).writerow(self._row)
             file.truncate()
 
+    def go_on_after(self, step: int) -> None:
+        """Keep an earlier attempt's rows up to this step. The later ones are about to be done again."""
+        if not self._path.exists():
+            return
+        # A kill may have cut the last line short.
+        reader = _reader(self._path.read_bytes().rpartition(b"\n")[0].decode("utf-8-sig"))
+        self._columns = list(reader.fieldnames or [])
+        try:
+            self._rewrite([row for row in reader if int(row[_STEP]) <= step])
+        except (KeyError, ValueError):
+            raise ValueError(f"{self._path} is not a run's log. Mend it, or move it away.") from None
+
     def _add_columns(self, names: list[str]) -> None:
         """Write the file again, wider, up to the current row."""
         earlier = self._path.read_bytes()[: self._row_start].decode() if self._columns else ""
         self._columns += names
+        self._rewrite(_reader(earlier))
+
+    def _rewrite(self, rows: Iterable[dict[str, str]]) -> None:
         with replacing(self._path) as partial, partial.open("w", newline="", encoding="utf-8") as file:
             writer = csv.DictWriter(file, self._columns)
             writer.writeheader()
-            writer.writerows(csv.DictReader(earlier.splitlines(keepends=True)))
+            writer.writerows(rows)
         self._row_start = self._path.stat().st_size
+
+
+def _reader(text: str) -> csv.DictReader:
+    return csv.DictReader(io.StringIO(text, newline=""))

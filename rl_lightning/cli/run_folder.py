@@ -11,15 +11,22 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+from tensorboard.compat.proto.event_pb2 import Event, SessionLog
+
 from rl_lightning.core.notices import logger
+from rl_lightning.fitting.checkpoints import remove_partials, replacing
 from rl_lightning.fitting.lightning import pl
+
+
+def versions(root: Path) -> list[tuple[int, Path]]:
+    names = {path.name.removeprefix("version_"): path for path in root.glob("version_*")}
+    return [(int(name), path) for name, path in names.items() if name.isdecimal()]
 
 
 def claim_folder(root: Path) -> Path:
     """A new `version_N`. Making it is the claim, so runs that start together get different ones."""
     root.mkdir(parents=True, exist_ok=True)
-    taken = [path.name.removeprefix("version_") for path in root.glob("version_*")]
-    numbers = itertools.count(max((int(name) + 1 for name in taken if name.isdecimal()), default=0))
+    numbers = itertools.count(max((number + 1 for number, _ in versions(root)), default=0))
     while True:
         folder = root / f"version_{next(numbers)}"
         with contextlib.suppress(FileExistsError):
@@ -44,16 +51,25 @@ class FolderTensorBoard(pl.loggers.TensorBoardLogger):
     def log_dir(self) -> str:
         return self.save_dir
 
+    def go_on_after(self, step: int) -> None:
+        """Has TensorBoard hide what an earlier attempt logged after this step."""
+        if any(Path(self.log_dir).glob("events.out.*")):
+            restart = SessionLog(status=SessionLog.START)
+            self.experiment._get_file_writer().add_event(Event(session_log=restart), step + 1)
+
 
 class RunRecord(pl.Callback):
-    """Writes what it takes to repeat a run, once its settings are resolved and have been accepted."""
+    """Writes what it takes to repeat a run, once its settings are resolved and have been accepted.
+
+    In the folder of an earlier attempt, the logs go on from the step that the run resumes at.
+    """
 
     def __init__(self, folder: Path, arguments: Sequence[str], dump_config: Callable[[Any], str]) -> None:
         self._folder = folder
         self._arguments = arguments
         self._dump_config = dump_config
 
-    def on_fit_start(self, trainer: pl.Trainer, module: Any) -> None:
+    def on_train_start(self, trainer: pl.Trainer, module: Any) -> None:
         if not trainer.is_global_zero:
             return
         packages = {f"{each.name}=={each.version}" for each in importlib.metadata.distributions()}
@@ -65,9 +81,25 @@ class RunRecord(pl.Callback):
             ),
             "git.txt": _git_state(),
         }
+        remove_partials(self._folder)
+        is_continued = (self._folder / "config.yaml").exists()
         for name, text in files.items():
-            (self._folder / name).write_text(text, encoding="utf-8", errors="surrogateescape")
-        logger.info(f"This run is written to {self._folder}")
+            self._write(self._folder / name, text.encode(errors="surrogateescape"), module.env_steps)
+        for each in trainer.loggers if is_continued else []:
+            if hasattr(each, "go_on_after"):
+                each.go_on_after(module.env_steps)
+        where = f"goes on from env step {module.env_steps:,} in" if is_continued else "is written to"
+        logger.info(f"This run {where} {self._folder}")
+
+    def _write(self, path: Path, content: bytes, step: int) -> None:
+        """What held for the steps before is kept under another name."""
+        former = path.read_bytes() if path.exists() else None
+        if former != content:
+            kept = path.with_stem(f"{path.stem}-until-{step:09d}")
+            if former is not None and step and not kept.exists():
+                kept.write_bytes(former)
+            with replacing(path) as partial:
+                partial.write_bytes(content)
 
 
 def _git_state() -> str:

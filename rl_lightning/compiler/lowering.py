@@ -140,18 +140,20 @@ class Lowering:
 
     def _multiply(self, out: Tensor, left: Tensor, right: Tensor, bias: Tensor | None) -> list[Kernel]:
         kernels: list[Kernel] = []
-        right, bias = self._pack(right, kernels), None if bias is None else self._pack(bias, kernels)
+        right = self._pack(right, kernels, is_read_often=min(len(left), len(right)) >= 128)
+        bias = None if bias is None else self._pack(bias, kernels)
         return [*kernels, product(out, left, right, bias)]
 
-    def _pack(self, matrix: Tensor, kernels: list[Kernel]) -> Tensor:
+    def _pack(self, matrix: Tensor, kernels: list[Kernel], is_read_often: bool = False) -> Tensor:
         """`matrix` with contiguous, padded rows. Adds the kernel that makes it so, if one is needed."""
         rows, columns = matrix.shape
-        if matrix.stride(1) == 1 and columns % 16 == 0:
+        # Rows that are a large power of two apart compete for the same few places in the cache.
+        competes = is_read_often and matrix.stride(0) % 256 == 0
+        if matrix.stride(1) == 1 and columns % 16 == 0 and not competes:
             return matrix
         # A recurrent core multiplies by the same weights at every step, so they are laid out once.
         key = (matrix.untyped_storage().data_ptr(), matrix.storage_offset(), matrix.shape, matrix.stride())
         if key not in self._packed:
-            # Rows that are a large power of two apart compete for the same few places in the cache.
             width = columns + (-columns % 16 if columns % 256 else 16)
             self._packed[key] = packed = matrix.new_zeros(rows, width)[:, :columns]
             is_transposed = matrix.stride(0) == 1 and min(rows, columns) >= 16

@@ -34,6 +34,8 @@ template <int ROWS_, int COLUMNS> struct Tile {
 template <int COLUMNS, int MOST_ROWS, class Work> INLINE void cover_strip(i64 m, i64 end, int n, Work work) {
     constexpr int FITTING = int(SUMS) / Tile<1, COLUMNS>::VECTORS, ROWS = FITTING < MOST_ROWS ? FITTING : MOST_ROWS;
     for (; m + ROWS <= end; m += ROWS) work(Tile<ROWS, COLUMNS>(), m, n);
+    if constexpr (LANES == 8 && ROWS == 6)  // Six seldom divides a batch.
+        for (; m + 2 <= end; m += 2) work(Tile<2, COLUMNS>(), m, n);
     for (; m < end; m++) work(Tile<1, COLUMNS>(), m, n);
 }
 
@@ -51,7 +53,8 @@ template <int N, int MOST_ROWS, class Work> INLINE void cover(i64 begin, i64 end
 // parameters are strides. The rows of b and c are contiguous.
 template <int N, int K, i64 AM, i64 AK, i64 BK, i64 CM, bool BIAS>
 INLINE void product(float *c, In a, In b, In bias, i64 begin, i64 end) {
-    cover<N, 4>(begin, end, WORK {
+    // With AVX, four rows are too few sums to hide the latency of a multiply-add.
+    cover<N, (LANES == 8 && N > 8 ? 6 : 4)>(begin, end, WORK {
         for (int k = 0; k < K; k++) EACH_ROW tile.add(row, a[(m + row) * AM + k * AK], b + k * BK + n);
         if (BIAS) EACH_ROW tile.add(row, 1, bias + n);
         EACH_ROW tile.template write<false>(row, c + (m + row) * CM + n);

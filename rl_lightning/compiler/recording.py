@@ -15,6 +15,8 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from rl_lightning.core.devices import CPU
+
 aten = torch.ops.aten
 
 _ALLOCATIONS = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
@@ -50,14 +52,14 @@ class Recording:
     """Equal for two recordings exactly when either can stand in for the other."""
 
 
-def record(function: Callable[[], None]) -> Recording:
+def record(function: Callable[[], None], device: torch.device = CPU) -> Recording:
     """Run `function` once, for real. It runs to its end even if it turns out not to be replayable."""
     recording = Recording()
     # Validation branches on values, which would bar every loss that uses `torch.distributions`.
     validates = torch.distributions.Distribution._validate_args
     torch.distributions.Distribution.set_default_validate_args(False)
     try:
-        with _EscapeWatch(recording), _Recorder(recording):
+        with _EscapeWatch(recording), _Recorder(recording, device):
             function()
     finally:
         torch.distributions.Distribution.set_default_validate_args(validates)
@@ -86,9 +88,10 @@ class _EscapeWatch(TorchFunctionMode):
 
 
 class _Recorder(TorchDispatchMode):
-    def __init__(self, recording: Recording) -> None:
+    def __init__(self, recording: Recording, device: torch.device) -> None:
         super().__init__()
         self._recording = recording
+        self._device = device
         self._made: dict[int, int] = {}  # Memory made during the recording, numbered in order.
         self._allocations: list[Tensor] = []
 
@@ -103,7 +106,7 @@ class _Recorder(TorchDispatchMode):
             op = aten.clone.default  # `torch.tensor(0.)` must start from 0 in every replay.
         result = op(*args, **kwargs)
         if self._recording.obstacle is None and op.namespace != "profiler":
-            self._recording.obstacle = _obstacle(op, args, _tensors((args, kwargs, result)))
+            self._recording.obstacle = _obstacle(op, args, _tensors((args, kwargs, result)), self._device)
             if self._recording.obstacle is None and torch.Tag.inplace_view not in op.tags:
                 self._add(op, args, kwargs, result, is_literal)
         return result
@@ -141,9 +144,10 @@ def _contents(dense: Tensor) -> tuple[torch.Size, bytes]:
     return dense.shape, ctypes.string_at(dense.data_ptr(), dense.nbytes)
 
 
-def _obstacle(op: Any, args: Any, tensors: list[Tensor]) -> str | None:
-    if any(tensor.layout != torch.strided or tensor.device.type != "cpu" for tensor in tensors):
-        return "it uses tensors that are sparse or not on the CPU"
+def _obstacle(op: Any, args: Any, tensors: list[Tensor], device: torch.device) -> str | None:
+    # A CUDA graph would keep the value that a tensor on the CPU had when it was captured.
+    if any(tensor.layout != torch.strided or tensor.device.type != device.type for tensor in tensors):
+        return f"it uses tensors that are sparse or not on the {device.type.upper()}"
     if torch.Tag.data_dependent_output in op.tags:
         return "it reads a tensor's value in Python, as `if tensor:` and `.item()` do"
     has_fixed_shape = torch.Tag.dynamic_output_shape not in op.tags

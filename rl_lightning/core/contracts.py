@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol, runtime_checkable
+from pathlib import Path
+from typing import IO, Any, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 
@@ -73,6 +74,8 @@ class RunPlan:
     frames_per_step: int = 1
     replay_ratio: float = 0.0
     warmup_steps: int = 0
+    is_async: bool = False
+    """Whether collections overlap with learning, and so come from older weights."""
 
 
 @dataclass
@@ -84,11 +87,21 @@ class Statistics:
     info: dict[str, list[float]] = field(default_factory=dict)
     """The sum and the count of each numeric `info` key."""
     sampling_seconds: float = 0.0
+    """How long the envs and the policy were busy."""
+    stalled_seconds: float = 0.0
+    """How long the learner spent on sampling, or on waiting for it."""
+    lags: list[int] = field(default_factory=list)
+    """For each collection, the updates that the learner has made since the weights that acted."""
+    cut_envs: list[int] = field(default_factory=list)
+    """Those whose episodes were broken off after their last step of the collection before."""
 
     def absorb(self, other: "Statistics") -> None:
         self.returns += other.returns
         self.lengths += other.lengths
         self.sampling_seconds += other.sampling_seconds
+        self.stalled_seconds += other.stalled_seconds
+        self.lags += other.lags
+        self.cut_envs += other.cut_envs
         for key, (total, count) in other.info.items():
             entry = self.info.setdefault(key, [0.0, 0])
             entry[0] += total
@@ -105,7 +118,7 @@ class ReplayFeed(Protocol):
         """Samples trained on per sample collected since the warm-up. None until that is over."""
 
     def collections(self) -> Iterator[Arrays]:
-        """Each is collected when it is asked for, with the policy as it is then."""
+        """Asking for one starts one, with the policy as it is then: the same, unless asynchronous."""
 
     def store(self, collection: Arrays) -> int:
         """Add to replay, and return the env steps that all ranks have added."""
@@ -125,12 +138,19 @@ class Source(Protocol):
     def take_statistics(self) -> Statistics:
         """This rank's statistics since the last call."""
 
+    def save_replay(self, file: IO[bytes]) -> None:
+        """Write this rank's replay."""
+
+    def resume_replay(self, path: Path) -> None:
+        """Fill this rank's replay from such a file when training starts."""
+
 
 @runtime_checkable
 class Learner(Protocol):
     """A module, as a DataModule sees it."""
 
     env_steps: int
+    updates: int
     task: dict[str, Any] | None
     compiles: bool
 

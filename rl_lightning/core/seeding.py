@@ -23,6 +23,7 @@ class Stream(IntEnum):
     TEST = 8
     REPLAY = 9
     PROBE = 10
+    RESTART = 11
 
 
 def derive_seed(seed: int, stream: Stream, *indices: int) -> int:

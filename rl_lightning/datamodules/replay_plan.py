@@ -23,6 +23,7 @@ _USUAL_HINDSIGHT_SHARE = 0.8
 # A `training_step` takes rounds until it has this many updates or env steps, which hides the Trainer's cost.
 _UPDATES_PER_STEP = 64
 _ENV_STEPS_PER_STEP = 256
+_HAND_OVERS_PER_STEP = 4
 
 
 @dataclass
@@ -87,6 +88,10 @@ class ReplayPlan:
         updates = collection * self.ratio / self.samples_per_update
         self.rounds = math.ceil(1 / max(updates / _UPDATES_PER_STEP, collection / _ENV_STEPS_PER_STEP))
         """The collections of one `training_step`."""
+
+    def rounds_per_hand_over(self) -> int:
+        """How many collections to join into one, so that meeting asynchronous workers costs little."""
+        return math.ceil(self.rounds / _HAND_OVERS_PER_STEP)
 
     def reserve(
         self,

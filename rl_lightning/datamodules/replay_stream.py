@@ -1,8 +1,10 @@
 """A sampler's collections going into replay, and minibatches coming out, in the replay ratio."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from fractions import Fraction
+from pathlib import Path
+from typing import IO
 
 import numpy as np
 
@@ -11,9 +13,9 @@ from rl_lightning.core.contracts import Learner, RunPlan
 from rl_lightning.core.notices import logger
 from rl_lightning.core.seeding import Stream, derive_seed
 from rl_lightning.datamodules.replay_plan import ReplayPlan
-from rl_lightning.datamodules.rollouts import Rollouts
+from rl_lightning.datamodules.rollouts import Rollouts, Supply
+from rl_lightning.replay import files
 from rl_lightning.replay.buffer import Replay
-from rl_lightning.samplers.contract import Sampler
 
 
 class Pace:
@@ -21,15 +23,22 @@ class Pace:
 
     Args:
         samples_per_update: over all ranks, as the steps are.
+        collected: the steps that replay starts with, whose updates count as made.
     """
 
-    def __init__(self, ratio: float, warmup_steps: int, samples_per_update: int) -> None:
+    def __init__(self, ratio: float, warmup_steps: int, samples_per_update: int, collected: int = 0) -> None:
         self._samples_per_update = samples_per_update
         # Whole numbers, so that a ratio such as 0.3 loses no update to rounding.
         per_step = Fraction(ratio).limit_denominator(10**9) / samples_per_update
         self._updates_earned, self._in_steps = per_step.as_integer_ratio()
-        self._steps = -warmup_steps
+        self._warmup_steps = warmup_steps
+        self._steps = collected - warmup_steps
         self._updates = 0
+        self.take()
+
+    @property
+    def collected(self) -> int:
+        return self._steps + self._warmup_steps
 
     def add(self, steps: int) -> None:
         self._steps += steps
@@ -45,23 +54,47 @@ class Pace:
 
 
 class ReplayStream(Rollouts):
-    """Lightning's loader for an off-policy module. Each of its batches is a `ReplayFeed`."""
+    """Lightning's loader for an off-policy module. Each of its batches is a `ReplayFeed`.
+
+    Only the learner writes to replay. So a worker that dies leaves no half-written row, a snapshot sees
+    replay at rest, and addons and normalisers see each collection before it is stored.
+
+    Args:
+        saved: a file that replay starts from.
+    """
 
     def __init__(
         self,
         learner: Learner,
-        start_sampler: Callable[[], Sampler],
-        most_batches: int,
         plan: RunPlan,
+        supply: Supply,
+        most_batches: int,
         replay_plan: ReplayPlan,
         rank: int,
+        saved: Path | None,
     ) -> None:
-        super().__init__(learner, start_sampler, plan.steps_per_epoch, most_batches)
-        self._plan = plan
+        super().__init__(learner, plan, supply, most_batches)
         self._replay_plan = replay_plan
         self._rank = rank
+        self._saved = saved
         self.replay: Replay | None = None
-        self.pace = Pace(plan.replay_ratio, plan.warmup_steps, replay_plan.samples_per_update)
+        collected = files.read_header(saved)["collected"] if saved else 0
+        self.pace = Pace(plan.replay_ratio, plan.warmup_steps, replay_plan.samples_per_update, collected)
+
+    def add(self, collection: Arrays) -> Replay:
+        """Store the latest collection."""
+        if self.replay is None:
+            self.replay = self._replay_plan.open(collection)
+            if self._saved is not None:
+                files.load(self.replay, self._saved)
+        if self._cut_envs:
+            self.replay.cut(np.unique(self._cut_envs))
+        self.replay.add(collection)
+        return self.replay
+
+    def save(self, file: IO[bytes]) -> None:
+        assert self.replay is not None, "a snapshot follows a training step"
+        files.save(self.replay, file, self.pace.collected)
 
     def close(self) -> None:
         self.replay = None
@@ -73,19 +106,24 @@ class ReplayStream(Rollouts):
             self.generator = np.random.default_rng(
                 derive_seed(self._plan.seed, Stream.REPLAY, self._rank, steps)
             )
-            if not self._rank and steps + self._plan.warmup_steps >= (self._plan.horizon or math.inf):
-                logger.warning(
-                    f"The run ends within warmup_steps={self._plan.warmup_steps:,}, so nothing will be "
-                    "learned. Raise total_steps, or lower warmup_steps."
-                )
-            elif steps and not self._rank:
-                logger.warning(
-                    f"Replay starts empty, so learning goes on after {self._plan.warmup_steps:,} more env "
-                    "steps. Raise warmup_steps to refill more of it first."
-                )
+            if not self._rank:
+                self._warn_of_warm_up()
         end = min(epoch_end, self._plan.total_steps or math.inf)
         remaining = max(1 - steps / self._plan.horizon, 0.0) if self._plan.horizon else 1.0
         return Feed(self, self._learner, self._replay_plan, end, self._replay_plan.beta(remaining))
+
+    def _warn_of_warm_up(self) -> None:
+        steps, warmup_steps = self._learner.env_steps, self._plan.warmup_steps
+        if steps + warmup_steps - self.pace.collected >= (self._plan.horizon or math.inf):
+            logger.warning(
+                f"The run ends within warmup_steps={warmup_steps:,}, so nothing will be learned. Raise "
+                "total_steps, or lower warmup_steps."
+            )
+        elif steps and self._saved is None:
+            logger.warning(
+                f"Replay starts empty, so learning goes on after {warmup_steps:,} more env steps. Raise "
+                "warmup_steps to refill more of it first. Snapshot(replay=True) saves it."
+            )
 
 
 class Feed:
@@ -112,15 +150,11 @@ class Feed:
                 yield self._stream.collect(is_same_policy=index > 0)
 
     def store(self, collection: Arrays) -> int:
-        stream = self._stream
-        if stream.replay is None:
-            stream.replay = self._plan.open(collection)
-        self._replay = stream.replay
-        self._replay.add(collection)
+        self._replay = self._stream.add(collection)
         own = int(np.count_nonzero(collection["valid",])), not self._replay.can_sample()
         steps, unready_ranks = self._learner.sum_over_ranks(*own)
         self._can_sample = not unready_ranks
-        stream.pace.add(steps)
+        self._stream.pace.add(steps)
         return steps
 
     def minibatches(self) -> Iterator[Arrays]:

@@ -1,32 +1,51 @@
 """A sampler's collections as the batches of Lightning's epochs."""
 
+import math
 import time
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 from rl_lightning.core.arrays import Arrays
-from rl_lightning.core.contracts import Learner, Statistics
+from rl_lightning.core.contracts import Learner, RunPlan, Statistics
+from rl_lightning.envs.calls import EnvCall
 from rl_lightning.fitting.batches import to_batch
 from rl_lightning.samplers.contract import Sampler
+
+
+class Supply(NamedTuple):
+    """How a run gets its collections."""
+
+    start_sampler: Callable[[], Sampler]
+    """Called at the first fetch, when a checkpoint's weights and counters are in place."""
+    collection: int
+    """The env steps of one, over all ranks."""
+    ahead: int
+    """How many are under way while the learner trains."""
+    calls: Sequence[tuple[int, EnvCall]]
+    """Each is made before the first collection that starts at its env step or later."""
 
 
 class Rollouts:
     """Each pass collects until the learner reaches the next multiple of `steps_per_epoch`.
 
+    An asynchronous run is throttled here: the learner takes one collection and requests one, so neither side
+    gets further ahead than the `Supply` says. Which weights act when never depends on a clock.
+
     Args:
-        start_sampler: called at the first fetch, when a checkpoint's weights and counters are in place.
         most_batches: an upper bound on the length of a pass.
     """
 
-    def __init__(
-        self, learner: Learner, start_sampler: Callable[[], Sampler], steps_per_epoch: int, most_batches: int
-    ) -> None:
+    def __init__(self, learner: Learner, plan: RunPlan, supply: Supply, most_batches: int) -> None:
         self._learner = learner
-        self._start_sampler = start_sampler
-        self._steps_per_epoch = steps_per_epoch
+        self._plan = plan
+        self._supply = supply
         self._most_batches = most_batches
+        self._calls = deque(sorted(supply.calls, key=lambda timed: timed[0]))
         self._sampler: Sampler | None = None
+        self._versions: deque[int] = deque()  # The learner's updates at each request under way.
         self._statistics = Statistics()
+        self._cut_envs: list[int] = []
 
     def __len__(self) -> int:
         # With no length, Lightning would fetch ahead, and every rollout would be one update stale.
@@ -34,7 +53,7 @@ class Rollouts:
 
     def __iter__(self) -> Iterator[Any]:
         # As a generator it does nothing until the first fetch. Lightning calls `iter` more often than that.
-        end = (self._learner.env_steps // self._steps_per_epoch + 1) * self._steps_per_epoch
+        end = (self._learner.env_steps // self._plan.steps_per_epoch + 1) * self._plan.steps_per_epoch
         while self._learner.env_steps < end:
             yield self._next_batch(end)
 
@@ -43,9 +62,7 @@ class Rollouts:
         return statistics
 
     def close(self) -> None:
-        sampler, self._sampler = self._sampler, None
-        if sampler is not None:
-            sampler.close()
+        self._sampler = None  # Whoever started it closes it.
 
     # The position follows from the learner's steps. Without these two, Lightning warns on resuming.
     def state_dict(self) -> dict[str, Any]:
@@ -59,9 +76,36 @@ class Rollouts:
 
     def collect(self, is_same_policy: bool = False) -> Arrays:
         started = time.perf_counter()
-        self._sampler = self._sampler or self._start_sampler()
-        self._sampler.set_weights(None if is_same_policy else self._learner.acting_policy())
-        block, statistics = self._sampler.collect()
-        statistics.sampling_seconds = time.perf_counter() - started
+        sampler = self._sampler = self._sampler or self._supply.start_sampler()
+        if not self._versions:
+            self._request(sampler, is_same_policy)
+        # The block that the learner held is free again, so workers need not wait for this hand-over.
+        while len(self._versions) <= self._supply.ahead and self._next_start() < (
+            self._plan.total_steps or math.inf
+        ):
+            self._request(sampler, is_same_policy)
+        block, statistics = sampler.receive()
+        statistics.lags = [self._learner.updates - self._versions.popleft()]
+        statistics.stalled_seconds = time.perf_counter() - started
+        self._cut_envs = statistics.cut_envs
         self._statistics.absorb(statistics)
         return block
+
+    def _next_start(self) -> int:
+        return self._learner.env_steps + len(self._versions) * self._supply.collection
+
+    def _request(self, sampler: Sampler, is_same_policy: bool) -> None:
+        start = self._next_start()
+        while self._calls and self._calls[0][0] <= start:
+            sampler.call(self._calls.popleft()[1])
+        if start < self._plan.warmup_steps:
+            policy = self._learner.acting_policy()
+            policy.is_warming_up.fill_(True)
+            try:
+                sampler.set_weights(policy)
+            finally:
+                policy.is_warming_up.fill_(False)
+        else:
+            sampler.set_weights(None if is_same_policy else self._learner.acting_policy())
+        self._versions.append(self._learner.updates)
+        sampler.request()

@@ -2,11 +2,12 @@
 
 import functools
 import math
-import os
 from collections.abc import Callable
-from typing import Any
+from contextlib import ExitStack
+from pathlib import Path
+from typing import IO, Any
 
-from rl_lightning.callbacks.evaluation import Evaluation
+from rl_lightning.callbacks import AsyncThrottle, Evaluation, Transfer
 from rl_lightning.core import checks
 from rl_lightning.core.checks import Count
 from rl_lightning.core.contracts import Learner, RunPlan, Statistics
@@ -16,17 +17,16 @@ from rl_lightning.core.seeding import Stream, derive_seed, fresh_seed, seeded_gl
 from rl_lightning.datamodules.budget import Budget, settle_budget
 from rl_lightning.datamodules.replay_plan import ReplayArguments, ReplayPlan
 from rl_lightning.datamodules.replay_stream import ReplayStream
-from rl_lightning.datamodules.rollouts import Rollouts
-from rl_lightning.datamodules.workers import count_workers
+from rl_lightning.datamodules.rollouts import Rollouts, Supply
+from rl_lightning.datamodules.sampling_arguments import SamplingArguments
+from rl_lightning.datamodules.sampling_plan import SamplingPlan
 from rl_lightning.envs.goals import GoalRules, require_goals
 from rl_lightning.envs.making import EnvFacts, EnvLike, EnvMaker, is_plain_id
 from rl_lightning.fitting.flags import callbacks_of
 from rl_lightning.fitting.lightning import pl
-from rl_lightning.samplers.affinity import check_affinity, usable_cpus
 from rl_lightning.samplers.contract import Job, Sampler
-from rl_lightning.samplers.parallel import Found, ParallelSampler, UnpicklableError, probe_in_worker
 from rl_lightning.samplers.probing import find_stacks, may_hold_stacks
-from rl_lightning.samplers.serial import SerialSampler
+from rl_lightning.samplers.process import Found, probe_in_worker
 
 
 class SamplerDataModule(pl.LightningDataModule):
@@ -40,12 +40,17 @@ class SamplerDataModule(pl.LightningDataModule):
         total_steps: the budget in env steps, over all ranks. The Trainer's limits may end the run sooner.
         steps_per_epoch: env steps between evaluations and snapshots. None is 10,000, or 1% of a longer run.
         seed: of the envs, the weights and the learner. None follows `seed_everything`.
-        sampler: "serial" collects in this process, "parallel" in workers, and "auto" picks.
+        sampler: "serial" collects in this process, "parallel" in workers, and "auto" picks one of those.
+            With "batched" workers only step envs, and one policy acts for all. "alternating" does that for
+            two halves in turn. "ray" has its workers on a Ray cluster.
         num_workers: worker processes per rank. 0 is serial.
-        affinity: where workers are pinned: "auto", a list of CPUs, or None for nowhere.
+        affinity: where processes are pinned: "auto", a list of CPUs, an rlpyt code, or None for nowhere.
+        sampler_device: where a batched or alternating sampler's policy acts. None is the learner's device.
         max_decorrelation_steps: each env first takes up to this many steps, which are not counted.
         wait_reset: an env whose episode ends idles until the collection is over.
         worker_timeout: the seconds without progress after which a worker counts as hung. None waits forever.
+        worker_restarts: how many workers that fail may be replaced, per rank. None is 0, except that with
+            Ray each actor may be lost three times on average.
         replay_capacity: the most transitions kept, per rank.
         warmup_steps: env steps of random actions before learning starts, over all ranks.
         replay_ratio: samples trained on per sample collected after the warm-up.
@@ -68,9 +73,11 @@ class SamplerDataModule(pl.LightningDataModule):
         sampler: str = "auto",
         num_workers: Count | None = None,
         affinity: list[int] | str | None = "auto",
+        sampler_device: str | None = None,
         max_decorrelation_steps: Count | None = None,
         wait_reset: bool = False,
         worker_timeout: float | None = 60.0,
+        worker_restarts: Count | None = None,
         replay_capacity: Count | None = None,
         warmup_steps: Count | None = None,
         replay_ratio: float | None = None,
@@ -88,52 +95,53 @@ class SamplerDataModule(pl.LightningDataModule):
         self.total_steps = checks.optional_count("total_steps", total_steps)
         self.steps_per_epoch = checks.optional_count("steps_per_epoch", steps_per_epoch)
         self.seed = checks.optional_count("seed", seed, 0)
-        self.sampler = checks.choice("sampler", sampler or "auto", ["auto", "serial", "parallel"])
-        self.num_workers = checks.optional_count("num_workers", num_workers, 0)
-        self.affinity = check_affinity(affinity)
+        self.sampling_arguments = SamplingArguments(
+            sampler, num_workers, affinity, sampler_device, worker_timeout, worker_restarts
+        )
         self.max_decorrelation_steps = checks.optional_count(
             "max_decorrelation_steps", max_decorrelation_steps, 0
         )
         self.wait_reset = checks.flag("wait_reset", wait_reset or False)
-        self.worker_timeout = checks.optional_positive("worker_timeout", worker_timeout)
         self.replay_arguments = ReplayArguments(
             replay_capacity, warmup_steps, replay_ratio, prioritized, priority_alpha, priority_beta, hindsight
         )
-        if self.sampler == "serial" and self.num_workers:
-            raise ValueError(
-                f"sampler='serial' has no workers, but num_workers={num_workers}. Drop one of them."
-            )
-        self._asks_for_workers = bool(
-            self.num_workers or (self.sampler == "parallel" and num_workers is None)
-        )
-        if self._asks_for_workers and os.name != "posix":
-            raise ValueError("Workers need Linux or macOS. Use sampler='serial', or WSL.")
         self._rollouts: Rollouts | None = None
         self._own_evaluation: Evaluation | None = None
+        self._sampling: SamplingPlan | None = None
         self._replay_plan: ReplayPlan | None = None
+        self._saved_replay: Path | None = None
         self._goal_rules: GoalRules | None = None
 
     def setup(self, stage: str) -> None:
         trainer, learner = self._parties()
         needs = learner.data_needs()
+        throttles = self._callbacks(AsyncThrottle) if stage == "fit" else []
+        self._ahead = throttles[0].collections_ahead(needs.replay is not None) if throttles else 0
+        self._sampling = SamplingPlan(self.sampling_arguments, bool(throttles))
         self.maker = self._choose_env(learner, needs.env)
         seed = trainer.strategy.broadcast(fresh_seed() if self.seed is None else self.seed)
-        facts = self._probe(functools.partial(self.maker.probe, self.num_envs or needs.num_envs), seed)
-        num_envs = self.num_envs or facts.width or needs.num_envs
+        usual_envs = self._sampling.usual_envs(needs.num_envs)
+        facts = self._probe(functools.partial(self.maker.probe, self.num_envs or usual_envs), seed)
+        num_envs = self.num_envs or (
+            self._sampling.usual_envs(facts.width, facts.unit) if facts.width else usual_envs
+        )
         rollout_steps = self.rollout_steps or needs.rollout_steps
         budget = Budget(None, 1, None)
-        self._replay_plan = replay = None
+        self._replay_plan = replay = self._saved_replay = None
         if stage == "fit":
-            steps = num_envs * rollout_steps * trainer.world_size
+            width = num_envs * trainer.world_size
             if needs.replay is None:
                 self.replay_arguments.refuse_for(learner)
             else:
-                self._replay_plan = replay = ReplayPlan(
-                    self.replay_arguments, needs.replay, steps, trainer.world_size
-                )
-                steps *= replay.rounds
+                plan_for = functools.partial(ReplayPlan, self.replay_arguments, needs.replay)
+                if throttles and self.rollout_steps is None:
+                    rollout_steps *= plan_for(
+                        width * rollout_steps, trainer.world_size
+                    ).rounds_per_hand_over()
+                self._replay_plan = replay = plan_for(width * rollout_steps, trainer.world_size)
+            steps = width * rollout_steps * (replay.rounds if replay else 1)
             budget = settle_budget(trainer, self.total_steps, self.steps_per_epoch, needs.total_steps, steps)
-        elif not any(isinstance(callback, Evaluation) for callback in callbacks_of(trainer)):
+        elif not self._callbacks(Evaluation):
             self._own_evaluation = Evaluation()
             callbacks_of(trainer).append(self._own_evaluation)
         self.plan = RunPlan(
@@ -147,24 +155,30 @@ class SamplerDataModule(pl.LightningDataModule):
             frames_per_step=facts.frames_per_step,
             replay_ratio=replay.ratio if replay else 0.0,
             warmup_steps=replay.warmup_steps if replay and not trainer.fast_dev_run else 0,
+            is_async=bool(throttles),
         )
-        if stage == "fit":
-            self._plan_sampling(facts, trainer.num_devices)
         learner.bind(self)
         if replay is not None:
             self._reserve(replay)
+        if stage == "fit":
+            self._refuse_unworkable(facts)
+            self._unit = facts.unit
+            self._sampling.settle(trainer, self.plan, facts)
 
     def train_dataloader(self) -> Rollouts:
-        trainer, learner = self._parties()
+        (trainer, learner), plan = self._parties(), self.plan
         if self._rollouts is None:
             # A collection has at least one real step per env in two. Resuming may use up an epoch's worth,
             # and Lightning warns about a length below its logging interval.
-            most = 4 * math.ceil(self.plan.steps_per_epoch / self.plan.num_envs) + trainer.log_every_n_steps
+            most = 4 * math.ceil(plan.steps_per_epoch / plan.num_envs) + trainer.log_every_n_steps
+            calls = [(transfer.step, transfer.call) for transfer in self._callbacks(Transfer)]
+            collection = plan.num_envs * plan.rollout_steps * trainer.world_size
+            common = learner, plan, Supply(self._start_sampler, collection, self._ahead, calls), most
             if self._replay_plan is None:
-                self._rollouts = Rollouts(learner, self._start_sampler, self.plan.steps_per_epoch, most)
+                self._rollouts = Rollouts(*common)
             else:
                 self._rollouts = ReplayStream(
-                    learner, self._start_sampler, most, self.plan, self._replay_plan, trainer.global_rank
+                    *common, self._replay_plan, trainer.global_rank, self._saved_replay
                 )
         return self._rollouts
 
@@ -177,15 +191,22 @@ class SamplerDataModule(pl.LightningDataModule):
     def take_statistics(self) -> Statistics:
         return self.train_dataloader().take_statistics()
 
+    def save_replay(self, file: IO[bytes]) -> None:
+        assert isinstance(self._rollouts, ReplayStream)
+        self._rollouts.save(file)
+
+    def resume_replay(self, path: Path) -> None:
+        self._saved_replay = path
+
     def teardown(self, stage: str) -> None:
-        rollouts, self._rollouts = self._rollouts, None
         if self._own_evaluation is not None:
             callbacks_of(self._parties()[0]).remove(self._own_evaluation)
             self._own_evaluation = None
-        rules, self._goal_rules, self._replay_plan = self._goal_rules, None, None
-        for resource in (rollouts, rules):
-            if resource is not None:
-                resource.close()
+        with ExitStack() as stack:
+            for resource in (self._goal_rules, self._sampling, self._rollouts):
+                if resource is not None:
+                    stack.callback(resource.close)
+            self._goal_rules = self._sampling = self._rollouts = self._replay_plan = None
 
     def on_exception(self, exception: BaseException) -> None:
         self.teardown("")  # Lightning does not call it after an error or an interrupt.
@@ -200,6 +221,9 @@ class SamplerDataModule(pl.LightningDataModule):
             )
         return self.trainer, learner
 
+    def _callbacks(self, kind: type[Found]) -> list[Found]:
+        return [each for each in callbacks_of(self._parties()[0]) if isinstance(each, kind)]
+
     def _choose_env(self, learner: Learner, default: str) -> EnvMaker:
         if self.env is not None:
             return EnvMaker(self.env, self.env_kwargs)
@@ -213,8 +237,9 @@ class SamplerDataModule(pl.LightningDataModule):
         return EnvMaker(task["env"], {**task["kwargs"], **(self.env_kwargs or {})})
 
     def _probe(self, probe: Callable[[], Found], seed: int) -> Found:
-        if self._asks_for_workers and not self.maker.is_stock_or_unknown_id():
-            return probe_in_worker(probe, self.worker_timeout)
+        assert self._sampling is not None
+        if self._sampling.kind not in ("auto", "serial") and not self.maker.is_stock_or_unknown_id():
+            return probe_in_worker(probe, self.sampling_arguments.worker_timeout)
         with seeded_globals(seed):
             return probe()
 
@@ -238,18 +263,20 @@ class SamplerDataModule(pl.LightningDataModule):
             ranks_per_machine=trainer.num_devices,
         )
 
-    def _plan_sampling(self, facts: EnvFacts, ranks_per_machine: int) -> None:
+    def _refuse_unworkable(self, facts: EnvFacts) -> None:
         if (self.wait_reset or self.max_decorrelation_steps) and not facts.steps_singly:
             raise ValueError(
                 "wait_reset and max_decorrelation_steps need envs that can be stepped one by one, which "
                 "those of a vector env cannot. Pass a single env."
             )
-        cpus = len(usable_cpus(self.affinity)) // ranks_per_machine
-        self._workers = count_workers(self.sampler, self.num_workers, self.plan, facts, cpus)
-        self._unit = facts.unit
+        for transfer in self._callbacks(Transfer):
+            self._probe(functools.partial(transfer.call.check, self.maker), self.plan.seed)
+            if transfer.step >= (self.plan.horizon or math.inf):
+                logger.warning(f"The run ends before the Transfer at step {transfer.step:,}.")
 
     def _start_sampler(self) -> Sampler:
         trainer, learner = self._parties()
+        assert self._sampling is not None
         job = Job(
             maker=self.maker,
             num_envs=self.plan.num_envs,
@@ -262,17 +289,8 @@ class SamplerDataModule(pl.LightningDataModule):
             for_replay=self._replay_plan is not None,
             rank=trainer.global_rank,
             ranks=trainer.world_size,
+            unit=self._unit,
+            ahead=self._ahead,
+            device=self._sampling.device,
         )
-        sampler: Sampler
-        if self._workers:
-            sampler = ParallelSampler(job, self._workers, self.affinity, self.worker_timeout, self._unit)
-            try:
-                sampler.start(learner.acting_policy())
-                return sampler
-            except UnpicklableError as error:
-                if self._asks_for_workers:
-                    raise
-                logger.warning(f"Sampling without workers. {error}")
-        sampler = SerialSampler(job)
-        sampler.start(learner.acting_policy())
-        return sampler
+        return self._sampling.start(job, learner.acting_policy())

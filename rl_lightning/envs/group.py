@@ -8,7 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rl_lightning.core.actions import ActionDecoder
+from rl_lightning.core.contracts import Statistics
 from rl_lightning.core.specs import Spec
+from rl_lightning.envs.calls import EnvCall
 from rl_lightning.envs.info import InfoTotals
 
 LARGEST_REWARD = 3e38
@@ -30,6 +32,8 @@ class EnvGroup:
         offset: the number of the first env among all of its rank, for error messages.
     """
 
+    _envs: Sequence[Any]
+
     def __init__(self, spec: Spec, size: int, offset: int) -> None:
         self.spec = spec
         self.size = size
@@ -44,6 +48,8 @@ class EnvGroup:
         self.terminated, self.truncated, self.valid = np.zeros((3, size), bool)
         self.idle = [False] * size
         """Envs to leave out of the next steps. A vector env cannot, and steps them all the same."""
+        self.replaced: list[int] = []
+        """Envs that were lost with their worker and made again, until whoever collects clears this."""
         self.episodes: list[Episode] = []
         self.info = InfoTotals()
         self.lengths = [0] * size
@@ -58,6 +64,23 @@ class EnvGroup:
     def step(self, action: Sequence[np.ndarray]) -> None:
         """Step every env with the leaves of a policy's action."""
         raise NotImplementedError
+
+    def begin_step(self, action: Sequence[np.ndarray]) -> None:
+        """With `finish_step`, a `step` in whose middle the caller is free, if the envs are elsewhere."""
+        self.step(action)
+
+    def finish_step(self) -> None:
+        pass
+
+    def call(self, call: EnvCall) -> None:
+        for env in self._envs:
+            call.apply(env)
+
+    def take_statistics(self) -> Statistics:
+        episodes, self.episodes = self.episodes, []
+        return Statistics(
+            [each.score for each in episodes], [each.length for each in episodes], self.info.take()
+        )
 
     def wake(self) -> None:
         """Let every idle env go on, resetting those whose episode is over."""

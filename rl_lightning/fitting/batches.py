@@ -4,6 +4,7 @@ import torch
 from tensordict import TensorDict
 from torch import Tensor
 
+from rl_lightning.core import devices
 from rl_lightning.core.arrays import Arrays, Key
 
 
@@ -24,7 +25,8 @@ class Staging:
         self._tensors = {
             key: torch.tensor(array, device=device).contiguous() for key, array in example.items()
         }
-        self._arrays = {key: each.numpy() for key, each in self._tensors.items() if each.is_cpu}
+        is_shared = devices.shares_memory(device)
+        self._arrays = {key: each.numpy() for key, each in self._tensors.items() if is_shared}
         self.batch = _spread(self._tensors)
 
     def fill(self, arrays: Arrays) -> None:
@@ -33,7 +35,7 @@ class Staging:
                 target[...] = arrays[key]
         else:
             for key, tensor in self._tensors.items():
-                tensor.copy_(torch.from_numpy(arrays[key]))
+                devices.upload(tensor, arrays[key])
 
 
 def _spread(fields: dict[Key, Tensor]) -> TensorDict:

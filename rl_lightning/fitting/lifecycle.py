@@ -6,11 +6,13 @@ from typing import Any
 
 from rl_lightning.core.notices import logger
 from rl_lightning.core.seeding import Stream, derive_seed, seeded_globals
+from rl_lightning.fitting import saved_replay
 from rl_lightning.fitting.checkpoints import CheckedIO
 from rl_lightning.fitting.flags import callbacks_of
 from rl_lightning.fitting.lightning import pl
 from rl_lightning.fitting.progress_bar import StepsBar
 from rl_lightning.fitting.reporter import Reporter
+from rl_lightning.fitting.signals import StopSignals
 
 _OPTIMIZERS_KEY = "optimizer_names"
 
@@ -28,6 +30,8 @@ class Lifecycle(pl.Callback):
 
     def on_load_checkpoint(self, trainer: pl.Trainer, module: Any, checkpoint: dict[str, Any]) -> None:
         self._saved_optimizers = checkpoint.get(_OPTIMIZERS_KEY)
+        if trainer.state.fn == "fit" and (record := checkpoint.get(saved_replay.RECORD_KEY)):
+            saved_replay.resume(trainer, module, record)
 
     def on_fit_start(self, trainer: pl.Trainer, module: Any) -> None:
         if self._saved_optimizers not in (None, _optimizer_names(trainer)):
@@ -84,11 +88,11 @@ def install(trainer: pl.Trainer) -> None:
     others = [
         StepsBar(getattr(each, "is_enabled", True)) if type(each) in stock_bars else each
         for each in callbacks
-        if not isinstance(each, Lifecycle | Reporter)
+        if not isinstance(each, Lifecycle | Reporter | StopSignals)
     ]
     # Evaluation comes before whatever reads its scores, and snapshots after whatever changes the module.
     others.sort(key=lambda each: getattr(each, "saves", False) - getattr(each, "evaluates", False))
-    callbacks[:] = [Lifecycle(), Reporter(), *others]
+    callbacks[:] = [Lifecycle(), Reporter(), *others, StopSignals()]
     # Lightning 2.6 trips this deprecation in torch with every loader. Nothing that a user does can mend it.
     warnings.filterwarnings("ignore", r".*isinstance\(treespec, LeafSpec\)", module=r".*lightning.*")
     if type(trainer.strategy.checkpoint_io) is pl.plugins.TorchCheckpointIO:

@@ -2,6 +2,7 @@
 
 import time
 from collections import deque
+from statistics import fmean
 from typing import Any
 
 from rl_lightning.core.contracts import Statistics
@@ -25,7 +26,7 @@ class Reporter(pl.Callback):
     def on_train_batch_end(self, trainer: Any, module: Any, *_: Any) -> None:
         seconds = time.perf_counter() - self._batch_started
         # An off-policy module samples inside its step.
-        self._learning_seconds += seconds - self._take_statistics(module).sampling_seconds
+        self._learning_seconds += seconds - self._take_statistics(module).stalled_seconds
         self._training_steps += 1
         for name, value in module.step_metrics.items():
             self._step_metrics.setdefault(name, []).append(value)
@@ -35,6 +36,8 @@ class Reporter(pl.Callback):
     def on_train_epoch_end(self, trainer: pl.Trainer, module: Any) -> None:
         if self._training_steps:
             self._log_row(trainer, module)
+
+    on_stop_signal = on_train_epoch_end
 
     def _take_statistics(self, module: Any) -> Statistics:
         statistics = module.source.take_statistics()
@@ -66,10 +69,15 @@ class Reporter(pl.Callback):
             **{f"info/{key}": total / count for key, (total, count) in pooled.info.items()},
             "time/steps_per_second": (module.env_steps - self._env_steps) / seconds,
             "time/updates_per_second": (module.updates - self._updates) / seconds,
-            "time/sampling_share": self._statistics.sampling_seconds / seconds,
+            "time/sampling_share": self._statistics.stalled_seconds / seconds,
             "time/learning_share": max(self._learning_seconds - waiting_seconds, 0) / seconds,
             "time/waiting_share": waiting_seconds / seconds,
         }
+        if module.source.plan.is_async:
+            busy = min(self._statistics.sampling_seconds / seconds, 1.0)
+            row["time/sampling_share"], row["time/sampler_waiting_share"] = busy, 1 - busy
+            row["time/waiting_share"] += self._statistics.stalled_seconds / seconds
+            row["async/policy_lag"] = fmean(pooled.lags)
         if (frames_per_step := module.source.plan.frames_per_step) > 1:
             row["train/frames"] = module.env_steps * frames_per_step
         self._start_row(module)

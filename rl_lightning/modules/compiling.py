@@ -27,10 +27,10 @@ def decide_on_compiling(
     least = _ATARI_UPDATES_THAT_REPAY_COMPILING if is_large else _UPDATES_THAT_REPAY_COMPILING
     if not setting or (setting == "auto" and planned_updates < least):
         return False
-    if device.type != "cpu" or trainer.precision != "32-true" or torch.is_anomaly_enabled():
-        problem: str | None = "compiling needs a CPU, full precision and no anomaly detection"
+    if device.type not in ("cpu", "cuda") or trainer.precision != "32-true" or torch.is_anomaly_enabled():
+        problem: str | None = "compiling needs a CPU or CUDA, full precision and no anomaly detection"
     else:
-        problem = compiler_problem()
+        problem = compiler_problem() if device.type == "cpu" else None
     if trainer.is_global_zero:
         if problem:
             logger.warning(f"The update runs eagerly, because {problem}.")

@@ -75,7 +75,7 @@ class ReplayLoop:
     def run(self, feed: ReplayFeed) -> None:
         module = self._module
         is_loaded = False
-        self._prepare_collection()
+        module.anneal()
         for collection in feed.collections():
             module.env_steps += feed.store(self._digest(collection))
             for minibatch in feed.minibatches():
@@ -86,8 +86,7 @@ class ReplayLoop:
                 module.updates += 1
                 if feed.is_prioritized:
                     feed.reprioritize(self._latest_priorities())
-            self._prepare_collection()
-        module.policy.is_warming_up.fill_(False)  # Or an evaluation would act at random.
+            module.anneal()
         if feed.ratio is not None:
             module.step_metrics["replay/ratio"] = feed.ratio
 
@@ -98,11 +97,6 @@ class ReplayLoop:
                 "Return one value per sample under that name, or set prioritized=False."
             )
         return self._priorities.cpu().numpy()
-
-    def _prepare_collection(self) -> None:
-        module = self._module
-        module.policy.is_warming_up.fill_(module.env_steps < module.source.plan.warmup_steps)
-        module.anneal()
 
     def _load(self, example: Arrays) -> Staging:
         """Once a `training_step`, since between two a callback may freeze or replace weights."""

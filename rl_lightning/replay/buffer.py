@@ -42,6 +42,7 @@ class Replay:
         hindsight: tuple[Judge, float] | None = None,
         first_priorities: Callable[[Arrays], np.ndarray] | None = None,
     ) -> None:
+        self.fields, self.sequences = fields, sequences
         states = {key: form for key, form in fields.items() if key[0] == "state"}
         per_row = {key: form for key, form in fields.items() if key not in states}
         self.storage = storage = Storage(per_row, stacks or {}, num_envs, capacity)
@@ -102,6 +103,30 @@ class Replay:
             is_whole = self._is_whole(rows)
             self._selector.reprioritize(rows.where(is_whole), priorities[is_whole])
 
+    def cut(self, envs: np.ndarray) -> None:
+        """End these envs' episodes at their newest rows, as a time limit would. New ones follow."""
+        with self._lock:
+            storage = self.storage
+            rows = Rows(envs, storage.head[envs] - 1).where(storage.head[envs] > storage.tail[envs])
+            terminated, truncated = storage.fields["terminated",], storage.fields["truncated",]
+            rows = rows.where(~(terminated[storage.slots(*rows)] | truncated[storage.slots(*rows)]))
+            truncated[storage.slots(*rows)] = has_ended = np.ones(len(rows.env), bool)
+            if self._hindsight is not None:
+                self._hindsight.add(rows, has_ended)
+            if self.sequences is not None:
+                self._admit(self._view.completed_by(rows, has_ended))
+
+    def priorities(self, rows: Rows) -> np.ndarray:
+        return self._selector.priorities(rows)
+
+    def restore_priorities(self, rows: Rows, priorities: np.ndarray) -> None:
+        """What `priorities` gave. Rows that had none, or cannot be drawn here, stay as they are."""
+        is_known = ~(np.isnan(priorities) | np.isnan(self.priorities(rows)))
+        self.reprioritize(rows.where(is_known), priorities[is_known])
+
+    def states(self, rows: Rows) -> tuple[np.ndarray, Arrays]:
+        return self._view.states(rows)
+
     def _add(self, piece: Arrays) -> None:
         former_tail = self.storage.tail.copy()
         rows = self.storage.add(piece)
@@ -112,8 +137,8 @@ class Replay:
             self._hindsight.add(rows, has_ended)
         if not self._draws_any_row:
             self._retire(former_tail)
-            ready = self._view.add(piece, rows, has_ended)
-            self._admit(ready.where(self._is_whole(ready)))
+            self._view.add(piece, rows)
+            self._admit(self._view.completed_by(rows, has_ended))
 
     def _retire(self, former_tail: np.ndarray) -> None:
         """Rows that are gone, and those that needed them."""
@@ -124,6 +149,7 @@ class Replay:
             self._selector.retire(rows.where((number < storage.head) & ~self._is_whole(rows)))
 
     def _admit(self, rows: Rows) -> None:
+        rows = rows.where(self._is_whole(rows))
         if len(rows.env):
             priorities = None
             if self._first_priorities is not None:  # With no hindsight, the view draws nothing.

@@ -1,15 +1,16 @@
 """Whether a replay fits. Its pages are taken as it fills, so without this a run would die hours in."""
 
 from collections.abc import Iterator
-from pathlib import Path
 
 import psutil
 
-_CGROUPS = Path("/sys/fs/cgroup")
-_OWN_CGROUPS = Path("/proc/self/cgroup")
-# The folder, the limit, the use, and the part of the use that is only a cache of files.
-_VERSION_2 = ("", "memory.max", "memory.current", "inactive_file")
-_VERSION_1 = ("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file")
+from rl_lightning.core import cgroups
+
+# By cgroup version: the limit, the use, and the part of the use that is only a cache of files.
+_NAMES = {
+    1: ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
+    2: ("memory.max", "memory.current", "inactive_file"),
+}
 
 
 def require_memory(needed: int, capacity: int, ranks_per_machine: int) -> None:
@@ -35,18 +36,14 @@ def available_bytes() -> int:
 
 
 def _room_in_cgroups() -> Iterator[int]:
-    lines = _OWN_CGROUPS.read_text().splitlines() if _OWN_CGROUPS.exists() else []
-    for _, controllers, path in (line.split(":", 2) for line in lines):
-        if not controllers or "memory" in controllers.split(","):
-            root, limit, use, cache = _VERSION_1 if controllers else _VERSION_2
-            own = Path(path.lstrip("/"))
-            for folder in (_CGROUPS / root / part for part in (own, *own.parents)):
-                try:
-                    counts = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
-                    used = int((folder / use).read_text()) - int(counts.get(cache, 0))
-                    yield int((folder / limit).read_text()) - used
-                except (OSError, ValueError):  # No such group here, or its limit is "max".
-                    continue
+    for version, folder in cgroups.folders("memory"):
+        limit, use, cache = _NAMES[version]
+        try:
+            counts = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
+            used = int((folder / use).read_text()) - int(counts.get(cache, 0))
+            yield int((folder / limit).read_text()) - used
+        except (OSError, ValueError):  # No such group here, or its limit is "max".
+            continue
 
 
 def _show(count: int) -> str:

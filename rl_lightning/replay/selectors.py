@@ -29,6 +29,9 @@ class Selector(Protocol):
 
     def reprioritize(self, rows: Rows, priorities: np.ndarray) -> None: ...
 
+    def priorities(self, rows: Rows) -> np.ndarray:
+        """NaN for a row that has none."""
+
 
 class Uniform:
     """Every stored row is as likely as any other."""
@@ -58,6 +61,9 @@ class Uniform:
 
     def reprioritize(self, rows: Rows, priorities: np.ndarray) -> None:
         pass
+
+    def priorities(self, rows: Rows) -> np.ndarray:
+        return np.full(len(rows.env), np.nan)
 
 
 class Prioritized:
@@ -97,6 +103,12 @@ class Prioritized:
 
     def reprioritize(self, rows: Rows, priorities: np.ndarray) -> None:
         self._tree.set(self._storage.slots(*rows), self._weigh(priorities))
+
+    def priorities(self, rows: Rows) -> np.ndarray:
+        weights = self._tree.weights[self._storage.slots(*rows)]
+        if not self._alpha:
+            return np.full(len(weights), np.nan)
+        return np.where(weights > 0, weights ** (1 / self._alpha) - _LEAST_PRIORITY, np.nan)
 
     def _weigh(self, priorities: np.ndarray) -> np.ndarray:
         if not np.isfinite(priorities).all():

@@ -46,7 +46,7 @@ class Storage:
         self.num_envs = num_envs
         self.length = -(-capacity // num_envs)
         self.size = self.length * num_envs
-        self._stacks = dict(stacks)
+        self.stacks = dict(stacks)
         self._depth = max((stack.depth for stack in stacks.values()), default=1)
         self._frames_length = self.length + int(self.length * _SPARE_FRAMES) + 3 * self._depth
         self.forms: Forms = {
@@ -90,12 +90,23 @@ class Storage:
         places, found = self._frame_slots(env, frames), {}
         for key, ring in self._frames.items():
             if key[: len(within)] == within:
-                if (stack := self._stacks.get(key)) is None:
+                if (stack := self.stacks.get(key)) is None:
                     found[key] = ring.take(places, axis=0)
                 else:
                     parts = ring.take(self._stack_slots(env, frames, stack), axis=0)
                     found[key] = stack.join(parts, frames.shape)
         return found
+
+    def distinct_frames(self, key: Key, env: np.ndarray, frames: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The frames that some values of one observed field are made of, and each value's places in those."""
+        stack = self.stacks.get(key)
+        slots = self._stack_slots(env, frames, stack) if stack else self._frame_slots(env, frames)
+        distinct, places = np.unique(slots, return_inverse=True)
+        return self._frames[key][distinct], places.reshape(slots.shape).astype(np.int32)
+
+    def skip_to(self, steps: np.ndarray) -> None:
+        """While it is empty: each env's first row will be this many steps into its episode."""
+        self.head[:] = self.tail[:] = steps
 
     def pieces(self, block: Arrays) -> Iterator[Arrays]:
         """A `[T, B]` block, in parts short enough not to overwrite themselves."""
@@ -108,8 +119,8 @@ class Storage:
         """Append the valid steps of one of `pieces`, and return their rows in the order of `valid`."""
         valid = piece["valid",]
         number = valid.cumsum(0) + (self.head - 1)
-        opens = valid & (piece["first",] | (number == 0))
-        opening = np.maximum.accumulate(np.where(opens, number, self._opening))
+        opening = np.maximum.accumulate(np.where(valid & piece["first",], number, self._opening))
+        opens = valid & (piece["first",] | (number == self.tail))  # No row before it has its observation.
         hop = self._hops(piece)
         newest = (hop + opens * self._depth).cumsum(0) + (self._frames_head - 1)
         self._evict(number[-1] + 1, newest[-1] + 1)
@@ -129,10 +140,10 @@ class Storage:
     def _hops(self, piece: Arrays) -> np.ndarray:
         """The frames that each step's next observation needs: one, or all where a stack has not slid."""
         valid = piece["valid",]
-        if not self._stacks:
+        if not self.stacks:
             return valid.view(np.uint8)
         slides = np.ones(valid.size, bool)
-        for key, stack in self._stacks.items():
+        for key, stack in self.stacks.items():
             before, after = (piece[each] for each in (key, successor_key(key)))
             slides &= stack.slides(*(side.reshape(-1, *side.shape[2:]) for side in (before, after)))
         return valid * np.where(slides, 1, self._depth).reshape(valid.shape)
@@ -153,19 +164,19 @@ class Storage:
         places = self._frame_slots(at[1], newest[at])
         for key, ring in self._frames.items():
             values = piece[successor_key(key)]
-            if key in self._stacks:
-                newest_frames = self._stacks[key].newest(values.reshape(-1, *values.shape[2:]))
+            if key in self.stacks:
+                newest_frames = self.stacks[key].newest(values.reshape(-1, *values.shape[2:]))
                 values = newest_frames.reshape(*values.shape[:2], *newest_frames.shape[1:])
             ring[places] = values[at]
         if opens.any():
             self._write_whole({key: piece[key] for key in self._frames}, opens, frame)
-        if self._stacks and (jumps := hop > 1).any():
-            self._write_whole({key: piece[successor_key(key)] for key in self._stacks}, jumps, newest)
+        if self.stacks and (jumps := hop > 1).any():
+            self._write_whole({key: piece[successor_key(key)] for key in self.stacks}, jumps, newest)
 
     def _write_whole(self, values: Arrays, mask: np.ndarray, frame: np.ndarray) -> None:
         env, frames = mask.nonzero()[1], frame[mask]
         for key, whole in values.items():
-            if (stack := self._stacks.get(key)) is None:
+            if (stack := self.stacks.get(key)) is None:
                 self._frames[key][self._frame_slots(env, frames)] = whole[mask]
             else:
                 self._frames[key][self._stack_slots(env, frames, stack)] = stack.split(whole[mask])

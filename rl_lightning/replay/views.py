@@ -17,8 +17,14 @@ class View(Protocol):
 
     def attach(self, arrays: Arrays) -> None: ...
 
-    def add(self, piece: Arrays, rows: Rows, has_ended: np.ndarray) -> Rows:
-        """Take note of new rows, and return those that can be drawn from now on."""
+    def add(self, piece: Arrays, rows: Rows) -> None:
+        """Take note of new rows."""
+
+    def completed_by(self, rows: Rows, has_ended: np.ndarray) -> Rows:
+        """The rows that can be drawn once these have been added."""
+
+    def states(self, rows: Rows) -> tuple[np.ndarray, Arrays]:
+        """Which of the rows have the policy's state stored, and those states."""
 
     def read(self, rows: Rows, hindsight: Hindsight | None, generator: np.random.Generator) -> Arrays:
         """The `[T, N]` minibatch for N rows."""
@@ -82,8 +88,14 @@ class Transitions:
     def attach(self, arrays: Arrays) -> None:
         pass
 
-    def add(self, piece: Arrays, rows: Rows, has_ended: np.ndarray) -> Rows:
+    def add(self, piece: Arrays, rows: Rows) -> None:
+        pass
+
+    def completed_by(self, rows: Rows, has_ended: np.ndarray) -> Rows:
         return rows
+
+    def states(self, rows: Rows) -> tuple[np.ndarray, Arrays]:
+        return np.zeros(len(rows.env), bool), {}
 
     def read(self, rows: Rows, hindsight: Hindsight | None, generator: np.random.Generator) -> Arrays:
         storage = self._storage
@@ -130,15 +142,22 @@ class Sequences:
     def attach(self, arrays: Arrays) -> None:
         self._states = {key: arrays[key] for key in self.forms}
 
-    def add(self, piece: Arrays, rows: Rows, has_ended: np.ndarray) -> Rows:
-        stride, reach = self._shape.stride, self._offsets[-1, 0]
-        step = self._storage.step[self._storage.slots(*rows)]
-        starts_burn_in = (step > 0) & ((step + self._shape.burn_in) % stride == 0)
+    def add(self, piece: Arrays, rows: Rows) -> None:
+        starts_burn_in = self._starts_burn_in(rows)
         if starts_burn_in.any():
             at = tuple(index[starts_burn_in] for index in piece["valid",].nonzero())
             for key, ring in self._states.items():
                 ring[self._state_slots(*rows.where(starts_burn_in))] = piece[key][at]
-        # A sequence is ready once its last place has been written, or its episode is over.
+
+    def states(self, rows: Rows) -> tuple[np.ndarray, Arrays]:
+        starts_burn_in = self._starts_burn_in(rows)
+        slots = self._state_slots(*rows.where(starts_burn_in))
+        return starts_burn_in, {key: ring[slots] for key, ring in self._states.items()}
+
+    def completed_by(self, rows: Rows, has_ended: np.ndarray) -> Rows:
+        """A sequence is ready once its last place has been written, or its episode is over."""
+        stride, reach = self._shape.stride, self._offsets[-1, 0]
+        step = self._storage.step[self._storage.slots(*rows)]
         back = step % stride + stride * np.arange(reach // stride + 1)[:, None]
         is_ready = (back <= step) & ((back == reach) | (has_ended & (back < reach)))
         return Rows(np.broadcast_to(rows.env, back.shape), rows.number - back).where(is_ready)
@@ -165,6 +184,10 @@ class Sequences:
             batch[key] = state = ring.take(self._state_slots(rows.env, rows.number - burn_in)[None], axis=0)
             state[:, step <= burn_in] = 0
         return batch
+
+    def _starts_burn_in(self, rows: Rows) -> np.ndarray:
+        step = self._storage.step[self._storage.slots(*rows)]
+        return (step > 0) & ((step + self._shape.burn_in) % self._shape.stride == 0)
 
     def _state_slots(self, env: np.ndarray, number: np.ndarray) -> np.ndarray:
         return env * self._states_length + number // self._spacing % self._states_length

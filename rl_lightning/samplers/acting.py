@@ -1,9 +1,12 @@
 """A policy at work on a group of envs."""
 
+from collections.abc import Callable
+
 import numpy as np
 import torch
 
 from rl_lightning.compiler.program import Program
+from rl_lightning.core import devices
 from rl_lightning.core.actions import blank_actions
 from rl_lightning.core.policy import Policy, Step
 from rl_lightning.envs.group import EnvGroup
@@ -13,43 +16,70 @@ class Acting:
     """Reads the group's arrays and writes its own, all in place, so that one step can be compiled.
 
     After `act`, `action` and `extras` hold the decision, and `previous_action` and `previous_reward` what
-    the policy was shown. `policy` must be on the CPU and in eval mode.
+    the policy was shown. `policy` must be on `device` and in eval mode.
     """
 
-    def __init__(self, policy: Policy, envs: EnvGroup, *, explore: bool, compiled: bool) -> None:
+    def __init__(
+        self,
+        policy: Policy,
+        envs: EnvGroup,
+        *,
+        explore: bool,
+        compiled: bool,
+        device: torch.device = devices.CPU,
+    ) -> None:
         self._policy = policy
         self._envs = envs
         self._explore = explore
-        self.action = blank_actions(envs.spec.actions, envs.size)
-        self.previous_action = blank_actions(envs.spec.actions, envs.size)
-        self.previous_reward = np.zeros(envs.size, np.float32)
+        self._inlets: list[devices.Inlet] = []
+        self._outlets = outlets = devices.Outlets(device)
         self.noise = np.zeros(policy.draw_noise(np.random.default_rng(0), envs.size).shape, np.float32)
         self.place = np.zeros(envs.size, np.float32)
-        self.state = {name: part.numpy() for name, part in policy.initial_state(envs.size).items()}
 
-        self._action = [torch.from_numpy(leaf) for leaf in self.action]
-        self._reward = torch.from_numpy(envs.reward)
-        self._state = {name: torch.from_numpy(part) for name, part in self.state.items()}
+        def given(array: np.ndarray) -> torch.Tensor:
+            self._inlets.append(devices.Inlet(array, device))
+            return self._inlets[-1].tensor
+
+        self._action, previous_action = (
+            [torch.from_numpy(leaf).to(device) for leaf in blank_actions(envs.spec.actions, envs.size)]
+            for _ in range(2)
+        )
+        self._reward = given(envs.reward)
+        self._state = {name: part.to(device) for name, part in policy.initial_state(envs.size).items()}
         self._extras: dict[str, torch.Tensor] = {}
         self._step = Step(
-            envs.spec.observations.nest([torch.from_numpy(leaf) for leaf in envs.observation]),
-            envs.spec.actions.nest([torch.from_numpy(leaf) for leaf in self.previous_action]),
-            *map(
-                torch.from_numpy, (self.previous_reward, envs.first, envs.action_mask, self.noise, self.place)
-            ),
+            envs.spec.observations.nest([given(leaf) for leaf in envs.observation]),
+            envs.spec.actions.nest(previous_action),
+            torch.zeros(envs.size, dtype=torch.float32, device=device),
+            *map(given, (envs.first, envs.action_mask, self.noise, self.place)),
         )
-        if compiled:
+        if compiled and device.type == "cpu":
             _transpose_weights_in_memory(policy)
         # Rehearse, to learn which extras there are and to get compiling over with.
         self._act()
-        self.extras = {name: extra.numpy() for name, extra in self._extras.items()}
-        program = Program(self._act, policy, compiled=compiled, audited=False)
+        program = Program(self._act, policy, compiled=compiled, audited=False, device=device)
         while not program.is_settled:
             program()
         self.uses_team = program.replay is not None and program.replay.uses_team
-        self.act = program.replay or self._act  # Nobody else holds the policy, so it needs no guards.
+        self._run: Callable[[], None] = (
+            program.replay or self._act
+        )  # Nobody else holds the policy: no guards.
+        self.act = self._run if devices.shares_memory(device) else self._act_on_device
         for name, part in policy.initial_state(envs.size).items():
             self._state[name].copy_(part)
+
+        self.action = [outlets.add(leaf) for leaf in self._action]
+        self.previous_action = [outlets.add(leaf) for leaf in previous_action]
+        self.previous_reward = outlets.add(self._step.previous_reward)
+        self.state = {name: outlets.add(part) for name, part in self._state.items()}
+        self.extras = {name: outlets.add(extra) for name, extra in self._extras.items()}
+        outlets.fetch()
+
+    def _act_on_device(self) -> None:
+        for inlet in self._inlets:
+            inlet.send()
+        self._run()
+        self._outlets.fetch()
 
     @torch.no_grad()
     def _act(self) -> None:
@@ -64,7 +94,7 @@ class Acting:
             self._state[name].copy_(part)
         for name, extra in extras.items():
             if name not in self._extras:
-                self._extras[name] = torch.empty_like(extra)
+                self._extras[name] = torch.empty_like(extra, memory_format=torch.contiguous_format)
             self._extras[name].copy_(extra)
 
 

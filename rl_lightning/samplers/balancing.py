@@ -21,6 +21,6 @@ def even_out(workers: Sequence[WorkerProcess], expected_seconds: float) -> None:
     ranking = sorted(workers, key=lambda worker: worker.progress)
     for behind, ahead in zip(ranking[: len(ranking) // 2], reversed(ranking), strict=False):
         if behind.progress < _FAR_BEHIND * ahead.progress:
-            slow, fast = behind.cpu, ahead.cpu
+            slow, fast = behind.cpus, ahead.cpus
             behind.pin(fast)
             ahead.pin(slow)

@@ -1,16 +1,21 @@
-"""The loop that fills `[T, B]` arrays. The serial sampler and every worker run the same one."""
+"""The loop that fills `[T, B]` arrays. Every sampler runs the same one."""
 
-from collections.abc import Callable
+from collections.abc import Iterator
 
 import numpy as np
 
+from rl_lightning.core.arrays import Forms
 from rl_lightning.core.contracts import Statistics
 from rl_lightning.core.policy import Policy
 from rl_lightning.core.seeding import Stream, derive_seed
 from rl_lightning.core.spaces import Layout
+from rl_lightning.envs.group import EnvGroup
 from rl_lightning.envs.opening import open_envs
 from rl_lightning.samplers.acting import Acting
 from rl_lightning.samplers.contract import Block, Job
+from rl_lightning.samplers.pulse import show_progress
+
+_Copies = list[tuple[memoryview, memoryview]]
 
 
 def _leaves(name: str, layout: Layout, arrays: list[np.ndarray]) -> Block:
@@ -22,22 +27,23 @@ class Collector:
 
     Args:
         policy: a copy for acting, which this keeps.
-        on_progress: called after every step, to show that nothing hangs.
+        envs: those envs, if they are not to be made in this process.
     """
 
-    def __init__(
-        self, job: Job, columns: range, policy: Policy, on_progress: Callable[[], None] = lambda: None
-    ) -> None:
+    def __init__(self, job: Job, columns: range, policy: Policy, envs: EnvGroup | None = None) -> None:
         self._job = job
         self._columns = columns
-        self._policy = policy
-        self._on_progress = on_progress
+        self._policy = policy.to(job.device)
         self._generators = [np.random.default_rng(seed) for seed in self._seeds(Stream.NOISE)]
-        self._envs = envs = open_envs(job.maker, len(columns), columns.start, job.wait_reset, on_progress)
+        self._envs = envs = envs or open_envs(
+            job.maker, len(columns), columns.start, job.wait_reset, show_progress
+        )
         try:
             envs.reset(self._seeds(Stream.ENV))
-            on_progress()
-            self._acting = acting = Acting(policy, envs, explore=True, compiled=job.compiled)
+            show_progress()
+            self._acting = acting = Acting(
+                policy, envs, explore=True, compiled=job.compiled, device=job.device
+            )
             acting.place[:] = (job.rank * job.num_envs + np.array(columns)) / max(
                 job.ranks * job.num_envs - 1, 1
             )
@@ -46,7 +52,9 @@ class Collector:
             envs.close()
             raise
         self.uses_team = acting.uses_team
-        self._block: Block = {}
+        self.call, self.close = envs.call, envs.close
+        self._copies: dict[int, list[tuple[_Copies, ...]]] = {}
+        self._cut_envs: list[int] = []
         state: Block = {("state", name): part for name, part in acting.state.items()}
         self._at_start, self._before_acting = ({}, state) if job.for_replay else (state, {})
         past = {
@@ -67,8 +75,7 @@ class Collector:
             **({("next_action_mask",): envs.next_action_mask} if job.for_replay else {}),
         }
 
-    def layout(self) -> dict[tuple[str, ...], tuple[tuple[int, ...], np.dtype]]:
-        """The shape and dtype of each field of the whole job's block."""
+    def layout(self) -> Forms:
         return {
             key: (
                 (1 if key in self._at_start else self._job.rollout_steps, self._job.num_envs, *row.shape[1:]),
@@ -80,39 +87,58 @@ class Collector:
         }
 
     def collect(self, block: Block) -> Statistics:
-        """Fill this collector's columns of `block`."""
-        if block is not self._block:
-            self._block = block
+        for _ in self.steps(block):
+            pass
+        return self.take_statistics()
+
+    def steps(self, block: Block) -> Iterator[bool]:
+        """Fill this collector's columns of `block`, pausing while envs in other processes take each step."""
+        if id(block) not in self._copies:  # A sampler keeps its few blocks for as long as it lives.
             moments = (self._before_acting, self._before_step, self._after_step)
-            self._copies = list(zip(*map(self._plan_copies, moments), strict=True))
+            plans = (self._plan_copies(block, fields) for fields in moments)
+            self._copies[id(block)] = list(zip(*plans, strict=True))
         for key, row in self._at_start.items():
             block[key][0, self._columns.start : self._columns.stop] = row
         acting, envs = self._acting, self._envs
         noise = self._draw_noise(self._job.rollout_steps)
-        for draw, (ahead, before, after) in zip(noise, self._copies, strict=True):
+        for step, (ahead, before, after) in enumerate(self._copies[id(block)]):
             for target, source in ahead:
                 target[:] = source
-            acting.noise[...] = draw
+            acting.noise[...] = noise[step]
             acting.act()
             for target, source in before:
                 target[:] = source
-            envs.step(acting.action)
+            envs.begin_step(acting.action)
+            yield True
+            envs.finish_step()
             for target, source in after:
                 target[:] = source
-            self._on_progress()
+            if envs.replaced:
+                self._cut_episodes(block, step)
+            show_progress()
         if self._job.wait_reset:
             envs.wake()
-        return self._take_statistics()
 
-    def close(self) -> None:
-        self._envs.close()
+    def take_statistics(self) -> Statistics:
+        statistics = self._envs.take_statistics()
+        statistics.cut_envs, self._cut_envs = self._cut_envs, []
+        return statistics
 
-    def _plan_copies(self, fields: Block) -> list[list[tuple[memoryview, memoryview]]]:
+    def _cut_episodes(self, block: Block, step: int) -> None:
+        """Envs that were lost in this step end with the one before it, as if at a time limit."""
+        lost, self._envs.replaced = [self._columns[index] for index in self._envs.replaced], []
+        if step:
+            last = (step - 1, lost)
+            block["truncated",][last] |= block["valid",][last] & ~block["terminated",][last]
+        else:
+            self._cut_envs += lost
+
+    def _plan_copies(self, block: Block, fields: Block) -> list[_Copies]:
         """For each step, the bytes to copy and where to. A memoryview does that far quicker than NumPy."""
         own = slice(self._columns.start, self._columns.stop)
         sources = {key: row.data.cast("B") for key, row in fields.items() if row.size}
         return [
-            [(self._block[key][step, own].data.cast("B"), source) for key, source in sources.items()]
+            [(block[key][step, own].data.cast("B"), source) for key, source in sources.items()]
             for step in range(self._job.rollout_steps)
         ]
 
@@ -138,12 +164,5 @@ class Collector:
             self._acting.act()
             self._envs.step(self._acting.action)
             self._envs.wake()
-            self._on_progress()
-        self._take_statistics()
-
-    def _take_statistics(self) -> Statistics:
-        episodes, self._envs.episodes = self._envs.episodes, []
-        info = self._envs.info.take()
-        return Statistics(
-            [episode.score for episode in episodes], [episode.length for episode in episodes], info
-        )
+            show_progress()
+        self._envs.take_statistics()

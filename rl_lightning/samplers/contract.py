@@ -1,11 +1,16 @@
 """What every sampler takes and gives."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
-from rl_lightning.core.arrays import Arrays
+import torch
+
+from rl_lightning.core.arrays import Arrays, Forms
 from rl_lightning.core.contracts import Statistics
+from rl_lightning.core.devices import CPU
 from rl_lightning.core.policy import Policy
+from rl_lightning.envs.calls import EnvCall
 from rl_lightning.envs.making import EnvMaker
 
 Block = Arrays
@@ -28,20 +33,57 @@ class Job:
     """Adds `next_action_mask`, and leaves out the previous action and reward, which replay can look up."""
     rank: int = 0
     ranks: int = 1
+    unit: int = 1
+    """Envs are dealt out to workers in multiples of this, the width of one vector env."""
+    ahead: int = 0
+    """The most collections under way while the learner holds one."""
+    device: torch.device = CPU
+    """Where the policy acts."""
+
+    def deal(self, workers: int) -> list[range]:
+        """The envs of each worker."""
+        bounds = [self.num_envs // self.unit * index // workers * self.unit for index in range(workers + 1)]
+        return [range(bounds[index], bounds[index + 1]) for index in range(workers)]
+
+
+class Collects(Protocol):
+    """Envs and a policy that fill their columns of blocks, in whichever process a sampler puts them."""
+
+    uses_team: bool
+
+    def layout(self) -> Forms:
+        """The shape and dtype of each field of the whole job's block."""
+
+    def collect(self, block: Block) -> Statistics: ...
+
+    def call(self, call: EnvCall) -> None: ...
+
+    def close(self) -> None: ...
+
+
+OpenCollector = Callable[[Job, range, Policy], Collects]
 
 
 class Sampler(Protocol):
+    """`set_weights` and `call` take effect from the next request on, and not in those under way."""
+
     def start(self, policy: Policy) -> None:
         """Make the envs and a copy of `policy`."""
 
     def set_weights(self, policy: Policy | None) -> None:
-        """The next collection acts with the parameters and buffers that `policy` has now.
+        """Act with the parameters and buffers that `policy` has now. It is due before every request.
 
         None reads the tensors of the last call again, which is quicker than finding them.
         """
 
-    def collect(self) -> tuple[Block, Statistics]:
-        """The arrays are overwritten by the next collection."""
+    def call(self, call: EnvCall) -> None:
+        """Call a method of every env."""
+
+    def request(self) -> None:
+        """Start a collection. Workers do it while the learner goes on."""
+
+    def receive(self) -> tuple[Block, Statistics]:
+        """The oldest that was requested. Its arrays are whole until the job's `ahead` is exceeded."""
 
     def close(self) -> None:
         """Release everything. Safe at any moment, and more than once."""

@@ -12,28 +12,20 @@ import traceback
 from multiprocessing.connection import Connection
 from typing import Any
 
-import cloudpickle
-
 from rl_lightning.core.notices import logger
-from rl_lightning.core.shared_memory import map_arrays
-from rl_lightning.samplers.process import PULSE_LAYOUT
+from rl_lightning.samplers.process import pickle_message
+from rl_lightning.samplers.pulse import adopt_pulse, show_progress
 
-_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
-_pulse: Any = [0]
-
-
-def show_progress() -> None:
-    """Tell the learner that this worker does not hang."""
-    _pulse[0] += 1
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
 
 
 def main() -> None:
-    global _pulse
     channel, lifeline, pulse, crash_log = map(int, sys.argv[1:])
     del sys.argv[1:]
     _handle_signals(crash_log)
     _die_with_parent(lifeline)
     logger.setLevel(logging.ERROR)  # The learner says everything once.
+    logger.getChild("restarts").setLevel(logging.WARNING)  # It does not see a worker's own workers.
     if sys.platform == "linux":
         # Or a worker that the learner wakes would take its CPU before it has woken the others.
         with contextlib.suppress(OSError):
@@ -41,7 +33,7 @@ def main() -> None:
     import torch
 
     torch.set_num_threads(1)
-    _pulse = map_arrays(pulse, PULSE_LAYOUT)["pulse"].data
+    adopt_pulse(pulse)
     _serve(Connection(channel))
     sys.stdout.flush()
     sys.stderr.flush()
@@ -59,10 +51,10 @@ def _serve(connection: Connection) -> None:
                     target, result = args[0](*args[1:]), None
                 else:
                     result = getattr(target, method)(*args)
-                reply = cloudpickle.dumps((None, result))
+                reply = pickle_message((None, result))
             except BaseException as error:  # An env's `sys.exit` too.
                 failure = f"{type(error).__name__}: {error}\n\n{traceback.format_exc()}"
-                reply = cloudpickle.dumps((failure, None))
+                reply = pickle_message((failure, None))
             connection.send_bytes(reply)
     if hasattr(target, "close"):
         target.close()
@@ -75,6 +67,7 @@ def _handle_signals(crash_log: int) -> None:
     # rather than SIG_IGN, which an env's own children would inherit and so become impossible to terminate.
     for number in _STOP_SIGNALS:
         signal.signal(number, lambda *_: None)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, _STOP_SIGNALS)
     os.register_at_fork(after_in_child=lambda: [signal.signal(n, signal.SIG_DFL) for n in _STOP_SIGNALS])
 
 

@@ -1,7 +1,9 @@
 """Copies of a policy, and keeping them up to date."""
 
 import copy
+from collections.abc import Iterable
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -25,18 +27,25 @@ def weights_of(policy: Policy) -> list[Tensor]:
 
 
 class WeightCopier:
-    """Copies a policy's weights into `targets`."""
+    """Copies a policy's weights into `targets`. None is the policy of the last call."""
 
-    def __init__(self, targets: list[Tensor]) -> None:
-        self._targets = targets
+    def __init__(self) -> None:
         self._sources: list[Tensor] = []
 
-    def __call__(self, policy: Policy | None) -> None:
+    def __call__(self, policy: Policy | None, targets: list[Tensor]) -> None:
         if policy is not None:
             self._sources = [weight.detach() for weight in weights_of(policy)]
-        copy_weights(self._targets, self._sources)
+        copy_weights(targets, self._sources)
 
 
 def copy_weights(targets: list[Tensor], sources: list[Tensor]) -> None:
     """Neither may need gradients."""
     torch._foreach_copy_(targets, sources)
+
+
+def tensors_like(weights: list[Tensor], memory: Iterable[np.ndarray]) -> list[Tensor]:
+    """Views of arrays of bytes, in which weights travel, since NumPy lacks some of their dtypes."""
+    return [
+        torch.from_numpy(array)[: weight.nbytes].view(weight.dtype).view(weight.shape)
+        for weight, array in zip(weights, memory, strict=True)
+    ]

@@ -8,9 +8,12 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.optim import Adam, AdamW, Optimizer, RMSprop
+
+from rl_lightning.core.devices import Inlet
 
 _UNCOVERED_OPTIONS = ("amsgrad", "capturable", "centered", "differentiable", "maximize")
 
@@ -37,6 +40,7 @@ def _covers(optimizer: Optimizer, group: dict[str, Any]) -> bool:
     steps = {float(optimizer.state.get(parameter, {}).get("step", 0)) for parameter in trainable(group)}
     return (
         len(steps) <= 1
+        and not (group.get("fused") and group["params"][0].is_cuda)  # Which counts its steps on the GPU.
         and not any(group.get(option) for option in (*_UNCOVERED_OPTIONS, "momentum"))
         and all(parameter.dtype == torch.float32 for parameter in group["params"])
     )
@@ -55,14 +59,13 @@ class FlatRule:
         self._decays = bool(group["weight_decay"])
         self._mean = self._adopt("exp_avg", self._parameters) if self._is_adam else gradient
         self._square = self._adopt("exp_avg_sq" if self._is_adam else "square_avg", self._parameters)
-        self._steps = self._adopt("step", [torch.zeros(())] * len(self._parameters)).numpy()
+        self._steps = self._adopt("step", [torch.zeros(())] * len(self._parameters)).numpy()  # On the CPU.
         # Settings live in a tensor, so that a schedule changes data and never the compiled code.
-        self._settings = torch.zeros(7)
-        self._settings_array = self._settings.numpy()
+        self._settings = Inlet(np.zeros(7, np.float32), gradient.device)
 
     def _adopt(self, name: str, shapes: Sequence[Tensor]) -> Tensor:
         """Move one kind of the optimiser's state into a flat buffer, and leave views of it in its place."""
-        flat = torch.zeros(sum(shape.numel() for shape in shapes))
+        flat = torch.zeros(sum(shape.numel() for shape in shapes), device=shapes[0].device)
         for parameter, view in zip(self._parameters, views_like(flat, shapes), strict=True):
             state = self._optimizer.state[parameter]
             state[name] = view.copy_(state[name]) if name in state else view
@@ -81,7 +84,7 @@ class FlatRule:
             step_size, root_correction = rate / (1 - beta1**step), math.sqrt(1 - beta2**step)
         else:
             beta1, beta2, step_size, root_correction = 0.0, group["alpha"], rate, 1.0
-        self._settings_array[:] = (
+        self._settings.array[:] = (
             1 - beta1,
             beta2,
             1 - beta2,
@@ -90,9 +93,12 @@ class FlatRule:
             decay,
             1 - rate * decay,
         )
+        self._settings.send()
 
     def step(self) -> None:
-        mean_rate, square_keep, square_rate, step_size, epsilon, decay, shrink = self._settings.unbind()
+        mean_rate, square_keep, square_rate, step_size, epsilon, decay, shrink = (
+            self._settings.tensor.unbind()
+        )
         if self._decays:
             gradients = views_like(self._gradient, self._parameters)
             for parameter, gradient in zip(self._parameters, gradients, strict=True):

@@ -4,10 +4,12 @@ import copy
 from collections.abc import Mapping
 from typing import TypeVar
 
+import numpy as np
 import torch
 from torch import nn
 
 from rl_lightning.compiler.program import Program
+from rl_lightning.core.devices import CPU, Inlet
 
 Network = TypeVar("Network", bound=nn.Module)
 
@@ -26,21 +28,22 @@ class TargetUpdate:
     def __init__(self, sources: Mapping[nn.Module, nn.Module], tau: float, compiled: bool) -> None:
         self._sources = sources
         self._tau = tau
-        self._rate = torch.zeros(())
-        self._rate_array = self._rate.numpy()
         owner = nn.ModuleList([*sources, *sources.values()])
-        self._program = Program(self._move, owner, compiled=compiled, audited=False)
+        device = next((weight.device for weight in owner.parameters()), CPU)
+        self._rate = Inlet(np.zeros((), np.float32), device)
+        self._program = Program(self._move, owner, compiled=compiled, audited=False, device=device)
         self.check_tensors = self._program.check_tensors
 
     def __call__(self, times: int = 1) -> None:
         if times:
-            self._rate_array[...] = 1 - (1 - self._tau) ** times
+            self._rate.array[...] = 1 - (1 - self._tau) ** times
+            self._rate.send()
             self._program()
 
     @torch.no_grad()
     def _move(self) -> None:
         for target, source in self._sources.items():
             for slow, fast in zip(target.parameters(), source.parameters(), strict=True):
-                slow.copy_(fast) if self._tau == 1 else slow.lerp_(fast, self._rate.to(slow))
+                slow.copy_(fast) if self._tau == 1 else slow.lerp_(fast, self._rate.tensor.to(slow))
             for slow_buffer, fast_buffer in zip(target.buffers(), source.buffers(), strict=True):
                 slow_buffer.copy_(fast_buffer)

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.optim import LBFGS, Optimizer
 
 from rl_lightning.compiler.program import Program
+from rl_lightning.core.devices import Inlet
 from rl_lightning.core.notices import logger
 from rl_lightning.updates.optimizers import FlatRule, has_flat_rule, trainable, views_like
 from rl_lightning.updates.ranks import Ranks
@@ -139,7 +140,7 @@ class Update:
         # Reading a value would make a GPU wait, so there a NaN is found at the end of the training step.
         self._checksum_array = self._checksum.numpy() if self._message.is_cpu else np.zeros(1)
         self._gradient_programs = {}
-        self._columns: dict[int, tuple[Tensor, np.ndarray]] = {}
+        self._columns: dict[int, Inlet] = {}
         self._rules = []
         if self._compiled:
             self._batch = batch if in_place else batch.clone().contiguous()
@@ -147,14 +148,17 @@ class Update:
             if has_flat_rule(self._optimizer):
                 pieces = zip(groups, self._gradient.split(sizes), strict=True)
                 self._rules = [FlatRule(self._optimizer, group, gradient) for group, gradient in pieces]
-            self._step_program = Program(self._step_flat, self._owner, compiled=True, audited=False)
+            self._step_program = Program(
+                self._step_flat, self._owner, compiled=True, audited=False, device=self._message.device
+            )
 
     def _find_gradient(self, columns: np.ndarray | None) -> None:
         width = None if columns is None else len(columns)
         if width not in self._gradient_programs:
             self._add_gradient_program(width)
         if width is not None:
-            self._columns[width][1][:] = columns
+            self._columns[width].array[:] = columns
+            self._columns[width].send()
         self._gradient_programs[width]()
         if self._ranks.size > 1:
             self._ranks.sum(self._message).div_(self._ranks.size)
@@ -164,13 +168,14 @@ class Update:
     def _add_gradient_program(self, width: int | None) -> None:
         columns = None
         if width is not None:
-            columns = torch.zeros(width, dtype=torch.int64)
-            self._columns[width] = (columns, columns.numpy())
+            self._columns[width] = Inlet(np.zeros(width, np.int64), self._message.device)
+            columns = self._columns[width].tensor
         self._gradient_programs[width] = Program(
             lambda: self._write_gradient(columns),
             self._owner,
             compiled=self._compiled,
             on_fallback=self._run_eagerly,
+            device=self._message.device,
         )
 
     def _write_gradient(self, columns: Tensor | None) -> None:
@@ -221,7 +226,6 @@ class Update:
 
 
 def _minibatch(batch: "TensorDict", columns: Tensor) -> "TensorDict":
-    columns = columns.to(batch["valid"].device)
     is_real = columns >= 0
     columns = torch.where(is_real, columns, columns + batch.shape[1])
     rows = batch.apply(lambda field: field.index_select(1, columns), batch_size=[len(batch), len(columns)])

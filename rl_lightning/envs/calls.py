@@ -1,0 +1,49 @@
+"""Calling a method of the user's own on an env."""
+
+import contextlib
+import functools
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
+
+from rl_lightning.core import checks
+from rl_lightning.envs.making import EnvMaker
+from rl_lightning.envs.scoring import layers
+
+
+class EnvCall(NamedTuple):
+    method: str
+    args: tuple[Any, ...]
+    kwargs: Mapping[str, Any]
+
+    def apply(self, env: Any) -> None:
+        for method in self._find(env):
+            method(*self.args, **self.kwargs)
+
+    def check(self, maker: EnvMaker) -> None:
+        """Refuse a call that the env would not take, without making it."""
+        with contextlib.closing(maker.make(1)) as env:
+            for method in self._find(env):
+                try:
+                    inspect.signature(method).bind(*self.args, **self.kwargs)
+                except ValueError:  # Native code need not have a signature.
+                    pass
+                except TypeError as error:
+                    raise ValueError(
+                        f"The env's {self.method} does not take these arguments: {error}."
+                    ) from None
+
+    def _find(self, env: Any) -> list[Callable[..., Any]]:
+        """The method of the outermost layer that has it, or else that of each env in a vector env."""
+        every = list(layers(env))
+        for layer in every:
+            if callable(method := getattr(layer, self.method, None)):
+                return [method]
+        if isinstance(every[-1], SyncVectorEnv):
+            return [method for single in every[-1].envs for method in self._find(single)]
+        if isinstance(every[-1], AsyncVectorEnv):
+            return [functools.partial(every[-1].call, self.method)]
+        hint = checks.suggestion(self.method, [name for layer in every for name in dir(layer)])
+        raise ValueError(f"{type(every[-1]).__name__} and its wrappers have no method {self.method!r}.{hint}")

@@ -1,0 +1,1 @@
+"""Which CPUs the processes of a run use."""

@@ -1,0 +1,64 @@
+"""One policy that acts for the envs of all workers, which only step them."""
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+
+from rl_lightning.core.contracts import Statistics
+from rl_lightning.core.policy import Policy
+from rl_lightning.envs.calls import EnvCall
+from rl_lightning.samplers.collector import Collector
+from rl_lightning.samplers.contract import Block, Job
+from rl_lightning.samplers.crew import Tolerance
+from rl_lightning.samplers.process import Cpus, pickle_for_workers
+from rl_lightning.samplers.remote_envs import RemoteEnvs
+
+
+class BatchedCollector:
+    """It runs in the learner's process, or in an asynchronous run in one of its own.
+
+    Args:
+        cpus: those of each worker.
+        alternates: the workers form two halves, and the policy acts for one while the other steps.
+    """
+
+    uses_team = False  # A team's threads would spin on the workers' CPUs.
+
+    def __init__(
+        self,
+        job: Job,
+        columns: range,
+        policy: Policy,
+        *,
+        cpus: Sequence[Cpus],
+        tolerance: Tolerance,
+        alternates: bool,
+    ) -> None:
+        pickle_for_workers(job)
+        shares = list(enumerate(zip(job.deal(len(cpus)), cpus, strict=True)))
+        half = (len(shares) + 1) // 2
+        with ExitStack() as stack:
+            groups = []
+            for part in (shares[:half], shares[half:]) if alternates else (shares,):
+                groups.append(RemoteEnvs(job, dict(part), tolerance))
+                stack.callback(groups[-1].close)
+            self._collectors = [
+                Collector(job, range(envs.offset, envs.offset + envs.size), policy, envs)
+                for envs in map(RemoteEnvs.open, groups)
+            ]
+            self.layout = self._collectors[0].layout
+            if self.layout() != self._collectors[-1].layout():
+                raise ValueError("The envs in different workers have different spaces.")
+            self.close = stack.pop_all().close
+
+    def collect(self, block: Block) -> Statistics:
+        turns = [collector.steps(block) for collector in self._collectors]
+        while turns:
+            turns = [turn for turn in turns if next(turn, False)]
+        statistics = Statistics()
+        for collector in self._collectors:
+            statistics.absorb(collector.take_statistics())
+        return statistics
+
+    def call(self, call: EnvCall) -> None:
+        for collector in self._collectors:
+            collector.call(call)
