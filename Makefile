@@ -18,6 +18,7 @@ lint: .venv/.dev
 bench: .venv/.bench
 	$(BIN)/python -m benchmarks.learning
 	$(BIN)/python -m benchmarks.speed
+	$(BIN)/python -m benchmarks.faults
 
 # torch goes first and alone, so that no other package picks its build.
 .venv/.core: pyproject.toml constraints.txt

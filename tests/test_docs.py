@@ -22,6 +22,10 @@ def test_the_replay_page_runs_as_a_script():
     assert "'loss/conservative'" in printed
 
 
+def test_the_scale_page_runs_as_a_script():
+    assert run_script("\n".join([*python_blocks("docs/scale.md"), "print(data.plan.is_async)"])).endswith("True\n")
+
+
 def test_the_readmes_examples_run():
     first, second = python_blocks("README.md")
     assert second.count("1e6") == 1
