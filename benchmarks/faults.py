@@ -204,9 +204,8 @@ def memory(options):
         process.terminate()
         wait_for_end(process)
     quarters = [sorted(sizes[start : start + 30])[15] for start in range(0, 120, 30)]
-    print(
-        f"  {whole_snapshot():,} env steps. Median MB in each quarter: {', '.join(f'{each:.1f}' for each in quarters)}"
-    )
+    medians = ", ".join(f"{each:.1f}" for each in quarters)
+    print(f"  {whole_snapshot():,} env steps. Median MB in each quarter: {medians}")
     require(quarters[-1] <= 1.01 * quarters[1], "memory grew by over 1% after replay was full")
 
 

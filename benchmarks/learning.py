@@ -155,13 +155,13 @@ LONG_CHECKS = {
 
 def score(check, seed, overrides):
     import torch
-    import yaml
 
     import rl_lightning
-    from rl_lightning.cli import presets
+    from rl_lightning import presets
+    from rl_lightning.core import configs
 
     torch.set_num_threads(1)
-    config = yaml.safe_load(presets.paths()[check.preset].read_text())
+    config = configs.read(presets.find(check.preset))
     settings = {"model": config["model"]["init_args"], "data": config["data"]}
     for path, value in [*check.changes, *overrides.items()]:
         part, name = path.split(".")

@@ -4,18 +4,23 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from rl_lightning.cli.sweeps.running import sweep
+    from rl_lightning.core.contracts import DataNeeds
+    from rl_lightning.core.policy import Policy
     from rl_lightning.datamodules.sampler import SamplerDataModule
+    from rl_lightning.exporting.writing import export
     from rl_lightning.fitting.lightning import Trainer
     from rl_lightning.modules.actor_critic.ddpg import DDPGModule
     from rl_lightning.modules.actor_critic.sac import SACModule
     from rl_lightning.modules.actor_critic.td3 import TD3Module
     from rl_lightning.modules.addons.base import Addon
-    from rl_lightning.modules.base import load
+    from rl_lightning.modules.base import RLModule, load
     from rl_lightning.modules.policy_gradient.a2c import A2CModule
     from rl_lightning.modules.policy_gradient.ppo import PPOModule
     from rl_lightning.modules.q_learning.categorical_dqn import CategoricalDQNModule
     from rl_lightning.modules.q_learning.dqn import DQNModule
     from rl_lightning.modules.q_learning.r2d1 import R2D1Module
+    from rl_lightning.results.runs import read_runs
 
 __all__ = [
     "A2CModule",
@@ -23,13 +28,19 @@ __all__ = [
     "CategoricalDQNModule",
     "DDPGModule",
     "DQNModule",
+    "DataNeeds",
     "PPOModule",
+    "Policy",
     "R2D1Module",
+    "RLModule",
     "SACModule",
     "SamplerDataModule",
     "TD3Module",
     "Trainer",
+    "export",
     "load",
+    "read_runs",
+    "sweep",
 ]
 
 # Imported on use, so that a worker process does not spend seconds loading Lightning.
@@ -39,13 +50,19 @@ _HOMES = {
     "CategoricalDQNModule": "modules.q_learning.categorical_dqn",
     "DDPGModule": "modules.actor_critic.ddpg",
     "DQNModule": "modules.q_learning.dqn",
+    "DataNeeds": "core.contracts",
     "PPOModule": "modules.policy_gradient.ppo",
+    "Policy": "core.policy",
     "R2D1Module": "modules.q_learning.r2d1",
+    "RLModule": "modules.base",
     "SACModule": "modules.actor_critic.sac",
     "SamplerDataModule": "datamodules.sampler",
     "TD3Module": "modules.actor_critic.td3",
     "Trainer": "fitting.lightning",
+    "export": "exporting.writing",
     "load": "modules.base",
+    "read_runs": "results.runs",
+    "sweep": "cli.sweeps.running",
 }
 
 

@@ -1,8 +1,10 @@
 """Envs for tests. Workers import this file, so it must not import Lightning."""
 
 import contextlib
+import json
 import os
 import signal
+import subprocess
 import sys
 import time
 
@@ -137,3 +139,24 @@ def clipped_lives(record=False):
 
 def stacked_screens():
     return gymnasium.wrappers.FrameStackObservation(AnySpaces(spaces.Box(0, 255, (84, 84), np.uint8)), 4)
+
+
+class Reporting(Counter):
+    """Pays `pay`, and notes in `seen/` how it was made. It dawdles while the file `slow` exists."""
+
+    def __init__(self, pay=1.0, text="", strays=False):
+        super().__init__()
+        self.pay = pay
+        if text == "fail":
+            raise KeyError("the simulator broke")
+        if strays:
+            subprocess.Popen([sys.executable, "-c", "import time; time.sleep(600)"], start_new_session=True)
+        os.makedirs("seen", exist_ok=True)
+        with open(f"seen/{os.getpid()}.json", "w") as file:
+            json.dump({"text": text, "cpus": sorted(os.sched_getaffinity(0))}, file)
+
+    def step(self, action):
+        if os.path.exists("slow"):
+            time.sleep(0.05)
+        observation, _, *rest = super().step(action)
+        return observation, self.pay, *rest

@@ -1,5 +1,8 @@
 import csv
+import json
+import os
 import shlex
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -7,9 +10,9 @@ from pathlib import Path
 import pytest
 import yaml
 
-from rl_lightning import A2CModule, load
+from rl_lightning import A2CModule, load, presets
 from rl_lightning.callbacks import AsyncThrottle
-from rl_lightning.cli import lightning_cli, main, presets
+from rl_lightning.cli import lightning_cli, main
 from rl_lightning.cli.progress_csv import ProgressCSV
 from tests.helpers import NormEncoder, are_identical
 
@@ -110,6 +113,45 @@ def test_yaml_can_name_an_encoder_an_addon_and_an_env():
     with pytest.raises(SystemExit, match=r"--model\.encoder"):
         cli(f"validate --ckpt_path {last(0)}")
     cli(f"validate --ckpt_path {last(0)} --config runs/version_0/config.yaml")
+
+
+def test_a_run_can_be_given_its_folder_which_is_then_its_alone():
+    line = f"fit --preset a2c-cartpole {SHORT} --run_dir 'my run' --seed_everything"
+    cli(f"{line} 1")
+    assert json.loads(Path("my run/status.json").read_text())["state"] == "finished"
+    for flags, message in [("1", "Add --resume"), ("2 --resume", "has the seed 1, not 2")]:
+        with pytest.raises(SystemExit, match=message):
+            cli(f"{line} {flags}")
+    cli(f"{line} 1 --resume --data.total_steps 600")
+    assert load("my run/snapshots/last.ckpt").env_steps == 640 and not Path("runs").exists()
+
+
+@pytest.mark.parametrize("command", ["", "sweep", "plot", "play", "export"])
+def test_help_loads_no_heavy_package(command):
+    arguments = [sys.executable, "-X", "importtime", "-m", "rl_lightning", *command.split(), "--help"]
+    done = subprocess.run(arguments, capture_output=True, text=True, check=True)
+    assert f"usage: rl-lightning {command}" in done.stdout
+    assert not {"torch", "numpy"} & {line.split()[-1] for line in done.stderr.splitlines()}
+
+
+def test_a_built_wheel_trains_outside_the_checkout():
+    root = Path(__file__).parents[1]
+    shutil.copytree(
+        root / "rl_lightning", "source/rl_lightning", ignore=shutil.ignore_patterns("__pycache__")
+    )
+    for name in ("pyproject.toml", "setup.py", "README.md"):
+        shutil.copy(root / name, "source")
+    install = "-m pip install -q --no-deps --no-index --no-build-isolation --target installed ./source"
+    subprocess.run([sys.executable, *install.split()], check=True)
+    for pattern in ("**/*.py", "**/*.h", "**/*.yaml"):
+        shipped, written = (
+            {path.relative_to(each) for path in each.glob(f"rl_lightning/{pattern}")}
+            for each in (Path("installed"), root)
+        )
+        assert shipped == written
+    command = ["installed/bin/rl-lightning", "fit", "--preset", "ppo-cartpole", *SHORT.split()]
+    subprocess.run(command, env=os.environ | {"PYTHONPATH": str(Path("installed").absolute())}, check=True)
+    assert load(last(0)).env_steps == 512
 
 
 def test_unseeded_runs_differ(monkeypatch):

@@ -48,7 +48,7 @@ SCRIPT = """
             return {**super().losses(batch, outputs), "approx_kl": torch.tensor(float(trips))}
 
     def by_rank():
-        rank = torch.distributed.get_rank()
+        rank = int(os.environ["LOCAL_RANK"])  # Which workers inherit.
         return Counter(length=3 + 20 * rank, label=10 * rank)
 
     def keeping_minibatches(module_class, **settings):
@@ -200,7 +200,8 @@ def test_two_nodes_of_one_rank_each(launcher):
             job |= {"PROCID": node, "NODEID": node}
             environment |= {f"SLURM_{name}": str(value) for name, value in job.items()}
             return subprocess.Popen([sys.executable, *script], env=environment)
-        flags = f"--nnodes 2 --node-rank {node} --master-addr 127.0.0.1 --master-port {port} --local-addr 127.0.0.1"
+        flags = f"--nnodes 2 --node-rank {node} --master-addr 127.0.0.1 --master-port {port}"
+        flags += " --local-addr 127.0.0.1"
         return subprocess.Popen(
             [sys.executable, "-m", "torch.distributed.run", *flags.split(), *script], env=environment
         )

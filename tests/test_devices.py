@@ -32,7 +32,7 @@ def test_an_update_reads_no_value_and_keeps_to_its_device(name):
     class Moved(Subject(name).module_class):
         def add_update(self, losses, optimizer):
             def keeping(batch):
-                examples[losses] = batch.clone(), optimizer
+                examples[losses] = batch.clone(), self._source, self._replay_loop
                 return losses(batch)
 
             return super().add_update(keeping, optimizer)
@@ -41,7 +41,9 @@ def test_an_update_reads_no_value_and_keeps_to_its_device(name):
     module = fit(Moved(hidden_sizes=[8], normalize_observations=True, **subject.settings), subject.data())
     assert examples
     module.to("meta")
-    for losses, (batch, _) in examples.items():
+    for losses, (batch, module._source, loop) in examples.items():
+        if loop is not None:  # It made this on the module's device of the time.
+            loop._priorities = loop._priorities.to("meta")
         update = Update(losses, torch.optim.SGD(module.parameters()), module, max_grad_norm=1.0)
         update.load(batch.to("meta"))
         update.step(np.arange(batch.shape[1]))

@@ -15,7 +15,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from rl_lightning import DQNModule, load
 from rl_lightning.callbacks import Evaluation, Snapshot
-from rl_lightning.cli import resuming
+from rl_lightning.core.files import holding
 from tests.helpers import (
     MemoryLogger,
     eventually,
@@ -186,7 +186,8 @@ def test_a_kill_in_mid_write_leaves_the_snapshot_before_it_and_the_log_is_wound_
 
 
 def test_resume_finds_its_own_run_and_takes_or_refuses_changed_settings():
-    short = "fit --resume --evaluation.episodes 1 --trainer.accelerator cpu --data.total_steps"
+    short = "fit --resume --evaluation.episodes 1 --trainer.accelerator cpu"
+    short += " --data.rollout_steps 5 --data.total_steps"
     cli(f"{short} 40 --preset a2c-cartpole --seed_everything 1")
     cli(f"{short} 40 --preset a2c-cartpole --seed_everything 2")
     cli(f"{short} 120 --preset a2c-cartpole --seed_everything 1 --model.gamma 0.5")
@@ -200,7 +201,7 @@ def test_resume_finds_its_own_run_and_takes_or_refuses_changed_settings():
     ]:
         with pytest.raises(SystemExit, match=message):
             cli(f"{short} 160 {flags}")
-    with resuming.holding(Path("runs/version_1")), pytest.raises(SystemExit, match="still under way"):
+    with holding(Path("runs/version_1"), ""), pytest.raises(SystemExit, match="still under way"):
         cli(f"{short} 160")
     assert rows("runs/version_1/progress.csv") == log and len(list(Path("runs").iterdir())) == 2
 

@@ -1,4 +1,4 @@
-"""Our own runs against each other: asynchronous, on two ranks, and with the two samplers that batch acting."""
+"""Our own runs against each other: asynchronous, on two ranks, and with the two batched samplers."""
 
 import os
 import sys

@@ -2,24 +2,17 @@
 
 from typing import Any
 
-import torch
-
-from rl_lightning.callbacks.transfer import Transfer
+from rl_lightning.callbacks.arenas import arena_for
 from rl_lightning.core import checks
 from rl_lightning.core.checks import Count
-from rl_lightning.core.seeding import Stream, derive_seed, seeded_globals
-from rl_lightning.core.threads import one_thread
-from rl_lightning.envs.group import EnvGroup
+from rl_lightning.core.seeding import Stream
 from rl_lightning.envs.making import EnvLike, EnvMaker
-from rl_lightning.envs.opening import open_envs
 from rl_lightning.fitting import metrics
 from rl_lightning.fitting.flags import callbacks_of
 from rl_lightning.fitting.lightning import pl
-from rl_lightning.samplers.episodes import play_episodes
-from rl_lightning.samplers.weights import acting_copy
+from rl_lightning.samplers.arena import Arena, Seeds
 
 _MOST_DEFAULT_ENVS = 10
-_CAP_WITHOUT_TIME_LIMIT = 10_000
 
 
 class Evaluation(pl.Callback):
@@ -61,7 +54,7 @@ class Evaluation(pl.Callback):
         self.max_episode_steps = checks.optional_count("max_episode_steps", max_episode_steps)
         self.deterministic = checks.flag("deterministic", deterministic)
         self.prefix = f"eval/{name}/" if name else "eval/"
-        self._envs: EnvGroup | None = None
+        self._arena: Arena | None = None
 
     def setup(self, trainer: pl.Trainer, module: Any, stage: str) -> None:
         if (
@@ -71,18 +64,11 @@ class Evaluation(pl.Callback):
             raise ValueError(
                 f"Two Evaluation callbacks would both log {self.prefix}return. Give each a name."
             )
-        training = module.source.maker
-        if self.env is None:
-            maker = EnvMaker(training.env, {**training.kwargs, **(self.env_kwargs or {})})
-        else:
-            maker = EnvMaker(self.env, self.env_kwargs)
-        self._maker = maker
-        transfers = [each for each in callbacks_of(trainer) if isinstance(each, Transfer) and each.evaluation]
-        self._transfers = sorted(transfers if self.env is None else [], key=lambda transfer: transfer.step)
+        size = min(self.episodes, self.num_envs or _MOST_DEFAULT_ENVS)
+        self._arena = arena_for(trainer, module, self.env, self.env_kwargs, size)
         # Another env is opened now, so that a mistake in it shows before training and not an epoch later.
         if (self.env is not None or self.env_kwargs) and trainer.is_global_zero:
-            with seeded_globals(0):
-                self._open(module)
+            self._arena.open()
 
     def on_train_epoch_end(self, trainer: pl.Trainer, module: Any) -> None:
         self._evaluate(trainer, module, Stream.EVALUATION)
@@ -95,20 +81,11 @@ class Evaluation(pl.Callback):
         self._evaluate(trainer, module, Stream.TEST)
 
     def teardown(self, *_: Any, **__: Any) -> None:
-        envs, self._envs = self._envs, None
-        if envs is not None:
-            envs.close()
+        arena, self._arena = self._arena, None
+        if arena is not None:
+            arena.close()
 
     on_exception = teardown
-
-    def _open(self, module: Any) -> EnvGroup:
-        if self._envs is None:
-            self._envs = open_envs(self._maker, min(self.episodes, self.num_envs or _MOST_DEFAULT_ENVS))
-            if not self._envs.spec.fits(module.spec):
-                raise ValueError(
-                    f"The evaluation env has {self._envs.spec}, but the module has {module.spec}."
-                )
-        return self._envs
 
     def _evaluate(self, trainer: pl.Trainer, module: Any, stream: Stream) -> None:
         scores = trainer.strategy.broadcast(
@@ -122,27 +99,15 @@ class Evaluation(pl.Callback):
 
     def _play(self, trainer: pl.Trainer, module: Any, stream: Stream) -> dict[str, float]:
         episodes = 1 if getattr(trainer, "fast_dev_run", False) else self.episodes
-        seeds = [derive_seed(module.evaluation_seed, stream, episode) for episode in range(episodes)]
-        # An env that draws from a global generator must not shift the draws of training, and a score must
-        # not depend on the number of threads, as rounding does.
-        with (
-            torch.inference_mode(False),
-            one_thread(),
-            seeded_globals(derive_seed(module.evaluation_seed, stream)),
-        ):
-            envs = self._open(module)
-            # An evaluation at a transfer's very step still belongs to the task before it.
-            while self._transfers and self._transfers[0].step < module.env_steps:
-                envs.reset([seeds[0]] * envs.size)
-                envs.call(self._transfers.pop(0).call)
-            cap = self.max_episode_steps or (None if envs.has_time_limit() else _CAP_WITHOUT_TIME_LIMIT)
-            outcomes = play_episodes(
-                acting_copy(module.acting_policy()), envs, seeds, cap, self.deterministic
-            )
+        assert self._arena is not None
+        seeds = Seeds(module.evaluation_seed, stream, episodes)
+        outcomes = self._arena.play(module, seeds, self.max_episode_steps, self.deterministic)
         scores = {
             **metrics.with_spread("return", [outcome.score for outcome in outcomes]),
             **metrics.with_spread("length", [outcome.length for outcome in outcomes]),
             "capped": sum(outcome.is_capped for outcome in outcomes) / len(outcomes),
-            **{f"info/{key}": total / count for key, (total, count) in envs.info.take().items()},
+            **{
+                f"info/{key}": total / count for key, (total, count) in self._arena.open().info.take().items()
+            },
         }
         return {self.prefix + name: value for name, value in scores.items()}

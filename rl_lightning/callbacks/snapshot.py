@@ -10,9 +10,10 @@ from typing import Any
 from rl_lightning.callbacks.evaluation import Evaluation
 from rl_lightning.core import checks
 from rl_lightning.core.checks import Count
+from rl_lightning.core.files import remove_partials, replacing
 from rl_lightning.core.notices import logger
 from rl_lightning.fitting import saved_replay
-from rl_lightning.fitting.checkpoints import is_local, read_checkpoint, remove_partials, replacing
+from rl_lightning.fitting.checkpoints import is_local, read_checkpoint
 from rl_lightning.fitting.flags import callbacks_of
 from rl_lightning.fitting.lightning import pl
 

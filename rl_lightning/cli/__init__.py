@@ -1,18 +1,22 @@
 """The `rl-lightning` command."""
 
 import errno
+import os
 import sys
 import traceback
 from collections.abc import Sequence
 from pathlib import Path
 
-from rl_lightning.cli import presets
 from rl_lightning.core import checks
 
 _COMMANDS = {
     "fit": "train an agent",
     "validate": "score a checkpoint on its run's evaluation seeds",
     "test": "score a checkpoint on held-out seeds",
+    "sweep": "train a grid of settings times seeds, side by side",
+    "plot": "draw learning curves over seeds, and print final scores",
+    "play": "score a checkpoint, show it in a window or film it",
+    "export": "write a checkpoint's policy as an ONNX or torch.export file",
     "presets": "list the tuned settings that --preset takes",
 }
 _EXAMPLES = """
@@ -21,23 +25,23 @@ examples:
   rl-lightning fit --model A2CModule --data.env Acrobot-v1
   rl-lightning fit --preset sac-pendulum --snapshot.replay true --resume
   rl-lightning test --ckpt_path runs/version_0/snapshots/last.ckpt
+  rl-lightning sweep sweep.yaml
+  rl-lightning plot runs/sweep --out curves.pdf
+  rl-lightning play runs/version_0/snapshots/last.ckpt --video agent.mp4
   rl-lightning fit --help
   rl-lightning fit --model.help PPOModule"""
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
     command, *rest = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
+    if os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())  # For `my_file.MyEnv`, as under `python -m`.
     try:
         if command in ("-h", "--help"):
             listed = "\n".join(f"  {name:<10}{text}" for name, text in _COMMANDS.items())
             print(f"usage: rl-lightning COMMAND [OPTIONS]\n\ncommands:\n{listed}\n{_EXAMPLES}")
-        elif checks.choice("The command", command, list(_COMMANDS)) == "presets":
-            print(presets.listing())
         else:
-            rest = presets.expand(rest)
-            from rl_lightning.cli.lightning_cli import run  # Seconds of imports, which the above do without.
-
-            run(command, rest)
+            _run(checks.choice("The command", command, list(_COMMANDS)), rest)
     except (ValueError, TypeError, OSError, ImportError, RuntimeError, FloatingPointError) as error:
         # The parser wraps what a constructor raises in a page of its own.
         is_wrapped = "jsonargparse" in traceback.extract_tb(error.__traceback__)[-1].filename
@@ -49,6 +53,21 @@ def main(arguments: Sequence[str] | None = None) -> None:
         if cause is None:
             raise
         sys.exit(f"rl-lightning: error: {cause}")
+
+
+def _run(command: str, arguments: list[str]) -> None:
+    """Each command imports only what it needs, since PyTorch and Lightning take seconds."""
+    if command in ("fit", "validate", "test"):
+        from rl_lightning.cli.arguments import expand
+
+        arguments = expand(arguments)
+        from rl_lightning.cli.lightning_cli import run
+
+        run(command, arguments)
+    else:
+        from rl_lightning.cli import commands
+
+        getattr(commands, command)(commands.Parser(command, _COMMANDS[command]), arguments)
 
 
 def _is_our_message(error: BaseException) -> bool:

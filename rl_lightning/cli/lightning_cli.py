@@ -1,5 +1,6 @@
 """`fit`, `validate` and `test`, as a `LightningCLI`."""
 
+import argparse
 import contextlib
 import functools
 import importlib
@@ -7,6 +8,7 @@ import json
 import os
 import secrets
 import sys
+from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -15,10 +17,13 @@ import yaml
 import rl_lightning
 from rl_lightning.callbacks import Evaluation, Snapshot
 from rl_lightning.cli import affinity_flags, resuming
-from rl_lightning.cli.presets import take_option
+from rl_lightning.cli.arguments import as_config, take_option
+from rl_lightning.cli.misspellings import explain
 from rl_lightning.cli.progress_csv import ProgressCSV
 from rl_lightning.cli.run_folder import FolderTensorBoard, RunRecord, claim_folder, discard_if_unused
-from rl_lightning.core import recipes
+from rl_lightning.cli.status import RunStatus
+from rl_lightning.core import configs, recipes
+from rl_lightning.core.files import holding
 from rl_lightning.datamodules.sampler import SamplerDataModule
 from rl_lightning.fitting.checkpoints import read_checkpoint
 from rl_lightning.fitting.lightning import pl
@@ -30,16 +35,20 @@ if TYPE_CHECKING:
 else:
     LightningCLI = importlib.import_module(f"{pl.__name__}.cli").LightningCLI
 
+_UNDER_WAY = (
+    "The run in {} is still under way. Stop it first, or for another run change --seed_everything or "
+    "--trainer.default_root_dir."
+)
+
 
 def run(command: str, arguments: list[str]) -> None:
-    for name in rl_lightning.__all__:
-        getattr(rl_lightning, name)  # `--model NAME` finds only classes that have been imported.
-    if os.getcwd() not in sys.path:
-        sys.path.append(os.getcwd())  # For `my_file.MyEnv`, as under `python -m`.
     paths, others = take_option(arguments, "--ckpt_path")
+    folders, others = take_option(others, "--run_dir")
     resumes = "--resume" in others
-    if resumes and command != "fit":
-        raise ValueError(f"--resume is for fit. {command} takes a --ckpt_path.")
+    if (resumes or folders) and command != "fit":
+        raise ValueError(f"--resume and --run_dir are for fit. {command} takes a --ckpt_path.")
+    if "" in folders:
+        raise ValueError("--run_dir needs a folder.")
     others = [each for each in others if each != "--resume"]
     record = _read_record(paths[-1]) if paths and paths[-1] != "null" else None
     # The path goes last, or the `ckpt_path: null` of a run's config would undo it.
@@ -48,7 +57,31 @@ def run(command: str, arguments: list[str]) -> None:
         [*others, *(f"--ckpt_path={path}" for path in paths)],
         record,
         resumes,
+        Path(folders[-1]).expanduser() if folders else None,
     )
+
+
+def check_names(every: Iterable[tuple[str, dict[str, Any]]]) -> None:
+    """Refuse the first config, of these labelled ones, that `fit` would not parse."""
+
+    class Checking(CLI):
+        def parse_arguments(self, parser: Any, args: Any) -> None:
+            for label, config in every:
+                try:
+                    _parse(parser, [*args, as_config(config)])
+                except ValueError as error:
+                    raise ValueError(f"{label}{error}") from None
+            raise StopIteration  # Lightning would go on to train.
+
+    with contextlib.suppress(StopIteration):
+        Checking(["fit", *_starting_model(None)], [], None, False, None)
+
+
+def _parse(parser: Any, arguments: list[str]) -> Any:
+    try:
+        return parser.parse_args(arguments)
+    except argparse.ArgumentError as error:
+        raise ValueError(explain(str(error), parser, arguments)) from None
 
 
 def _read_record(path: str) -> dict[str, Any]:
@@ -83,11 +116,21 @@ class CLI(LightningCLI):
     Args:
         leading: the command and what it starts from.
         given: the user's arguments, which override that.
+        folder: the run's own, or None for a `version_N`.
     """
 
     def __init__(
-        self, leading: list[str], given: list[str], record: dict[str, Any] | None, resumes: bool
+        self,
+        leading: list[str],
+        given: list[str],
+        record: dict[str, Any] | None,
+        resumes: bool,
+        folder: Path | None,
     ) -> None:
+        for name in rl_lightning.__all__:
+            if name.endswith("Module"):
+                getattr(rl_lightning, name)  # `--model NAME` finds only classes that have been imported.
+        self._folder = folder
         self._leading, self._given = leading, given
         self._record = record
         self._resumes = resumes
@@ -111,40 +154,44 @@ class CLI(LightningCLI):
     def subcommands() -> dict[str, set[str]]:
         return {name: skipped for name, skipped in LightningCLI.subcommands().items() if name != "predict"}
 
+    def init_parser(self, **kwargs: Any) -> Any:
+        return super().init_parser(**kwargs, exit_on_error=False)
+
     def add_arguments_to_parser(self, parser: Any) -> None:
         parser.add_class_arguments(Evaluation, "evaluation")
         parser.add_class_arguments(Snapshot, "snapshot")
         parser.epilog = (
             "--preset NAME starts from tuned settings. `rl-lightning presets` lists them. fit --resume goes "
-            "on with the newest run of this module, env and seed, or else starts one."
+            "on with the newest run of this module, env and seed, or else starts one. fit --run_dir DIR "
+            "writes the run into that very folder."
         )
 
     def parse_arguments(self, parser: Any, args: Any) -> None:
         if self._resumes:
             args = [*self._leading, *self._find_earlier_run(parser), *self._given]
-        self.config = parser.parse_args(args)  # Without the warning that `sys.argv` holds arguments too.
+        self.config = _parse(parser, args)  # Without the warning that `sys.argv` holds arguments too.
 
     def _find_earlier_run(self, parser: Any) -> list[str]:
         """Returns its settings as an argument."""
-        asked = parser.parse_args([*self._leading, "--seed_everything=true", *self._given]).fit.as_dict()
+        asked = _parse(parser, [*self._leading, "--seed_everything=true", *self._given]).fit.as_dict()
         wanted = resuming.identity(asked)
         if not (
             self._record or any(each.partition("=")[0] in ("--model", "--config") for each in self._given)
         ):
             wanted["model"] = None
-        self._earlier = resuming.find_run(_root(asked["trainer"]), wanted)
+        if self._folder is None:
+            self._earlier = resuming.find_run(_root(asked["trainer"]), wanted)
+        else:
+            self._earlier = resuming.run_in(self._folder, wanted)
         if self._earlier is None:
             return []
         settings = self._earlier.config
-        for name in (
-            "callbacks",
-            "logger",
-            "plugins",
-        ):  # Or `--trainer.callbacks+=...` would add its own again.
+        # Or `--trainer.callbacks+=...` would add its own again.
+        for name in ("callbacks", "logger", "plugins"):
             if asked["trainer"][name] is not None:
                 settings["trainer"].pop(name, None)
         settings["trainer"].pop("default_root_dir", None)  # It may have been moved.
-        return [f"--config={json.dumps(settings)}"]
+        return [as_config(settings)]
 
     def before_instantiate_classes(self) -> None:
         config = self.config[self.subcommand]
@@ -195,14 +242,13 @@ class CLI(LightningCLI):
                 isinstance(each, pl.callbacks.Checkpoint) for each in callbacks
             )
         # Only rank 0 makes a folder, and `Snapshot` tells the others of it.
-        folder = self._earlier.folder if self._earlier else _root(settings)
+        folder = self._earlier.folder if self._earlier else self._folder or _root(settings)
         if getattr(pl.utilities.rank_zero_only, "rank", 0) == 0 and not settings["fast_dev_run"]:
             if self._earlier is None:
-                folder = claim_folder(folder)
-                self._cleanup.callback(discard_if_unused, folder)
-            self._cleanup.enter_context(resuming.holding(folder))
+                folder = self._new_folder(folder)
+            self._cleanup.enter_context(holding(folder, _UNDER_WAY.format(folder)))
             dump = functools.partial(_resolve_config, self._dump_settings())
-            callbacks.append(RunRecord(folder, sys.argv[1:], dump))
+            callbacks += [RunRecord(folder, sys.argv[1:], dump), RunStatus(folder)]
         for each in callbacks:
             if isinstance(each, Snapshot) and each.dirpath is None:
                 each.dirpath = folder / "snapshots"
@@ -212,6 +258,17 @@ class CLI(LightningCLI):
             chosen = [] if settings["logger"] is True else _as_list(settings["logger"])
             settings["logger"] = [FolderTensorBoard(folder), ProgressCSV(folder), *chosen]
         return pl.Trainer(**{**settings, "callbacks": callbacks, "default_root_dir": folder})
+
+    def _new_folder(self, place: Path) -> Path:
+        if self._folder is None:
+            place = claim_folder(place)
+        elif taken := [name for name in ("config.yaml", "progress.csv") if (place / name).exists()]:
+            raise ValueError(f"{place} has a {taken[0]} already. Add --resume, or change --run_dir.")
+        elif place.is_dir():
+            return place
+        place.mkdir(parents=True, exist_ok=True)
+        self._cleanup.callback(discard_if_unused, place)
+        return place
 
     def _resume_from(self, callbacks: list[Any]) -> None:
         snapshots = [each for each in callbacks if isinstance(each, Snapshot) and each.mode != "none"]
@@ -235,7 +292,7 @@ def _resolve_config(config: dict[str, Any], module: Any) -> str:
     }
     if plan.task is not None:
         resolved |= {"env": plan.task["env"], "env_kwargs": plan.task["kwargs"] or None}
-    return yaml.safe_dump({**config, "data": config["data"] | resolved}, sort_keys=False)
+    return configs.dump({**config, "data": config["data"] | resolved})
 
 
 def _root(trainer_settings: dict[str, Any]) -> Path:

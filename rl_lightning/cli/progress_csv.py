@@ -6,11 +6,11 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from rl_lightning.fitting.checkpoints import replacing
+from rl_lightning.core.files import replacing
 from rl_lightning.fitting.lightning import pl
+from rl_lightning.results.tables import FORMULA_STARTS
 
 _STEP = "env_steps"
-_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 
 class ProgressCSV(pl.loggers.Logger):
@@ -42,7 +42,7 @@ class ProgressCSV(pl.loggers.Logger):
         step = self._row.get(_STEP, 0) if step is None else int(step)
         # A name can come from an env's info, and a spreadsheet would run one that looks like a formula.
         values = {
-            "'" * name.startswith(_FORMULA_STARTS) + name: float(value) for name, value in metrics.items()
+            "'" * name.startswith(FORMULA_STARTS) + name: float(value) for name, value in metrics.items()
         }
         if self._row and step != self._row[_STEP]:
             self._row, self._row_start = {}, self._path.stat().st_size

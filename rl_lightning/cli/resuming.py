@@ -1,14 +1,10 @@
 """`fit --resume`: finding the run that a command goes on with."""
 
-import contextlib
-import os
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import yaml
-
 from rl_lightning.cli.run_folder import versions
+from rl_lightning.core import configs
 
 
 class EarlierRun(NamedTuple):
@@ -29,37 +25,27 @@ def identity(config: dict[str, Any]) -> dict[str, Any]:
 
 def find_run(root: Path, wanted: dict[str, Any]) -> EarlierRun | None:
     """The newest whose identity has each value of `wanted` that is not None."""
-    for _, folder in sorted(versions(root), reverse=True):
-        if (path := folder / "config.yaml").is_file():
-            try:
-                config = yaml.safe_load(path.read_bytes())
-                own = identity(config)
-            except (yaml.YAMLError, AttributeError):
-                raise ValueError(f"{path} is not a run's config. Mend it, or move its folder away.") from None
-            if all(value in (None, own[name]) for name, value in wanted.items()):
-                return EarlierRun(folder, config)
-    return None
+    runs = (_read_run(folder) for _, folder in sorted(versions(root), reverse=True))
+    return next((run for run in runs if run and not _differences(run, wanted)), None)
 
 
-@contextlib.contextmanager
-def holding(folder: Path) -> Iterator[None]:
-    """Keeps a second command out of a run that is under way. The system lets go however this process ends."""
-    if os.name != "posix":
-        yield
-        return
-    import fcntl
+def run_in(folder: Path, wanted: dict[str, Any]) -> EarlierRun | None:
+    if (run := _read_run(folder)) and (differences := _differences(run, wanted)):
+        raise ValueError(f"The run in {folder} has {differences}. For another run, change --run_dir.")
+    return run
 
-    descriptor = os.open(folder, os.O_RDONLY)
+
+def _read_run(folder: Path) -> EarlierRun | None:
+    if not (path := folder / "config.yaml").is_file():
+        return None
     try:
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise ValueError(
-                f"The run in {folder} is still under way. Stop it first, or for another run change "
-                "--seed_everything or --trainer.default_root_dir."
-            ) from None
-        except OSError:  # Some network file systems have no locks.
-            pass
-        yield
-    finally:
-        os.close(descriptor)
+        identity(config := configs.read(path))
+        return EarlierRun(folder, {**config, "trainer": dict(config["trainer"])})
+    except (ValueError, AttributeError, KeyError, TypeError):
+        raise ValueError(f"{path} is not a run's config. Mend it, or move its folder away.") from None
+
+
+def _differences(run: EarlierRun, wanted: dict[str, Any]) -> str:
+    own = identity(run.config)
+    names = (name for name, value in wanted.items() if value not in (None, own[name]))
+    return " and ".join(f"the {name} {own[name]}, not {wanted[name]}" for name in names)

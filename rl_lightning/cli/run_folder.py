@@ -13,8 +13,8 @@ from typing import Any
 
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 
+from rl_lightning.core.files import remove_partials, replacing
 from rl_lightning.core.notices import logger
-from rl_lightning.fitting.checkpoints import remove_partials, replacing
 from rl_lightning.fitting.lightning import pl
 
 

@@ -33,9 +33,10 @@ template <int ROWS_, int COLUMNS> struct Tile {
 
 template <int COLUMNS, int MOST_ROWS, class Work> INLINE void cover_strip(i64 m, i64 end, int n, Work work) {
     constexpr int FITTING = int(SUMS) / Tile<1, COLUMNS>::VECTORS, ROWS = FITTING < MOST_ROWS ? FITTING : MOST_ROWS;
-    for (; m + ROWS <= end; m += ROWS) work(Tile<ROWS, COLUMNS>(), m, n);
-    if constexpr (LANES == 8 && ROWS == 6)  // Six seldom divides a batch.
-        for (; m + 2 <= end; m += 2) work(Tile<2, COLUMNS>(), m, n);
+    constexpr bool ENDS_IN_FOURS = LANES == 8 && ROWS == 6;  // Six seldom divides a batch.
+    for (; m + ROWS <= end && !(ENDS_IN_FOURS && m + 8 == end); m += ROWS) work(Tile<ROWS, COLUMNS>(), m, n);
+    if constexpr (ENDS_IN_FOURS)
+        for (; m + 4 <= end; m += 4) work(Tile<4, COLUMNS>(), m, n);
     for (; m < end; m++) work(Tile<1, COLUMNS>(), m, n);
 }
 
@@ -55,7 +56,11 @@ template <int N, int K, i64 AM, i64 AK, i64 BK, i64 CM, bool BIAS>
 INLINE void product(float *c, In a, In b, In bias, i64 begin, i64 end) {
     // With AVX, four rows are too few sums to hide the latency of a multiply-add.
     cover<N, (LANES == 8 && N > 8 ? 6 : 4)>(begin, end, WORK {
-        for (int k = 0; k < K; k++) EACH_ROW tile.add(row, a[(m + row) * AM + k * AK], b + k * BK + n);
+        if constexpr (LANES == 8 && K >= 128)  // There the loop's own counting would cost a tenth.
+            _Pragma("GCC unroll 4")
+            for (int k = 0; k < K; k++) EACH_ROW tile.add(row, a[(m + row) * AM + k * AK], b + k * BK + n);
+        else
+            for (int k = 0; k < K; k++) EACH_ROW tile.add(row, a[(m + row) * AM + k * AK], b + k * BK + n);
         if (BIAS) EACH_ROW tile.add(row, 1, bias + n);
         EACH_ROW tile.template write<false>(row, c + (m + row) * CM + n);
     });

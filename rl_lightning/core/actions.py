@@ -6,7 +6,7 @@ A policy numbers discrete choices from 0, and sees a bounded Box as [-1, 1]. Bat
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from gymnasium import spaces
@@ -26,6 +26,22 @@ def is_bounded(leaf: Leaf) -> np.ndarray:
     """Which elements of a Box have bounds on both sides."""
     box: Any = leaf.space
     return np.maximum(np.abs(box.low, dtype=np.float64), np.abs(box.high, dtype=np.float64)) < _UNBOUNDED
+
+
+class BoxScale(NamedTuple):
+    """An env gets `centre + radius * action`, clipped to `low` and `high`."""
+
+    low: np.ndarray
+    high: np.ndarray
+    centre: np.ndarray
+    radius: np.ndarray
+
+
+def box_scale(leaf: Leaf) -> BoxScale:
+    box: Any = leaf.space
+    low, high, bounded = box.low.astype(np.float64), box.high.astype(np.float64), is_bounded(leaf)
+    scale_low, scale_high = np.where(bounded, low, -1.0), np.where(bounded, high, 1.0)
+    return BoxScale(low, high, (scale_high + scale_low) / 2, (scale_high - scale_low) / 2)
 
 
 class ActionDecoder:
@@ -60,10 +76,7 @@ def _leaf_decoder(leaf: Leaf) -> Callable[[np.ndarray], np.ndarray]:
     if not isinstance(leaf.space, spaces.Box):
         return lambda indices: (indices + leaf.start).astype(leaf.dtype, copy=False)
 
-    low, high = leaf.space.low.astype(np.float64), leaf.space.high.astype(np.float64)
-    bounded = is_bounded(leaf)
-    scale_low, scale_high = np.where(bounded, low, -1.0), np.where(bounded, high, 1.0)
-    centre, radius = (scale_high + scale_low) / 2, (scale_high - scale_low) / 2
+    low, high, centre, radius = box_scale(leaf)
     is_scaled = bool(centre.any() or (radius != 1).any()) or leaf.dtype != np.float32
 
     @functools.cache

@@ -94,6 +94,7 @@ class Statistics:
     """For each collection, the updates that the learner has made since the weights that acted."""
     cut_envs: list[int] = field(default_factory=list)
     """Those whose episodes were broken off after their last step of the collection before."""
+    saw_masks: bool = False
 
     def absorb(self, other: "Statistics") -> None:
         self.returns += other.returns
@@ -102,6 +103,7 @@ class Statistics:
         self.stalled_seconds += other.stalled_seconds
         self.lags += other.lags
         self.cut_envs += other.cut_envs
+        self.saw_masks |= other.saw_masks
         for key, (total, count) in other.info.items():
             entry = self.info.setdefault(key, [0.0, 0])
             entry[0] += total

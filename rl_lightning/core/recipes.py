@@ -12,6 +12,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from rl_lightning.core import checks
+
 FactoryLike = str | dict | Callable[..., Any]
 """A callable, its import path, or `{"class_path": PATH, "init_args": {...}}` as YAML writes it."""
 
@@ -40,6 +42,7 @@ def _remembering(owner: type, init: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(init)
     def remember(self: Any, *args: Any, **kwargs: Any) -> None:
         if "init_arguments" not in vars(self):  # The outermost call is the user's.
+            _refuse_unknown(owner, kwargs)
             # Defaults are stored too, so that a later change of default leaves old checkpoints as they were.
             defaults = _defaults(owner)
             positional = dict(zip(list(signature.parameters)[1:], args, strict=False))
@@ -49,14 +52,23 @@ def _remembering(owner: type, init: Callable[..., None]) -> Callable[..., None]:
     return remember
 
 
-def _defaults(owner: Any) -> dict[str, Any]:
-    parameters = inspect.signature(owner.__init__).parameters.values()
-    own = {each.name: each.default for each in parameters if is_plain(each.default)}
+def _parameters(owner: Any) -> dict[str, inspect.Parameter]:
+    parameters = dict(inspect.signature(owner.__init__).parameters)
+    named = {name: each for name, each in parameters.items() if each.kind is not each.VAR_KEYWORD}
     # Our own variants hand `**settings` to their parent. What a user's class does with them is unknown.
     is_ours = owner.__module__.startswith("rl_lightning.")
-    if is_ours and any(each.kind is each.VAR_KEYWORD for each in parameters):
-        return _defaults(owner.__base__) | own
-    return own
+    return _parameters(owner.__base__) | named if is_ours and named != parameters else parameters
+
+
+def _defaults(owner: type) -> dict[str, Any]:
+    return {name: each.default for name, each in _parameters(owner).items() if is_plain(each.default)}
+
+
+def _refuse_unknown(owner: type, given: Mapping[str, Any]) -> None:
+    known = _parameters(owner)
+    if not any(each.kind is each.VAR_KEYWORD for each in known.values()):
+        for name in given.keys() - known.keys():
+            raise TypeError(f"{owner.__name__} has no argument {name!r}.{checks.suggestion(name, known)}")
 
 
 def is_plain(value: Any) -> bool:

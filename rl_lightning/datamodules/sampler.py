@@ -21,7 +21,7 @@ from rl_lightning.datamodules.rollouts import Rollouts, Supply
 from rl_lightning.datamodules.sampling_arguments import SamplingArguments
 from rl_lightning.datamodules.sampling_plan import SamplingPlan
 from rl_lightning.envs.goals import GoalRules, require_goals
-from rl_lightning.envs.making import EnvFacts, EnvLike, EnvMaker, is_plain_id
+from rl_lightning.envs.making import EnvFacts, EnvLike, EnvMaker, maker_of_task
 from rl_lightning.fitting.flags import callbacks_of
 from rl_lightning.fitting.lightning import pl
 from rl_lightning.samplers.contract import Job, Sampler
@@ -227,14 +227,9 @@ class SamplerDataModule(pl.LightningDataModule):
     def _choose_env(self, learner: Learner, default: str) -> EnvMaker:
         if self.env is not None:
             return EnvMaker(self.env, self.env_kwargs)
-        task = learner.task
-        if task is None and not learner.env_steps:
+        if learner.task is None and not learner.env_steps:
             return EnvMaker(default, self.env_kwargs)
-        if task is None or not is_plain_id(task["env"]):
-            raise ValueError(
-                "The module was trained on an env that a checkpoint cannot name. Pass it as env."
-            )
-        return EnvMaker(task["env"], {**task["kwargs"], **(self.env_kwargs or {})})
+        return maker_of_task(learner.task, self.env_kwargs)
 
     def _probe(self, probe: Callable[[], Found], seed: int) -> Found:
         assert self._sampling is not None

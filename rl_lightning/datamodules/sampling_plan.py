@@ -110,8 +110,8 @@ class SamplingPlan:
             self._count(cpus)
             return Placement(None, [], threads=share.busy)
         alternates = self.kind == "alternating"
-        # Cores for what runs while the workers do. Acting in turns is not worth one of only two.
-        kept = self._is_async + self._has_server or int(alternates and len(share.cores) > 2)
+        # Cores for what runs while the workers do.
+        kept = self._is_async + self._has_server or int(alternates)
         self._count(share.room(kept) * (1 + alternates))
         claims = CpuClaims()
         self._resources.callback(claims.release)

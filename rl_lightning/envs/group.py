@@ -11,6 +11,7 @@ from rl_lightning.core.actions import ActionDecoder
 from rl_lightning.core.contracts import Statistics
 from rl_lightning.core.specs import Spec
 from rl_lightning.envs.calls import EnvCall
+from rl_lightning.envs.camera import Camera
 from rl_lightning.envs.info import InfoTotals
 
 LARGEST_REWARD = 3e38
@@ -76,11 +77,14 @@ class EnvGroup:
         for env in self._envs:
             call.apply(env)
 
+    def camera(self) -> Camera:
+        """On the first env."""
+        return Camera(self._envs[0])
+
     def take_statistics(self) -> Statistics:
         episodes, self.episodes = self.episodes, []
-        return Statistics(
-            [each.score for each in episodes], [each.length for each in episodes], self.info.take()
-        )
+        scores, lengths = [each.score for each in episodes], [each.length for each in episodes]
+        return Statistics(scores, lengths, self.info.take(), saw_masks=any(self._is_masked))
 
     def wake(self) -> None:
         """Let every idle env go on, resetting those whose episode is over."""

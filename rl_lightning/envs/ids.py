@@ -9,6 +9,7 @@ import gymnasium
 from gymnasium.wrappers import OrderEnforcing, TimeLimit
 
 from rl_lightning.core import checks
+from rl_lightning.core.extras import install_command
 from rl_lightning.envs.suites.atari import Atari, is_atari
 from rl_lightning.envs.suites.dm_control import choose_renderer, make_dm_control
 
@@ -58,7 +59,7 @@ def make_from_id(name: str, kwargs: dict[str, Any], wanted: int) -> Any:
     except gymnasium.error.DependencyNotInstalled as error:
         point = str(getattr(gymnasium.registry.get(name), "entry_point", ""))
         extras = [extra for package, extra in _GYMNASIUMS_EXTRAS.items() if point.startswith(package)]
-        raise _missing(name, _install_command(extras[0]) if extras else str(error)) from error
+        raise _missing(name, install_command(extras[0]) if extras else str(error)) from error
     if type(env) is TimeLimit and type(env.env) is OrderEnforcing:
         env.env = env.env.env  # We always reset first, and the check costs two calls a step.
     return env
@@ -78,7 +79,7 @@ def _load_provider(name: str) -> None:
     try:
         *_, module = map(importlib.import_module, modules)
     except ImportError as error:
-        raise _missing(name, _install_command(extra)) from error
+        raise _missing(name, install_command(extra)) from error
     if namespace == "MinAtar" and not any(
         entry.namespace == namespace for entry in gymnasium.registry.values()
     ):
@@ -90,10 +91,6 @@ def _make_pool(task: str, kwargs: dict[str, Any]) -> Any:
     if task not in (tasks := envpool.list_all_envs()):
         raise ValueError(f"envpool has no env {task!r}.{checks.suggestion(task, tasks)}")
     return envpool.make(task, env_type="gymnasium", **kwargs)
-
-
-def _install_command(extra: str) -> str:
-    return f'pip install "rl-lightning[{extra}]"'
 
 
 def _missing(name: str, mend: str) -> ImportError:

@@ -24,6 +24,15 @@ class LegacyEnv(gymnasium.Env):
         is_time_limit = bool(done and info.get("TimeLimit.truncated"))
         return observation, reward, bool(done) and not is_time_limit, is_time_limit, info
 
+    def render(self) -> Any:
+        if getattr(self.legacy, "render_mode", None) == "rgb_array":
+            return self.legacy.render()
+        try:
+            return self.legacy.render(mode="rgb_array")
+        except TypeError:  # From gym 0.26 on, the mode is an attribute.
+            self.legacy.unwrapped.render_mode = "rgb_array"
+            return self.legacy.render()
+
     def close(self) -> None:
         if hasattr(self.legacy, "close"):
             self.legacy.close()

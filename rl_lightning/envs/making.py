@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import inspect
+import os
 import re
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -17,6 +18,7 @@ from rl_lightning.core.specs import Spec
 from rl_lightning.envs.ids import is_provided, make_from_id, makes_many
 from rl_lightning.envs.legacy import LegacyEnv
 from rl_lightning.envs.scoring import declared
+from rl_lightning.envs.suites.dm_control import choose_renderer
 from rl_lightning.envs.suites.pools import adopt_pool
 
 EnvLike = str | Callable[..., Any]
@@ -82,15 +84,24 @@ class EnvMaker:
             raise TypeError(f"env made {env!r}, which lacks step, reset, observation_space or action_space.")
         return LegacyEnv(env)
 
+    def drawing(self) -> "EnvMaker":
+        """A maker of the same env, asked to draw pictures if it can be asked. `Camera` sees to the rest."""
+        choose_renderer()
+        os.environ.setdefault("SDL_AUDIODRIVER", "dummy")  # pygame would look for a sound card.
+        env: Any = self.env
+        if isinstance(env, str) and not is_provided(env):
+            with contextlib.suppress(Exception):  # Making the env reports it.
+                point: Any = gymnasium.spec(env).entry_point
+                env = load_env_creator(point) if isinstance(point, str) else point
+        is_askable = isinstance(env, str) or _has_parameter(env, "render_mode")
+        return EnvMaker(self.env, self.kwargs | ({"render_mode": "rgb_array"} if is_askable else {}))
+
     def _takes_width(self) -> bool:
         if "num_envs" in self.kwargs:
             return False
         if isinstance(self.env, str):
             return makes_many(self.env, self.kwargs)
-        try:
-            return "num_envs" in inspect.signature(self.env).parameters
-        except (TypeError, ValueError):
-            return False
+        return _has_parameter(self.env, "num_envs")
 
     def is_stock_or_unknown_id(self) -> bool:
         """Whether making the env is sure to run none of the user's code."""
@@ -117,6 +128,13 @@ class EnvMaker:
                 gymnasium.registry.setdefault(name, cloudpickle.loads(pickled))
 
 
+def maker_of_task(task: Mapping[str, Any] | None, changes: Mapping[str, Any] | None) -> EnvMaker:
+    """Of the env that a checkpoint names."""
+    if task is None or not is_plain_id(task["env"]):
+        raise ValueError("The module was trained on an env that a checkpoint cannot name. Pass it as env.")
+    return EnvMaker(task["env"], {**task["kwargs"], **(changes or {})})
+
+
 def is_plain_id(env: Any) -> bool:
     """Whether it is an id that imports nothing by itself, as "module:Id" and "module.Class" do."""
     return isinstance(env, str) and ":" not in env and not _IMPORT_PATH.fullmatch(env)
@@ -126,6 +144,13 @@ def spec_of(env: gymnasium.Env | VectorEnv) -> Spec:
     if isinstance(env, VectorEnv):
         return Spec(env.single_observation_space, env.single_action_space)
     return Spec(env.observation_space, env.action_space)
+
+
+def _has_parameter(factory: Any, name: str) -> bool:
+    try:
+        return name in inspect.signature(factory).parameters
+    except (TypeError, ValueError):
+        return False
 
 
 def _is_stock(entry_point: Any) -> bool:

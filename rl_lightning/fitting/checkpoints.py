@@ -1,56 +1,15 @@
 """Checkpoint files: written whole or not at all, and read without running any code."""
 
-import contextlib
-import errno
 import os
 import pickle
-import uuid
 import zipfile
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from rl_lightning.core.files import replacing
 from rl_lightning.fitting.lightning import pl
-
-_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-
-
-@contextlib.contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """A sibling file to write, which then takes the place of `path` in one step."""
-    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        yield partial
-        with partial.open("r+b") as file:
-            os.fsync(file.fileno())
-        os.replace(partial, path)
-    except Exception as error:
-        if (cause := lack_of_room(error)) is None:
-            raise
-        raise OSError(
-            cause.errno,
-            f"There is no room to write {path} ({cause.strerror}). What was saved before is whole: free some "
-            "space, and resume.",
-        ) from None
-    finally:
-        with contextlib.suppress(OSError):
-            partial.unlink()
-
-
-def lack_of_room(error: BaseException | None) -> OSError | None:
-    """The full disk behind an error, if that is its cause. `torch.save` hides it behind one of its own."""
-    while error is not None and not (isinstance(error, OSError) and error.errno in _NO_ROOM):
-        error = error.__context__
-    return error
-
-
-def remove_partials(folder: Path) -> None:
-    """Those that a process left when it was killed in mid-write."""
-    for path in folder.glob(f".*.{'[0-9a-f]' * 8}.partial"):
-        path.unlink(missing_ok=True)
 
 
 def read_checkpoint(path: str | os.PathLike[str]) -> dict[str, Any]:

@@ -71,7 +71,7 @@ class Lifecycle(pl.Callback):
         if _is_spent(module):
             trainer.should_stop = True
         elif trainer.world_size > 1:  # Lightning does not share one rank's wish to stop.
-            trainer.should_stop = trainer.strategy.reduce_boolean_decision(trainer.should_stop, all=False)
+            trainer.should_stop = module.sum_over_ranks(int(trainer.should_stop))[0] > 0
 
     def teardown(self, trainer: pl.Trainer, module: Any, stage: str) -> None:
         self._run.close()

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 import torch
 
+from rl_lightning.fitting.flags import callbacks_of
 from rl_lightning.fitting.lightning import pl
 
 
@@ -22,6 +23,9 @@ def write(trainer: pl.Trainer, metrics: Mapping[str, float], env_steps: int) -> 
     if trainer.is_global_zero:
         for logger in trainer.loggers:
             logger.log_metrics(dict(metrics), step=env_steps)
+        for callback in callbacks_of(trainer):
+            if hasattr(callback, "on_metrics"):
+                callback.on_metrics(metrics, env_steps)
 
 
 def offer_to_monitors(trainer: pl.Trainer, metrics: Mapping[str, float]) -> None:

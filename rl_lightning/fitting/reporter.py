@@ -43,6 +43,7 @@ class Reporter(pl.Callback):
         statistics = module.source.take_statistics()
         self.recent_returns.extend(statistics.returns)
         self._statistics.absorb(statistics)
+        module.saw_masks |= statistics.saw_masks
         return statistics
 
     def _start_row(self, module: Any) -> None:

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from rl_lightning.core.files import replacing
 from rl_lightning.core.notices import logger
-from rl_lightning.fitting.checkpoints import replacing
 from rl_lightning.fitting.lightning import pl
 
 RECORD_KEY = "replay"

@@ -35,7 +35,7 @@ from rl_lightning.updates.update import Losses, Update
 
 class RLModule(recipes.RemembersArguments, pl.LightningModule):
     """An algorithm defines `data_needs`, `build_networks` (which sets `self.policy`), `make_updates` and
-    `learn`. One without replay also defines `updates_per_collection`."""
+    `learn`."""
 
     policy: Policy
     usual_eps = 1e-8
@@ -46,13 +46,13 @@ class RLModule(recipes.RemembersArguments, pl.LightningModule):
     def __init__(
         self,
         *,
-        learning_rate: ScheduleLike,
-        max_grad_norm: float | None,
-        optimizer: recipes.FactoryLike,
-        optimizer_kwargs: Mapping[str, Any] | None,
-        encoder: recipes.FactoryLike | None,
-        addons: Sequence[Addon],
-        compiled: bool | str,
+        learning_rate: ScheduleLike = 3e-4,
+        max_grad_norm: float | None = None,
+        optimizer: recipes.FactoryLike = "Adam",
+        optimizer_kwargs: dict[str, Any] | None = None,
+        encoder: recipes.FactoryLike | None = None,
+        addons: Sequence[Addon] = (),
+        compiled: bool | str = "auto",
         gamma: float = 0.99,
         hidden_sizes: Sequence[int] | None = None,
         normalize_observations: bool = False,
@@ -81,8 +81,11 @@ class RLModule(recipes.RemembersArguments, pl.LightningModule):
         self.evaluation_seed: int | None = None
         """Stays with the module, so that a checkpoint reproduces its score."""
         self.task: dict[str, Any] | None = None
+        self.saw_masks = False
+        """Whether an env has given action masks, which an exported policy must then be given too."""
         self.step_metrics: dict[str, float] = {}
         """What the latest `training_step` has to log."""
+        self.ranks = Ranks()
         self.release()
         # A name is stored as what it named, since `load` never imports on a file's word.
         for name, factory in (("encoder", self.encoder_factory), ("optimizer", self.optimization.factory)):
@@ -103,7 +106,8 @@ class RLModule(recipes.RemembersArguments, pl.LightningModule):
         raise NotImplementedError
 
     def updates_per_collection(self, rollout_steps: int, num_envs: int) -> float:
-        raise NotImplementedError
+        """Without replay. It tells `compiled="auto"` whether compiling will pay."""
+        return 1
 
     def learn(self, batch: TensorDict) -> None:
         """From a rollout, or from a minibatch of replay, which every update has loaded already."""
@@ -254,6 +258,7 @@ class RLModule(recipes.RemembersArguments, pl.LightningModule):
     def release(self) -> None:
         """Drop what belongs to one run, so that the module can be copied, pickled or fitted again."""
         self._source = None
+        self.ranks.close()
         self.ranks = Ranks()
         self.compiles = False
         self.active_updates: list[Update] = []
@@ -321,6 +326,7 @@ class RLModule(recipes.RemembersArguments, pl.LightningModule):
             "evaluation_seed": self.evaluation_seed,
             "env_steps": self.env_steps,
             "updates": self.updates,
+            "saw_masks": self.saw_masks,
         }
 
     def set_extra_state(self, state: dict[str, Any]) -> None:
@@ -336,6 +342,7 @@ class RLModule(recipes.RemembersArguments, pl.LightningModule):
         if self.active_updates:  # A callback that puts back earlier weights does not turn back the clock.
             return
         self.env_steps, self.updates = state["env_steps"], state["updates"]
+        self.saw_masks = state.get("saw_masks", False)
         if self._source is None:
             self.task = state["task"]
         if self._source is None or not self._source.plan.seed_is_chosen:

@@ -14,6 +14,7 @@ RECORD_KEY = "_extra_state"  # Where `state_dict` puts what `get_extra_state` re
 
 # Acting does not need these, so a checkpoint that cannot hold them still loads.
 _ONLY_FOR_TRAINING = ("learning_rate", "clip_range", "optimizer")
+_FLAG = " (play and export take --import MODULE)"
 
 
 def check_version(record: Mapping[str, Any]) -> None:
@@ -38,8 +39,9 @@ def class_name(record: Mapping[str, Any]) -> str:
 
 def public_class(record: Mapping[str, Any]) -> type | None:
     """One of our own modules, found by its public name, which outlives any move of its file."""
-    is_ours = record["class"].startswith("rl_lightning.") and class_name(record) in rl_lightning.__all__
-    return getattr(rl_lightning, class_name(record)) if is_ours else None
+    name = class_name(record)
+    is_ours = record["class"].startswith("rl_lightning.") and name in rl_lightning.__all__
+    return getattr(rl_lightning, name) if is_ours and name.endswith("Module") else None
 
 
 def find_class(record: Mapping[str, Any], base: type) -> type:
@@ -50,7 +52,7 @@ def find_class(record: Mapping[str, Any], base: type) -> type:
             found = recipes.find_imported(path)
         except recipes.UnresolvedError as error:
             raise ValueError(
-                f"The checkpoint holds a {name}, but {error}. Import it first, or call "
+                f"The checkpoint holds a {name}, but {error}. Import it first{_FLAG}, or call "
                 f"{name}.load_from_checkpoint(path)."
             ) from None
     if not (inspect.isclass(found) and issubclass(found, base)):
@@ -65,7 +67,8 @@ def find_arguments(record: Mapping[str, Any], overrides: Mapping[str, Any]) -> d
             try:
                 arguments[name] = _resolve(name, stored)
             except recipes.UnresolvedError as error:
-                message = f"The checkpoint's {name} cannot be restored: {error}. Pass {name}=... to `load`."
+                mend = f"Import it first{_FLAG}, or pass" if "not been imported" in str(error) else "Pass"
+                message = f"The checkpoint's {name} cannot be restored: {error}. {mend} {name}=... to `load`."
                 if name not in _ONLY_FOR_TRAINING:
                     raise ValueError(message) from None
                 arguments[name] = Unavailable(message)

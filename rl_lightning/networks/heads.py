@@ -1,6 +1,7 @@
 """One distribution over any action space, from one vector of network outputs."""
 
 import itertools
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -120,7 +121,7 @@ class ActionEncoder(nn.Module):
 
     def forward(self, action: Any, leading: torch.Size) -> Tensor:
         leaves = zip(self.parts, self._layout.unnest(action), strict=True)
-        encoded = _join([part(values.reshape(leading.numel(), -1)) for part, values in leaves])
+        encoded = _join([part(values.reshape(math.prod(leading), -1)) for part, values in leaves])
         return encoded.reshape(*leading, self.size)
 
 

@@ -51,11 +51,11 @@ class OneHot(nn.Module):
         self.register_buffer("option", torch.cat([torch.arange(n) for n in counts]), persistent=False)
 
     def forward(self, indices: Tensor) -> Tensor:
-        return (indices.reshape(len(indices), -1).index_select(1, self.element) == self.option).float()
+        return (indices.reshape(indices.shape[0], -1).index_select(1, self.element) == self.option).float()
 
 
 class Flatten(nn.Module):
     """`[N, *shape]` to `[N, size]`. Unlike `nn.Flatten`, it takes scalars too."""
 
     def forward(self, values: Tensor) -> Tensor:
-        return values.reshape(len(values), -1)
+        return values.reshape(values.shape[0], -1)  # `len` would fix the batch size of an export.

@@ -1,5 +1,6 @@
 """From stored observations to features."""
 
+import math
 from collections.abc import Callable
 
 import numpy as np
@@ -57,7 +58,7 @@ class ObservationEncoder(nn.Module):
     def forward(self, observation: Tree) -> Tensor:
         values = self._layout.unnest(observation)
         leading = values[0].shape[: values[0].dim() - len(self._layout.leaves[0].shape)]
-        return self._encode(values, leading.numel()).reshape(*leading, self.size)
+        return self._encode(values, math.prod(leading)).reshape(*leading, self.size)
 
     def update_statistics(self, observation: Tree, valid: Tensor, sum_over_ranks: SumOverRanks) -> None:
         for leaf_input, values in zip(self.inputs, self._layout.unnest(observation), strict=True):

@@ -54,6 +54,15 @@ class AffinityCode:
             return Placement(None, [None] * len(workers), None, threads)
         return Placement(learner, workers, _cpus(cores[kept:]), threads)
 
+    def every_slot(self, machine: Machine) -> list[str]:
+        """The code of each run that the machine has room for."""
+        if "slt" in self._values:
+            raise self.refuse("names one slot, but a sweep fills them all. Leave out slt")
+        self.place(machine, 0, self.ranks or 1)
+        cores = len(self._cores(machine))
+        count = self._slots if self._gpus else cores // self._values.get("cpr", cores)
+        return [f"{slot}slt_{self.text}" for slot in range(count)]
+
     def _parse(self) -> dict[str, int]:
         values: dict[str, int] = {}
         for token in self.text.split("_"):

@@ -42,9 +42,9 @@ class Replay:
         hindsight: tuple[Judge, float] | None = None,
         first_priorities: Callable[[Arrays], np.ndarray] | None = None,
     ) -> None:
-        self.fields, self.sequences = fields, sequences
         states = {key: form for key, form in fields.items() if key[0] == "state"}
         per_row = {key: form for key, form in fields.items() if key not in states}
+        self.fields, self.sequences = fields if sequences else per_row, sequences
         self.storage = storage = Storage(per_row, stacks or {}, num_envs, capacity)
         self.is_prioritized = alpha is not None
         self._view: View = Transitions(storage, n_step, gamma)

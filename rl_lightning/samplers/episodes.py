@@ -1,6 +1,6 @@
 """Playing whole episodes, for evaluation."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -17,12 +17,17 @@ class Outcome(NamedTuple):
 
 
 def play_episodes(
-    policy: Policy, envs: EnvGroup, seeds: Sequence[int], cap: int | None, deterministic: bool
+    policy: Policy,
+    envs: EnvGroup,
+    seeds: Sequence[int],
+    cap: int | None,
+    deterministic: bool,
+    watch: Callable[[], None] = lambda: None,
 ) -> list[Outcome]:
     """One episode per seed, played in rounds of one episode per env.
 
     Stopping at the first N episodes to finish would favour short ones. Acting is eager, so that a score does
-    not depend on whether the run was compiled.
+    not depend on whether the run was compiled. `watch` is called before every step.
     """
     outcomes: list[Outcome] = []
     for start in range(0, len(seeds), envs.size):
@@ -37,6 +42,7 @@ def play_episodes(
             envs.idle = [index not in pending for index in range(envs.size)]
             if not deterministic:
                 acting.noise[...] = [policy.draw_noise(generator, 1)[0] for generator in generators]
+            watch()
             acting.act()
             envs.step(acting.action)
             for index, score, length in envs.episodes:

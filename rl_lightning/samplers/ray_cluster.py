@@ -12,6 +12,8 @@ from collections.abc import Iterator
 from typing import Any
 from unittest import mock
 
+from rl_lightning.core.extras import install_command
+
 _LOCAL_ENVIRONMENT = {
     "RAY_USAGE_STATS_ENABLED": "0",
     # Despite its name this works on Linux too. Without it, Ray finds its own address by a route to 8.8.8.8.
@@ -19,9 +21,9 @@ _LOCAL_ENVIRONMENT = {
 }
 
 
-def require_ray() -> None:
+def require_ray(feature: str = "sampler='ray'") -> None:
     if importlib.util.find_spec("ray") is None:
-        raise ImportError("sampler='ray' needs Ray. In a clone of rl_lightning, run: pip install \".[ray]\"")
+        raise ImportError(f"{feature} needs Ray: {install_command('ray')}")
 
 
 @contextlib.contextmanager

@@ -8,6 +8,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from rl_lightning.networks.normalizers import RunningMoments
+from rl_lightning.updates.local_sums import LocalSums
 
 Value = TypeVar("Value")
 
@@ -19,12 +20,25 @@ class Ranks:
         self.rank = rank
         self.size = size
         self.waited_seconds = 0.0
+        self._local: LocalSums | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_local": None}
+
+    def close(self) -> None:
+        if self._local is not None:
+            self._local.close()
 
     def sum(self, tensor: Tensor) -> Tensor:
         """Sum in place."""
         if self.size > 1:
             started = time.perf_counter()
-            dist.all_reduce(tensor)
+            if tensor.is_cpu and self._local is None:
+                self._local = LocalSums(self.rank, self.size, self.gather)
+            if self._local is not None and self._local.takes(tensor):
+                self._local.sum(tensor)
+            else:
+                dist.all_reduce(tensor)
             self.waited_seconds += time.perf_counter() - started
         return tensor
 

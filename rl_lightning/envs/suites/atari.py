@@ -14,6 +14,7 @@ from rl_lightning.envs.suites.games import GameScores
 
 _FROM_THE_ID = ("game", "repeat_action_probability", "full_action_space", "max_num_frames_per_episode")
 _OURS_TO_SET = ("game", "batch_size", "autoreset_mode", "life_loss_info")
+_WHOLE_SCREEN = {"grayscale": False, "stack_num": 1, "img_height": 210, "img_width": 160}
 
 
 def is_atari(entry: EnvSpec) -> bool:
@@ -28,6 +29,8 @@ class Atari(VectorWrapper):
         episodic_life: a lost life ends the episode, but not the game or its score. (ale-py's own option of
             this name starts a new game.)
         reward_clipping: the learner gets rewards from -1 to 1. Scores are never clipped.
+        render_mode: with "rgb_array", `render` gives the screen in colour. A vector env cannot draw, so a
+            second emulator then plays the same games.
     """
 
     takes_a_seed_each = True
@@ -40,6 +43,7 @@ class Atari(VectorWrapper):
         num_envs: int,
         episodic_life: bool = False,
         reward_clipping: bool = True,
+        render_mode: str | None = None,
         **options: Any,
     ) -> None:
         from ale_py.vector_env import AtariVectorEnv
@@ -50,23 +54,32 @@ class Atari(VectorWrapper):
         settings = {name: entry.kwargs[name] for name in _FROM_THE_ID} | options
         checks.number("repeat_action_probability", settings["repeat_action_probability"], 0, 1)
         settings.setdefault("num_threads", min(num_envs, usable_threads()))
-        super().__init__(
-            AtariVectorEnv(
-                num_envs=num_envs, autoreset_mode=AutoresetMode.SAME_STEP, reward_clipping=False, **settings
-            )
-        )
+        settings |= {
+            "num_envs": num_envs,
+            "autoreset_mode": AutoresetMode.SAME_STEP,
+            "reward_clipping": False,
+        }
+        super().__init__(AtariVectorEnv(**settings))
         self.frames_per_step = options.get("frameskip", 4)
+        self._twin = None
+        if checks.choice("render_mode", render_mode, [None, "rgb_array"]):
+            self._twin = AtariVectorEnv(**settings | _WHOLE_SCREEN)
+            self.env.metadata = {**self.env.metadata, "render_fps": 60 / self.frames_per_step}
         self._episodic_life = checks.flag("episodic_life", episodic_life)
         self._reward_clipping = checks.flag("reward_clipping", reward_clipping)
 
     def reset(self, *, seed: int | Sequence[int] | None = None, options: Any = None) -> tuple[Any, Any]:
         seeds: Any = np.array(seed) if isinstance(seed, Sequence) else seed
         observation, info = self.env.reset(seed=seeds, options=options)
+        if self._twin is not None:
+            self._screens = self._twin.reset(seed=seeds, options=options)[0]
         self._lives, self._scores = info["lives"].copy(), GameScores(self.num_envs)
         return observation, {}
 
     def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
         observation, reward, terminated, truncated, given = self.env.step(actions)
+        if self._twin is not None:
+            self._screens = self._twin.step(actions)[0]
         is_game_over = terminated | truncated
         info = self._scores.add(reward, is_game_over)
         if self._episodic_life:
@@ -85,3 +98,11 @@ class Atari(VectorWrapper):
             truncated,
             info,
         )
+
+    def render(self) -> Any:
+        return None if self._twin is None else tuple(self._screens[:, 0])
+
+    def close(self, **kwargs: Any) -> None:
+        if self._twin is not None:
+            self._twin.close()
+        super().close(**kwargs)

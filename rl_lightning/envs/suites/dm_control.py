@@ -39,6 +39,8 @@ def make_dm_control(
     action_repeat = checks.count("action_repeat", action_repeat)
     size, frames = checks.count("image_size", image_size), checks.count("frames", frames)
     env = gymnasium.make(name, **{"disable_env_checker": True, **kwargs})
+    seconds = env.unwrapped._env.control_timestep() * action_repeat  # type: ignore[attr-defined]
+    env.unwrapped.metadata = {**env.metadata, "render_fps": 1 / seconds}  # Shimmy's is in milliseconds.
     if action_repeat > 1:
         env = RepeatAction(env, action_repeat)
     if checks.flag("pixels", pixels):

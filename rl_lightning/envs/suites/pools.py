@@ -68,5 +68,8 @@ class Pool(VectorEnv):
         info = {key: value for key, value in info.items() if key not in _BOOKKEEPING}
         return observation, reward, terminated, truncated, info
 
+    def render(self) -> Any:
+        return self._pool.render()
+
     def close_extras(self, **_: Any) -> None:
         self._pool.close()

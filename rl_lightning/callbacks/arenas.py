@@ -1,0 +1,28 @@
+"""Where a callback's episodes are played."""
+
+from typing import Any
+
+from rl_lightning.callbacks.transfer import Transfer
+from rl_lightning.envs.making import EnvLike, EnvMaker
+from rl_lightning.fitting.flags import callbacks_of
+from rl_lightning.fitting.lightning import pl
+from rl_lightning.samplers.arena import Arena
+
+
+def arena_for(
+    trainer: pl.Trainer,
+    module: Any,
+    env: EnvLike | None,
+    env_kwargs: dict[str, Any] | None,
+    size: int,
+    draws: bool = False,
+) -> Arena:
+    """With no `env` it follows the training env: `env_kwargs` are laid over its own, and transfers apply."""
+    training = module.source.maker
+    if env is None:
+        maker = EnvMaker(training.env, {**training.kwargs, **(env_kwargs or {})})
+    else:
+        maker = EnvMaker(env, env_kwargs)
+    transfers = [each for each in callbacks_of(trainer) if isinstance(each, Transfer) and each.evaluation]
+    calls = [(each.step, each.call) for each in transfers if env is None]
+    return Arena(maker.drawing() if draws else maker, module.spec, size, calls)

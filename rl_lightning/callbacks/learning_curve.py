@@ -1,0 +1,65 @@
+"""A run's returns, drawn while it trains."""
+
+import math
+import time
+from pathlib import Path
+from typing import Any
+
+from rl_lightning.core import checks
+from rl_lightning.fitting.lightning import pl
+from rl_lightning.playback import notebook
+from rl_lightning.results import figures
+
+_MOST_SHARE = 0.05  # Of the run's time, for drawing.
+
+
+class LearningCurve(pl.Callback):
+    """Draws the training and evaluation returns: live in a notebook's cell, and elsewhere into a file.
+
+    Args:
+        path: a .png, .pdf or .svg file to keep up to date. None is no file in a notebook, and elsewhere
+            `curve.png` in the Trainer's log folder.
+    """
+
+    def __init__(self, *, path: str | Path | None = None) -> None:
+        figures.style()  # Without matplotlib, it fails now.
+        if path is not None:
+            checks.choice("A figure's suffix", Path(path).suffix.lower(), figures.SUFFIXES)
+        self.path = path
+        self._points: dict[str, dict[int, float]] = {}
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"points": self._points}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._points = state_dict["points"]
+
+    def on_train_start(self, trainer: pl.Trainer, module: Any) -> None:
+        usual = Path(trainer.log_dir or trainer.default_root_dir, "curve.png")
+        self._file = self.path or (None if notebook.is_in_notebook() else usual)
+        self._points = self._points if module.env_steps else {}
+        self._slot = notebook.Slot()
+        self._next_drawing = -math.inf
+        self._is_stale = False
+
+    def on_metrics(self, metrics: dict[str, float], env_steps: int) -> None:
+        for name, value in metrics.items():
+            if name.startswith(("train/", "eval/")) and name.endswith("/return") and "/info/" not in name:
+                self._points.setdefault(name, {})[env_steps] = value
+                self._is_stale = True
+
+    def on_train_batch_start(self, trainer: pl.Trainer, module: Any, *_: Any) -> None:
+        if time.monotonic() > self._next_drawing:
+            self.on_train_end(trainer, module)
+
+    def on_train_end(self, trainer: pl.Trainer, module: Any) -> None:
+        if not self._is_stale:
+            return
+        started, plan = time.monotonic(), module.source.plan
+        figure = figures.draw_returns(self._points, plan.task["env"] if plan.task else "", plan.horizon)
+        if self._file is not None:
+            figures.save(figure, self._file)
+        with figures.style():
+            self._slot.show(figure)
+        self._is_stale = False
+        self._next_drawing = started + (time.monotonic() - started) / _MOST_SHARE

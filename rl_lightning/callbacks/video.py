@@ -1,0 +1,127 @@
+"""Films of the policy as it learns."""
+
+import contextlib
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from rl_lightning.callbacks.arenas import arena_for
+from rl_lightning.core import checks
+from rl_lightning.core.checks import Count
+from rl_lightning.core.notices import logger
+from rl_lightning.core.seeding import Stream
+from rl_lightning.envs.making import EnvLike, EnvMaker
+from rl_lightning.fitting.lightning import pl
+from rl_lightning.playback import mp4, notebook
+from rl_lightning.samplers.arena import Arena, Seeds
+
+
+class _LongEnoughError(Exception):
+    pass
+
+
+class Video(pl.Callback):
+    """Writes `step-N.mp4` every few epochs, at the end of a run, and in `validate` and `test`.
+
+    It needs no display, plays in an env of its own, and leaves training as it would have been. A notebook
+    shows the latest film, which is also `latest_path`.
+
+    Args:
+        dirpath: the folder. None is `videos` in the Trainer's log folder.
+        gap: the epochs between two films.
+        episodes: how many a film shows. They are the first of `Evaluation`'s.
+        max_frames: the most pictures in a film, one for each env step.
+        env: the env to play in. None is the training env.
+        env_kwargs: its arguments. Without `env`, they are laid over the training env's.
+        deterministic: take the most likely action, not a random draw.
+        fps: pictures a second. None is the env's own pace.
+    """
+
+    def __init__(
+        self,
+        *,
+        dirpath: str | Path | None = None,
+        gap: Count = 10,
+        episodes: Count = 1,
+        max_frames: Count = 1000,
+        env: EnvLike | None = None,
+        env_kwargs: dict[str, Any] | None = None,
+        deterministic: bool = True,
+        fps: float | None = None,
+    ) -> None:
+        EnvMaker("" if env is None else env, env_kwargs)  # Refuses a wrong type now, not at `fit`.
+        self.dirpath = dirpath
+        self.gap = checks.count("gap", gap)
+        self.episodes = checks.count("episodes", episodes)
+        self.max_frames = checks.count("max_frames", max_frames)
+        self.env = env
+        self.env_kwargs = env_kwargs
+        self.deterministic = checks.flag("deterministic", deterministic)
+        self.fps = checks.optional_positive("fps", fps)
+        self.latest_path: Path | None = None
+        self._arena: Arena | None = None
+
+    def setup(self, trainer: pl.Trainer, module: Any, stage: str) -> None:
+        usual = Path(trainer.log_dir or trainer.default_root_dir, "videos")  # All ranks must ask for it.
+        if not trainer.is_global_zero:
+            return
+        # Whatever would go wrong should do so before training, not ten epochs into it.
+        mp4.find_ffmpeg()
+        self._arena = arena_for(trainer, module, self.env, self.env_kwargs, 1, draws=True)
+        self._own_fps = self._arena.try_camera()
+        self._folder = Path(self.dirpath or usual).expanduser()
+        self._slot = notebook.Slot()
+        self._filmed_step: int | None = None
+        if getattr(trainer, "fast_dev_run", False):
+            self.teardown()
+        else:
+            self._folder.mkdir(parents=True, exist_ok=True)
+            tempfile.TemporaryFile(dir=self._folder).close()
+
+    def on_train_epoch_end(self, trainer: pl.Trainer, module: Any) -> None:
+        if (trainer.current_epoch + 1) % self.gap == 0:
+            self._film_or_warn(module)
+
+    def on_train_end(self, trainer: pl.Trainer, module: Any) -> None:
+        self._film_or_warn(module)
+
+    def on_validation_end(self, trainer: pl.Trainer, module: Any) -> None:
+        self._film(module, Stream.EVALUATION)
+
+    def on_test_end(self, trainer: pl.Trainer, module: Any) -> None:
+        self._film(module, Stream.TEST)
+
+    def teardown(self, *_: Any, **__: Any) -> None:
+        arena, self._arena = self._arena, None
+        if arena is not None:
+            arena.close()
+
+    on_exception = teardown
+
+    def _film_or_warn(self, module: Any) -> None:
+        """No film is worth a run."""
+        try:
+            self._film(module, Stream.EVALUATION)
+        except Exception as error:
+            logger.warning(f"There is no video of env step {module.env_steps:,}: {error!r}")
+
+    def _film(self, module: Any, stream: Stream) -> None:
+        if self._arena is None or self._filmed_step == module.env_steps:
+            return
+        self._filmed_step = module.env_steps
+        path = self._folder / f"step-{module.env_steps:09d}{'-test' * (stream == Stream.TEST)}.mp4"
+        frames = 0
+
+        def count(picture: np.ndarray) -> None:
+            nonlocal frames
+            frames += 1
+            if frames == self.max_frames:
+                raise _LongEnoughError
+
+        seeds = Seeds(module.evaluation_seed, stream, self.episodes)
+        with mp4.filming(path, self.fps or self._own_fps) as add, contextlib.suppress(_LongEnoughError):
+            self._arena.play(module, seeds, self.max_frames, self.deterministic, [add, count])
+        self.latest_path = path
+        self._slot.show_video(path)

@@ -1,0 +1,57 @@
+"""Reads presets, configs and numbers by our own rules, before the parser and its slow imports."""
+
+import os
+from collections.abc import Sequence
+
+from rl_lightning import presets
+from rl_lightning.core import configs
+
+_TEXT_OPTIONS = ("dir", "path", "name", ".env", ".monitor")
+
+
+def take_option(arguments: Sequence[str], option: str) -> tuple[list[str], list[str]]:
+    """The values given for `option`, and the other arguments."""
+    values, others = [], []
+    remaining = iter(arguments)
+    for argument in remaining:
+        name, equals, value = argument.partition("=")
+        if name == option:
+            values.append(value if equals else next(remaining, ""))
+        else:
+            others.append(argument)
+    return values, others
+
+
+def expand(arguments: Sequence[str]) -> list[str]:
+    """`--preset NAME` becomes a leading `--config`, so that every other argument overrides it."""
+    names, others = take_option(arguments, "--preset")
+    if len(names) > 1:
+        raise ValueError(f"Give one --preset, not {' and '.join(names)}.")
+    expanded = [as_config(configs.read(presets.find(name))) for name in names]
+    while others:
+        option, equals, value = others.pop(0).partition("=")
+        if option.startswith("-") and not equals and others and not others[0].startswith(("--", "-h")):
+            equals, value = "=", others.pop(0)
+        if option in ("--config", "-c") and equals:
+            is_inline = value.startswith("{") and not os.path.exists(value)
+            settings = configs.parse(value, option) if is_inline else configs.read_with_parts(value)
+            expanded += [as_config(settings)] if settings else []
+        elif option.endswith(".help"):
+            expanded += [option, value] if equals else [option]
+        else:
+            expanded.append(option + equals + _plain(option, value))
+    return expanded
+
+
+def as_config(settings: dict) -> str:
+    return f"--config={configs.dump(settings, on_one_line=True)}"
+
+
+def _plain(option: str, value: str) -> str:
+    """The value in a spelling that the parser reads as we do."""
+    if option.endswith(_TEXT_OPTIONS):
+        return value
+    if option in ("--model", "--data", "--trainer") and value.endswith((".yaml", ".yml")):
+        return configs.dump(configs.read(value), on_one_line=True)
+    parsed = configs.parse_word(value, option)
+    return value if isinstance(parsed, str) else configs.dump(parsed, on_one_line=True)

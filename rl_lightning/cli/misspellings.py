@@ -1,0 +1,74 @@
+"""Turns the parser's page about a wrong name or value into a sentence, with the nearest match."""
+
+import inspect
+import re
+import sys
+from collections.abc import Iterable
+from typing import Any
+
+from rl_lightning.core import checks
+from rl_lightning.fitting.lightning import pl
+from rl_lightning.modules.addons.base import Addon
+from rl_lightning.modules.base import RLModule
+
+_OUR_FLAGS = ("preset", "resume", "run_dir")
+_CLASS = r"Problem with given class_path '([^']+)':\s+"
+
+
+def explain(message: str, parser: Any, arguments: list[str]) -> str:
+    """What it does not recognise is passed on as it is."""
+    if found := re.search(r"unrecognized arguments: --?([^\s=]+)|does not accept option '(.+)'", message):
+        key = found[1] or found[2]
+        return f"There is no setting {key!r}.{_nearest(key, _settings(parser, arguments))}"
+    if found := re.search(_CLASS + r"Option '(.+)' is not accepted", message):
+        module, _, name = found[1].rpartition(".")
+        known = [*_parameters(getattr(sys.modules.get(module), name, object)), "class_path", "init_args"]
+        return f"{name} has no setting {found[2]!r}.{checks.suggestion(found[2], known)}"
+    if found := re.search(
+        rf"dot import path string: (.+)|{_CLASS}(module .* no attribute .*|No module .*)", message
+    ):
+        path, cause = found[1] or found[2], f" ({found[3]})" if found[3] else ""
+        bases = (RLModule, Addon, pl.Callback, pl.loggers.Logger)
+        names = {each.__name__ for base in bases for each in _subclasses(base)}
+        name = path.rpartition(".")[2]
+        full = [each for each in names if each.lower() == f"{name}module".lower()]
+        hint = f" Did you mean {full[0]!r}?" if full else checks.suggestion(name, names)
+        return f"There is no class {path!r}{cause}.{hint or ' Name your own as in my_file.MyClass.'}"
+    keys, kinds = (
+        re.findall(r'Parser key "(.+)":', message),
+        re.findall(r"Expected a <class '(\w+)'>", message),
+    )
+    value = re.search(r"(?:Got|Given) value: (.*)", message)
+    if keys and value and (kinds := [kind for kind in dict.fromkeys(kinds) if kind != "NoneType"]):
+        return f"{'.'.join(keys)} takes {' or '.join(kinds)} values, not {value[1]!r}."
+    return message
+
+
+def _nearest(key: str, known: list[str]) -> str:
+    """A key that only lacks its section, as `gamma` does, is nearer than any misspelling."""
+    misplaced = [name for name in known if name.rpartition(".")[2] == key.rpartition(".")[2]]
+    return f" Did you mean {misplaced[0]!r}?" if misplaced else checks.suggestion(key, known)
+
+
+def _settings(parser: Any, arguments: list[str]) -> list[str]:
+    own = parser._subcommands_action.choices[arguments[0]]
+    keys = [action.dest for action in own._actions if not action.dest.endswith("help")]
+    named = [each for each in _subclasses(RLModule) if each.__name__ in " ".join(arguments)]
+    return [*(f"model.{name}" for each in named for name in _parameters(each)), *reversed(keys), *_OUR_FLAGS]
+
+
+def _subclasses(base: type) -> Iterable[type]:
+    for each in base.__subclasses__():
+        yield each
+        yield from _subclasses(each)
+
+
+def _parameters(owner: Any) -> list[str]:
+    """With those that `**settings` hands on."""
+    if owner is object or not inspect.isclass(owner):
+        return []
+    parameters = inspect.signature(owner.__init__).parameters.values()
+    inherited = (
+        _parameters(owner.__base__) if any(each.kind is each.VAR_KEYWORD for each in parameters) else []
+    )
+    return [*(each.name for each in parameters), *inherited]

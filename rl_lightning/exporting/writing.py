@@ -1,0 +1,42 @@
+"""`export`."""
+
+import os
+from pathlib import Path
+
+from rl_lightning.core import checks
+from rl_lightning.core.files import replacing
+from rl_lightning.core.seeding import seeded_globals
+from rl_lightning.exporting import checking
+from rl_lightning.exporting.formats import WRITERS
+from rl_lightning.exporting.graph import Port, Standalone
+from rl_lightning.modules.base import RLModule, load
+from rl_lightning.samplers.weights import acting_copy
+
+
+def export(
+    source: RLModule | str | os.PathLike[str],
+    path: str | os.PathLike[str],
+    *,
+    action_mask: bool | None = None,
+) -> tuple[list[Port], list[Port]]:
+    """Write one file that does what `predict` does, deterministically, for any batch size.
+
+    It is kept only if it agrees with the live policy. Returns its inputs and its outputs, in their order.
+
+    Args:
+        source: a module, or a checkpoint.
+        path: an .onnx file, or a .pt2 file for `torch.export.load`.
+        action_mask: whether masks are an input. None is yes if the env gave any during training.
+    """
+    path = Path(path).expanduser()
+    write = WRITERS[checks.choice("An export's suffix", path.suffix.lower(), list(WRITERS))]
+    module = source if isinstance(source, RLModule) else load(source)
+    if module.spec is None:
+        raise RuntimeError("This module has no networks yet. Fit it, or get one from rl_lightning.load.")
+    takes_mask = module.saw_masks if action_mask is None else checks.flag("action_mask", action_mask)
+    if takes_mask and not module.spec.masks.size:
+        raise ValueError(f"Actions of {module.spec.action_space} have no masks. Leave out action_mask.")
+    graph = Standalone(acting_copy(module.acting_policy()), module.spec, takes_mask).eval()
+    with seeded_globals(0), replacing(path) as partial:
+        checking.check(module, graph, write(graph, partial))
+    return graph.inputs, graph.outputs

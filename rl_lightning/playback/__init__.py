@@ -1,0 +1,1 @@
+"""Where pictures go: an mp4, a window or a notebook."""
