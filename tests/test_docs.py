@@ -22,7 +22,7 @@ PAGES = {
 OUTCOMES = {
     "README.md": "action.shape == (3,)",
     "docs/customising.md": "{'loss/reward', 'loss/small_values'} <= set(module.step_metrics)",
-    "docs/from-rlpyt.md": "module.updates == (2016 - 512) * 8 // 32",
+    "docs/from-rlpyt.md": "module.updates == (2016 - 500) * 8 // 32",
     "docs/from-stable-baselines3.md": "mean > 30",
     "docs/replay.md": "'loss/conservative' in module.step_metrics",
     "docs/results.md": "len(figure.axes[0].lines) == 1 and '3.0' in open('scores.csv').read()",

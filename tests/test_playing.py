@@ -78,7 +78,7 @@ def test_envs_of_each_kind_are_filmed_with_no_display(monkeypatch):
         from rl_lightning.callbacks import Video
         from tests.helpers import fit, small_data
 
-        envs = ["InvertedPendulum-v5", "ALE/Breakout-v5", "dm_control/cartpole-swingup-v0"]
+        envs = ["InvertedPendulum-v5", "ALE/Breakout-v5", "dm_control/walker-walk-v0"]
         envs += ["MinAtar/Breakout-v1"]
         envs += [lambda: gymnasium.make("CartPole-v1"), lambda: gymnasium.make_vec("Pendulum-v1", 2)]
         for index, env in enumerate(envs):
@@ -87,7 +87,7 @@ def test_envs_of_each_kind_are_filmed_with_no_display(monkeypatch):
         """
     )
     films = [film(f"film{index}/step-000000004.mp4") for index in range(6)]
-    assert [fps for _, fps in films] == [25, 15, 100, 30, 50, 30] and films[1][0].shape == (4, 210, 160, 3)
+    assert [fps for _, fps in films] == [25, 15, 40, 30, 50, 30] and films[1][0].shape == (4, 210, 160, 3)
     assert all(frames.std() > 5 and np.ptp(frames.astype(int), axis=0).any() for frames, _ in films)
 
 

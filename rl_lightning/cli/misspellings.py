@@ -57,7 +57,7 @@ def _settings(parser: Any, arguments: list[str]) -> list[str]:
     return [*(f"model.{name}" for each in named for name in _parameters(each)), *reversed(keys), *_OUR_FLAGS]
 
 
-def _subclasses(base: type) -> Iterable[type]:
+def _subclasses(base: Any) -> Iterable[type]:
     for each in base.__subclasses__():
         yield each
         yield from _subclasses(each)

@@ -39,7 +39,10 @@ class _Loader(yaml.SafeLoader):
 
 
 _Loader.add_constructor("!number", lambda loader, node: as_number(node.value))
-_Loader.add_constructor(f"{_YAML}python/tuple", _Loader.construct_yaml_seq)  # Lightning's loggers write it.
+# Lightning's loggers write this tag.
+_Loader.add_constructor(
+    f"{_YAML}python/tuple", lambda loader, node: loader.construct_sequence(node, deep=True)
+)
 
 
 class _Dumper(yaml.SafeDumper):

@@ -45,8 +45,8 @@ def write_program(graph: Standalone, path: Path) -> Runner:
     with _quiet():
         with path.open("wb") as file:
             torch.export.save(program, file, extra_files={"rl_lightning": _description(graph)})
-        with path.open("rb") as file:
-            loaded = torch.export.load(file).module()
+        with path.open("rb") as written:
+            loaded = torch.export.load(written).module()
 
     def run(inputs: dict[str, np.ndarray]) -> list[np.ndarray]:
         outputs = loaded(*(torch.tensor(inputs[port.name]) for port in graph.inputs))

@@ -114,7 +114,9 @@ class Replay:
             if self._hindsight is not None:
                 self._hindsight.add(rows, has_ended)
             if self.sequences is not None:
-                self._admit(self._view.completed_by(rows, has_ended))
+                completed = self._view.completed_by(rows, has_ended)
+                # One that the last step had completed already keeps its priority.
+                self._admit(completed.where(np.isnan(self.priorities(completed))))
 
     def priorities(self, rows: Rows) -> np.ndarray:
         return self._selector.priorities(rows)

@@ -7,7 +7,7 @@ import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -94,7 +94,7 @@ class Table:
         return [[row[index] for index in used] for row in (header, *rows)]
 
     def _csv(self) -> str:
-        def as_cell(value: str | float) -> str | float:
+        def as_cell(value: Any) -> str | float:
             if isinstance(value, str):  # A spreadsheet would run a label that looks like a formula.
                 return "'" * value.startswith(FORMULA_STARTS) + value
             return "" if math.isnan(value) else value

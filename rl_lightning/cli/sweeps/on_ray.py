@@ -23,7 +23,8 @@ class _Host:
             return f"its Ray node cannot see {log.parent}. Put the sweep's folder on a shared file system"
         with contextlib.suppress(OSError):
             os.chdir(folder)
-        self._claims, free, cpus = CpuClaims(), allowed_cpus() or [], []
+        self._claims, free = CpuClaims(), allowed_cpus() or []
+        cpus: list[int] = []
         while free and len(cpus) < width:  # Ray counts CPUs, but does not keep a process on its own.
             cpus.append(self._claims.take(free))
             free.remove(cpus[-1])

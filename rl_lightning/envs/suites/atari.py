@@ -51,7 +51,7 @@ class Atari(VectorWrapper):
         offered = {*inspect.signature(AtariVectorEnv).parameters} - {*_OURS_TO_SET}
         for name in options:
             checks.choice("Each key of an Atari game's env_kwargs", name, sorted(offered))
-        settings = {name: entry.kwargs[name] for name in _FROM_THE_ID} | options
+        settings: Any = {name: entry.kwargs[name] for name in _FROM_THE_ID} | options
         checks.number("repeat_action_probability", settings["repeat_action_probability"], 0, 1)
         settings.setdefault("num_threads", min(num_envs, usable_threads()))
         settings |= {
