@@ -38,11 +38,12 @@ class _Loader(yaml.SafeLoader):
         return f"{_YAML}str" if is_relic else tag
 
 
+def _construct_tuple(loader: Any, node: Any) -> list[Any]:
+    return loader.construct_sequence(node, deep=True)
+
+
 _Loader.add_constructor("!number", lambda loader, node: as_number(node.value))
-# Lightning's loggers write this tag.
-_Loader.add_constructor(
-    f"{_YAML}python/tuple", lambda loader, node: loader.construct_sequence(node, deep=True)
-)
+_Loader.add_constructor(f"{_YAML}python/tuple", _construct_tuple)  # Lightning's loggers write it.
 
 
 class _Dumper(yaml.SafeDumper):
