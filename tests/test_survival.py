@@ -185,6 +185,16 @@ def test_a_kill_in_mid_write_leaves_the_snapshot_before_it_and_the_log_is_wound_
     assert load(last(0)).updates == (1536 - 100) // 32 and len(list(Path(last(0)).parent.iterdir())) == 2
 
 
+def test_a_sigterm_as_training_starts_is_saved_too():
+    class Early(Callback):
+        def on_train_start(self, trainer, module):
+            signal.raise_signal(signal.SIGTERM)
+
+    with pytest.raises(SystemExit):
+        fit(None, None, Early(), Snapshot(dirpath="run"))
+    assert load("run/last.ckpt").env_steps == 32
+
+
 def test_resume_finds_its_own_run_and_takes_or_refuses_changed_settings():
     short = "fit --resume --evaluation.episodes 1 --trainer.accelerator cpu"
     short += " --data.rollout_steps 5 --data.total_steps"

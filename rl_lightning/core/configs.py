@@ -90,6 +90,7 @@ def parse(content: bytes | str, source: str) -> Any:
         mark = error.problem_mark or error.context_mark
         where = f", line {mark.line + 1}" if mark else ""
         hint = " Indent with spaces." if "'\\t'" in str(error.problem) else ""
+        hint += " It has non-breaking spaces: retype them." * ("\xa0" in (getattr(mark, "buffer", "") or ""))
         said = ", ".join(filter(None, [error.context, error.problem]))
         raise ValueError(f"{source}{where} is not valid YAML: {said}.{hint}") from None
     except yaml.YAMLError:

@@ -43,6 +43,9 @@ class StopSignals(pl.Callback):
             for number in self._displaced:
                 former = signal.signal(number, lambda number, _: self._received.add(number))
                 self._installed.callback(signal.signal, number, former or signal.SIG_DFL)
+        if trainer.received_sigterm:  # It came just before this. Lightning would stop with nothing saved.
+            trainer._signal_connector.received_sigterm = False
+            self._received.add(signal.SIGTERM)
         if sys.platform == "linux" and _is_spawned(trainer):
             # A signal to the whole group kills their parent, whose death would interrupt them as Ctrl-C does.
             ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGTERM)

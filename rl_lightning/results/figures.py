@@ -60,7 +60,7 @@ def label_axes(axes: Any, title: str, quantity: str) -> None:
 
     axes.set(title=title, xlabel="Environment steps", ylabel=quantity)
     axes.set_xlim(left=0)
-    axes.xaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 2.5, 5, 10], integer=True))
+    axes.xaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 2.5, 5, 10], integer=True))
     axes.xaxis.set_major_formatter(EngFormatter(sep=""))
 
 
