@@ -129,7 +129,7 @@ def finish_cleanly():
 
 def kills(options):
     chance, victims, steps = random.Random(options.seed), collections.Counter(), 0
-    named_memory = set(os.listdir("/dev/shm"))
+    subprocess.run(["mount", "-t", "tmpfs", "tmpfs", "/dev/shm"], check=True)  # Other programs use it too.
     for _ in range(options.kills):
         victim = chance.choice(["a worker", "the learner", "the learner in mid-snapshot"])
         with running(f"--data.sampler={chance.choice(['parallel', 'batched', 'alternating'])}") as process:
@@ -155,9 +155,8 @@ def kills(options):
         victims["that cut a file short"] += any(SNAPSHOTS.glob(".*.partial"))
     steps = finish_cleanly()
     left = [path for path in Path("temporary").rglob("*") if path.is_file() and path.stat().st_size]
-    require(
-        not left and set(os.listdir("/dev/shm")) <= named_memory, f"temporary files are left behind: {left}"
-    )
+    left += Path("/dev/shm").iterdir()
+    require(not left, f"temporary files are left behind: {left}")
     print(f"  {options.kills} kills, each resumed, up to env step {steps:,}: {dict(victims)}")
 
 
@@ -224,8 +223,9 @@ def main():
         parser.error(f"no check {unknown[0]!r}: choose from {', '.join(CHECKS)}")
     sys.stdout.reconfigure(line_buffering=True)
     for name in options.names or CHECKS:
-        if name == "full-disk" and not options.inside:
+        if name != "memory" and not options.inside:  # With mounts that only this benchmark sees.
             again = [sys.executable, "-m", "benchmarks.faults", "--inside", name]
+            again += [f"--kills={options.kills}", f"--seed={options.seed}"]
             if status := subprocess.call(["unshare", "--map-root-user", "--mount", *again]):
                 sys.exit(status)
             continue

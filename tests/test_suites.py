@@ -112,10 +112,11 @@ def test_a_pool_follows_the_runs_seed(env):
     assert len(np.unique([run["observation"][0, :, 0] for run in (first, other)])) == 4
 
 
-def test_atari_is_the_same_in_workers():
+def test_atari_is_the_same_in_workers(capfd):
     settings = {"total_steps": 32, "rollout_steps": 16}
     serial, parallel = (collect("ALE/Breakout-v5", small_ppo(), num_workers=n, **settings) for n in (0, 2))
     assert serial["observation"].equal(parallel["observation"])
+    assert "Overriding" not in capfd.readouterr().err
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,7 @@ import dataclasses
 import inspect
 import os
 import re
+import warnings
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -121,6 +122,8 @@ class EnvMaker:
             )
 
     def _restore_registrations(self) -> None:
+        if self._registrations:  # Their packages may yet be imported here, and register them again.
+            warnings.filterwarnings("ignore", ".*Overriding environment .* already in registry")
         while self._registrations:
             name, pickled = self._registrations.popitem()
             # An entry that this process cannot load matters only if it is used, and is then reported.

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
 SUFFIXES = [".pdf", ".png", ".svg"]
 _COLOURS = ["#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000"]  # Okabe and Ito's.
+_INK = "#222222"
 _DASHES = ["-", "--", "-.", ":"]
 _STYLE: Any = {
     "font.size": 9,
@@ -123,7 +124,7 @@ def _draw_series(axes: Any, series: Series, look: dict[str, str]) -> None:
     for _, curve, trouble in series.members:
         if trouble and len(curve.steps):
             axes.plot(*curve, color=look["color"], linewidth=0.6, alpha=0.7)
-            axes.plot(curve.steps[-1], curve.values[-1], _marker(trouble), color=look["color"], zorder=3)
+            axes.plot(curve.steps[-1], curve.values[-1], _marker(trouble), color=_INK, zorder=3)
 
 
 def _marker(trouble: str) -> str:
@@ -143,5 +144,5 @@ def _legend_entries(every: list[Series], looks: dict[str, dict[str, str]]) -> di
     drawn = (member for series in every for member in series.members if len(member.curve.steps))
     for marker in sorted({_marker(member.trouble) for member in drawn if member.trouble}):
         meaning = "still running" if marker == ">" else "a run's early end"
-        entries[meaning] = Line2D([], [], marker=marker, linestyle="", color="#555555")
+        entries[meaning] = Line2D([], [], marker=marker, linestyle="", color=_INK)
     return entries

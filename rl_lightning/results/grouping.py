@@ -36,6 +36,9 @@ def group_runs(runs: Sequence[Run], group_by: str | Sequence[str] | None) -> lis
     else:
         known = {key for each in facts for key in each}
         keys = [_full_name(key, known) for key in ([group_by] if isinstance(group_by, str) else group_by)]
+    # Beside another library's runs, the algorithm is worth naming even if it is the only one.
+    named = ["library", "model", "algorithm"] if group_by is None and "library" in keys else []
+    keys = list(dict.fromkeys([*named, *keys]))
     short = short_names(keys)
     groups: dict[tuple[str, str], list[Run]] = {}
     # A key has no place in a label if nothing of the same library differs in it.
@@ -45,7 +48,7 @@ def group_runs(runs: Sequence[Run], group_by: str | Sequence[str] | None) -> lis
         shown = [
             key
             for key in keys
-            if key in own and (group_by or key == "library" or counts[own["library"], key] > 1)
+            if key in own and (group_by or key in named or counts[own["library"], key] > 1)
         ]
         parts = [own[key] if key in _NAMES else f"{short[key]}={own[key]}" for key in shown]
         label = ", ".join(filter(None, parts)) or own.get("model") or own.get("algorithm") or "runs"
