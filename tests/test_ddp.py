@@ -15,7 +15,7 @@ SCRIPT = """
     import os, sys, torch
     from pytorch_lightning import Callback
     from rl_lightning import A2CModule, DQNModule, PPOModule, R2D1Module, SACModule
-    from rl_lightning.callbacks import AsyncThrottle, Evaluation, Snapshot
+    from rl_lightning.callbacks import AsyncThrottle, Evaluation, LearningCurve, Snapshot, Video
     from rl_lightning.envs.tasks import Counter
     from tests.helpers import NormEncoder, small_data, small_ppo, tensors, trainer
     from tests.test_contract import MODULES, Subject
@@ -85,6 +85,7 @@ SCRIPT = """
             module, data = RUNS[name][0](), small_data(**{"total_steps": 256, "seed": None} | RUNS[name][1])
             callbacks = Report(name), Evaluation(episodes=2), Snapshot(dirpath=name, mode="best")
             callbacks += (AsyncThrottle(),) * (name == "async")
+            callbacks += (Video(max_frames=2), LearningCurve()) if name == "lstm" else ()
             nodes = int(os.environ.get("NODES", 1))
             trainer(*callbacks, strategy=strategy, devices=2 // nodes, num_nodes=nodes).fit(
                 module, data, ckpt_path="moments/last.ckpt" if name == "resumed" else None
@@ -107,6 +108,7 @@ def reports(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(folder)
         run_script(SCRIPT, "ddp", *NAMES, *REPLAY_NAMES, *OTHER_NAMES)
+        assert len(list(folder.glob("videos/*.mp4"))) == 1 and (folder / "curve.png").exists()
         return {name: reports_of(name) for name in NAMES + REPLAY_NAMES + OTHER_NAMES}
 
 

@@ -91,6 +91,19 @@ def test_envs_of_each_kind_are_filmed_with_no_display(monkeypatch):
     assert all(frames.std() > 5 and np.ptp(frames.astype(int), axis=0).any() for frames, _ in films)
 
 
+def legacy_cartpole():
+    import gym
+
+    return gym.make("CartPole-v1", disable_env_checker=True)
+
+
+@pytest.mark.parametrize("env", [legacy_cartpole, "envpool/CartPole-v1"])
+def test_envs_of_other_apis_are_filmed(env):
+    fit(None, small_data(env), video := Video(max_frames=3))
+    frames, _ = film(video.latest_path)
+    assert len(frames) == 3 and frames.std() > 5
+
+
 def test_ataris_picture_is_of_the_game_that_is_played():
     envs, generator = open_envs(EnvMaker("ALE/Pong-v5").drawing(), 1), np.random.default_rng(0)
     envs.reset([3])

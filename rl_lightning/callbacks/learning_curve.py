@@ -50,9 +50,12 @@ class LearningCurve(pl.Callback):
 
     def on_train_batch_start(self, trainer: pl.Trainer, module: Any, *_: Any) -> None:
         if time.monotonic() > self._next_drawing:
-            self.on_train_end(trainer, module)
+            self._draw(module)
 
     def on_train_end(self, trainer: pl.Trainer, module: Any) -> None:
+        self._draw(module)
+
+    def _draw(self, module: Any) -> None:
         if not self._is_stale:
             return
         started, plan = time.monotonic(), module.source.plan

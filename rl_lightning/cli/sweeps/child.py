@@ -3,6 +3,7 @@
 import contextlib
 import os
 import shlex
+import site
 import subprocess
 import sys
 import time
@@ -26,12 +27,10 @@ _NOT_INHERITED = (
 
 def import_paths() -> list[str]:
     """Those of the script or notebook, so that a run can import what it can."""
-    paths = (os.path.abspath(path) for path in map(str, sys.path))
-    return [
-        path
-        for path in paths
-        if not any(Path(path).is_relative_to(Path(root, "lib")) for root in (sys.prefix, sys.base_prefix))
-    ]
+    standard = [Path(root, "lib") for root in (sys.prefix, sys.base_prefix)]
+    standard += map(Path, [*site.getsitepackages(), site.getusersitepackages()])
+    paths = (Path(os.path.abspath(path)) for path in sys.path)
+    return [str(path) for path in paths if not any(map(path.is_relative_to, standard))]
 
 
 class Child:

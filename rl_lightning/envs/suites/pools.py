@@ -57,6 +57,8 @@ class Pool(VectorEnv):
             former, spec = self._pool, type(self._pool.spec)
             settings = {**former.config, "seed": seeds[0], "env_seed": seeds}
             self._pool = type(former)(spec(spec.gen_config(**settings)))
+            for name in [name for name in vars(former) if name.startswith("_render_")]:  # Not in its config.
+                setattr(self._pool, name, getattr(former, name))
             former.close()
         self._scores = GameScores(self.num_envs)
         return self._pool.reset()
