@@ -1,3 +1,4 @@
+import gc
 import logging
 import os
 from pathlib import Path
@@ -13,7 +14,11 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 torch.set_num_threads(1)
 os.environ["OMP_NUM_THREADS"] = "1"  # Tests run side by side.
-os.environ["PYTHONPATH"] = str(Path(__file__).parents[1])  # For the scripts that tests start.
+# For the processes that tests start.
+os.environ["PYTHONPATH"] = os.pathsep.join(
+    map(str, [Path(__file__).parents[1], Path(__file__).parent / "startup"])
+)
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 os.environ["GLOO_SOCKET_IFNAME"] = "lo" if Path("/sys/class/net/lo").exists() else "lo0"
 # A test's Ray must be one that it starts, on loopback, and its machine must not look like a cluster's.
 os.environ |= {
@@ -28,6 +33,7 @@ for name in [name for name in os.environ if name.startswith("SLURM_")]:
 @pytest.fixture(autouse=True, scope="session")
 def _own_compile_cache(tmp_path_factory):
     os.environ["RL_LIGHTNING_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+    gc.freeze()  # All is imported by now, and `gc.collect` need not search it.
 
 
 @pytest.fixture(autouse=True)

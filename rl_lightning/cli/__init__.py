@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from rl_lightning.core import checks
+from rl_lightning.core.startup import heavy_imports
 
 _COMMANDS = {
     "fit": "train an agent",
@@ -61,7 +62,8 @@ def _run(command: str, arguments: list[str]) -> None:
         from rl_lightning.cli.arguments import expand
 
         arguments = expand(arguments)
-        from rl_lightning.cli.lightning_cli import run
+        with heavy_imports():
+            from rl_lightning.cli.lightning_cli import run
 
         run(command, arguments)
     else:

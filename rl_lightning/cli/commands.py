@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 
 from rl_lightning import presets as shipped
 from rl_lightning.core import checks, configs
+from rl_lightning.core.startup import heavy_imports
 
 
 class Parser(argparse.ArgumentParser):
@@ -160,7 +161,8 @@ def _load(options: argparse.Namespace) -> Any:
             importlib.import_module(Path(name).stem if name.endswith(".py") else name)
         except ModuleNotFoundError as error:
             raise ImportError(f"--import {name} failed: {error}.") from None
-    from rl_lightning.modules.base import load
+    with heavy_imports():
+        from rl_lightning.modules.base import load
 
     return load(found[0])
 

@@ -25,7 +25,7 @@ Found = TypeVar("Found")
 
 # A fresh interpreter: a fork is unsafe after threads or CUDA, and `spawn` would run the user's script again.
 _BOOTSTRAP = (
-    "import json, sys; sys.path[:] = json.loads(sys.argv.pop());"
+    "import gc, json, sys; sys.path[:] = json.loads(sys.argv.pop()); gc.disable();"  # Until `main` has torch.
     "from rl_lightning.samplers.serving import main; main()"
 )
 _THREAD_LIMITS = ("OMP", "MKL", "OPENBLAS", "NUMEXPR", "NUMBA")

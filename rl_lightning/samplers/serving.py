@@ -3,6 +3,7 @@
 import contextlib
 import faulthandler
 import fcntl
+import gc
 import logging
 import os
 import pickle
@@ -32,6 +33,8 @@ def main() -> None:
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     import torch
 
+    gc.freeze()  # What has been imported is never garbage, and searching it is slow.
+    gc.enable()
     torch.set_num_threads(1)
     adopt_pulse(pulse)
     _serve(Connection(channel))

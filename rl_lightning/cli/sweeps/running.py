@@ -16,6 +16,7 @@ from rl_lightning.cli.sweeps.request import Request
 from rl_lightning.cli.sweeps.scheduling import Schedule, Starter
 from rl_lightning.cli.sweeps.variants import Trial, Variants
 from rl_lightning.core.files import holding, is_held
+from rl_lightning.core.startup import heavy_imports
 from rl_lightning.results.run import Run
 from rl_lightning.results.runs import Runs
 
@@ -37,7 +38,7 @@ def sweep(file: str | os.PathLike[str] | None = None, /, **keys: Any) -> Runs:
             `seeds`, `folder`, `slots`, `cpus_per_run`, `gpus_per_run`, `runs_per_gpu`, `affinity` and `ray`.
     """
     request = Request(file, keys)
-    trials = _checked_trials(request)
+    trials = _checked_trials(request, contextlib.nullcontext())
     _train(request, trials)
     return Runs(Run(trial.folder) for trial in trials)
 
@@ -45,7 +46,7 @@ def sweep(file: str | os.PathLike[str] | None = None, /, **keys: Any) -> Runs:
 def from_command_line(file: str, keys: dict[str, Any], is_dry: bool) -> None:
     request = Request(file, keys)
     try:
-        trials = _checked_trials(request)
+        trials = _checked_trials(request, heavy_imports())
         if is_dry:
             print("\n".join(f"{attempts.state_of(trial):<11}{trial.folder}" for trial in trials))
             return
@@ -56,12 +57,12 @@ def from_command_line(file: str, keys: dict[str, Any], is_dry: bool) -> None:
     print(f"\nFor the curves: {shlex.join(['rl-lightning', 'plot', str(request.folder)])}")
 
 
-def _checked_trials(request: Request) -> list[Trial]:
+def _checked_trials(request: Request, importing: contextlib.AbstractContextManager[None]) -> list[Trial]:
     variants = Variants(request)
     trials = variants.trials()
-    from rl_lightning.cli.lightning_cli import (
-        check_names,
-    )  # Seconds of imports, which the above does without.
+    # Seconds of imports, which the above does without.
+    with importing:
+        from rl_lightning.cli.lightning_cli import check_names
 
     check_names(variants.samples())
     return trials
