@@ -32,7 +32,10 @@ for name in [name for name in os.environ if name.startswith("SLURM_")]:
 
 @pytest.fixture(autouse=True, scope="session")
 def _own_compile_cache(tmp_path_factory):
-    os.environ["RL_LIGHTNING_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+    own = tmp_path_factory.getbasetemp()  # Workers of xdist have theirs side by side, and share a cache.
+    os.environ["RL_LIGHTNING_CACHE"] = str(
+        (own.parent if "PYTEST_XDIST_WORKER" in os.environ else own) / "cache"
+    )
     gc.freeze()  # All is imported by now, and `gc.collect` need not search it.
 
 

@@ -185,9 +185,8 @@ def test_a_custom_encoder_reloads_in_a_new_process_but_is_never_imported_for_the
         import tests.helpers
         print(load("last.ckpt").policy.encoder.size)
     """)
-    assert printed.endswith(
-        "has not been imported from tests.helpers. Pass encoder=... to `load`. False\n5\n"
-    )
+    assert "has not been imported from tests.helpers. Import it first" in printed
+    assert printed.endswith("or pass encoder=... to `load`. False\n5\n")
 
 
 def test_a_lambda_encoder_must_be_passed_again():

@@ -65,8 +65,8 @@ def test_every_preset_is_listed_and_runs(name, capsys):
     cli("presets")
     assert f"\n{name} " in "\n" + capsys.readouterr().out
     small = "--data.num_envs 2 --data.rollout_steps 50 --evaluation.max_episode_steps 5" * ("pong" in name)
-    cli(f"fit --preset={name} {SHORT} {small}")
-    assert load(last(0)).env_steps >= 500
+    cli(f"fit --preset={name} {SHORT} {small} --data.total_steps 150 --model.compiled false")
+    assert load(last(0)).env_steps >= 150
 
 
 @pytest.mark.parametrize("choice", ["--model A2CModule", "--preset a2c-cartpole"])

@@ -41,6 +41,8 @@ MODULES = {
     "TD3Module": Entry("box", {"batch_size": 8}),
     "SACModule": Entry("box", {"batch_size": 8}),
 }
+VARIANTS = ["A2CModule", "CategoricalDQNModule", "DDPGModule"]
+"""Each differs from another module only in its loss or its settings."""
 COLLECTION = 8
 
 ACTION_SPACES = {
@@ -115,7 +117,7 @@ class Watch(Callback):
 
 def test_every_public_module_is_listed():
     public = {name for name in rl_lightning.__all__ if name.endswith("Module") and "Data" not in name}
-    assert public == MODULES.keys()
+    assert public == {"RLModule", *MODULES}
 
 
 def test_it_trains_with_no_arguments(subject):
@@ -166,6 +168,9 @@ def test_one_seed_gives_one_run_whether_or_not_it_is_evaluated(subject):
 
 @pytest.mark.parametrize("is_nested", [False, True], ids=["vectors", "nested, with pixels"])
 def test_the_compiled_update_agrees_with_the_eager_one(subject, is_nested, notices):
+    if is_nested and subject.name in VARIANTS:
+        pytest.skip("a relative has the same encoder, which is slow to build")
+
     def data():
         return subject.data(nested if is_nested else None, total_steps=160)
 

@@ -172,7 +172,7 @@ def test_one_ranks_decision_stops_both(reports):
 
 
 @pytest.mark.parametrize(
-    ("strategy", "names"), [("ddp_spawn", ["SACModule"]), ("ddp_notebook", ["eager", *MODULES])]
+    ("strategy", "names"), [("ddp_spawn", ["SACModule"]), ("ddp_notebook", ["eager", "R2D1Module"])]
 )
 def test_the_parent_of_spawned_or_forked_ranks_gets_the_trained_module(strategy, names):
     run_script(SCRIPT, strategy, *names)

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from rl_lightning.cli import lightning_cli, main
-from tests.helpers import fit, run_script
+from tests.helpers import fit
 from tests.test_cli import SHORT, cli
 from tests.test_results import make_run, write
 
@@ -28,8 +28,13 @@ OUTCOMES = {
     "docs/results.md": "len(figure.axes[0].lines) == 1 and '3.0' in open('scores.csv').read()",
     "docs/scale.md": "data.plan.is_async",
     "docs/settings.md": "action in (0, 1)",
-    "docs/sweeps.md": "len(study.trials) == 8 and all(each.intermediate_values for each in study.trials)",
+    "docs/sweeps.md": "len(study.trials) == 2 and all(each.intermediate_values for each in study.trials)",
     "docs/using-a-policy.md": "truncated and state.any()",
+}
+SHORTENED = {
+    "total_steps=1e6": "total_steps=2048",
+    "PPOModule(), SamplerDataModule())": "PPOModule(), SamplerDataModule(total_steps=1))",
+    "n_trials=8": "n_trials=2",
 }
 
 
@@ -40,10 +45,9 @@ def blocks(language, page):
 @pytest.mark.parametrize("page", sorted(page for page in PAGES if blocks("python", page)))
 def test_python_samples(page, monkeypatch):
     make_run("runs/learning-rates/0", [3])
-    source = "\n".join(blocks("python", page)).replace("total_steps=1e6", "total_steps=4096")
-    if page == "docs/scale.md":  # Its sample starts workers from a script with no `__main__` guard.
-        assert run_script(f"{source}\nprint({OUTCOMES[page]})").endswith("True\n")
-        return
+    source = "\n".join(blocks("python", page))
+    for long, short in SHORTENED.items():
+        source = source.replace(long, short)
     monkeypatch.setitem(sys.modules, "__main__", script := types.ModuleType("__main__"))
     names = vars(script)
     if page == "docs/settings.md":

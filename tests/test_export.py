@@ -30,8 +30,9 @@ def runner(path):
     return run
 
 
-@pytest.mark.parametrize("name", MODULES)
+@pytest.mark.parametrize("name", [name for name in MODULES if name not in ("A2CModule", "DDPGModule")])
 def test_every_module_exports_from_nested_spaces(name):
+    """A2C has PPO's policy, and DDPG has TD3's."""
     subject = Subject(name)
     spaces = {
         "observation_space": OBSERVATION_SPACES["nested"],

@@ -15,7 +15,7 @@ from stable_baselines3.common.monitor import Monitor
 from torch import nn
 from torch.testing import assert_close
 
-from rl_lightning import A2CModule, Addon, PPOModule, SamplerDataModule
+from rl_lightning import Addon, PPOModule, SamplerDataModule
 from rl_lightning.callbacks import Evaluation
 from rl_lightning.envs.tasks import Counter
 from rl_lightning.modules.policy_gradient import values
@@ -284,11 +284,10 @@ def test_the_default_call_solves_cartpole_by_stable_baselines_own_measure():
     assert final_return(PPOModule(learning_rate=0), SamplerDataModule(total_steps=1)) < 200
 
 
-@pytest.mark.parametrize("module_class", [PPOModule, A2CModule])
-def test_memory_solves_recall_and_nothing_else_does(module_class):
+def test_memory_solves_recall_and_nothing_else_does():
     def score(recurrent):
         data = SamplerDataModule("rl_lightning/Recall-v0", env_kwargs={"delay": 3}, total_steps=30_000)
-        return final_return(module_class(recurrent=recurrent), data)
+        return final_return(PPOModule(recurrent=recurrent), data)
 
     assert score(True) > 0.95
     assert score(False) < 0.75

@@ -44,8 +44,10 @@ def minibatches(module, env, **data):
     return torch.cat(fit(module, SamplerDataModule(env, **usual | data)).seen, dim=1)
 
 
-@pytest.mark.parametrize(("num_envs", "rollout_steps"), [(1, 1), (8, 1), (8, 7), (3, 100)])
-@pytest.mark.parametrize("ratio", [0.3, 5, 40])
+@pytest.mark.parametrize(
+    ("num_envs", "rollout_steps", "ratio"),
+    [(1, 1, 5), (8, 1, 0.3), (8, 1, 40), (8, 7, 0.3), (8, 7, 5), (3, 100, 0.3), (3, 100, 40)],
+)
 def test_the_ratio_and_the_warm_up_mean_the_same_for_any_envs(num_envs, rollout_steps, ratio):
     class Idle(DQNModule):
         def learn(self, batch):

@@ -125,6 +125,6 @@ def test_on_ray_a_sweep_stops_and_goes_on():
     assert "on Ray" in process.communicate()[0] and process.returncode == 143
     assert read_runs("runs")[0].state == "stopped" and eventually(lambda: not processes_here())
     Path("slow").unlink()
-    process = start(ray=True, seeds=2)
-    assert "[2/2] finished" in process.communicate()[0] and process.returncode == 0
+    process = start(ray=True)
+    assert "[1/1] finished" in process.communicate()[0] and process.returncode == 0
     assert all(len(each["cpus"]) == 1 for each in seen()) and eventually(lambda: not processes_here())

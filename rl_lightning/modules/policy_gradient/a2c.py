@@ -63,7 +63,7 @@ class A2CModule(PPOModule):
         return DataNeeds("CartPole-v1", 8, 16 if self.memory_size else 5, total_steps=200_000)
 
     def policy_losses(self, batch: TensorDict, log_prob: Tensor, advantage: Tensor) -> dict[str, Tensor]:
-        if self.source.plan.is_async:
+        if self._source is not None and self._source.plan.is_async:
             # Older weights acted. A truncated importance weight makes up for that (Espeholt et al. 2018).
             advantage = advantage * (log_prob.detach() - batch["log_prob"]).clamp(max=0).exp()
         return {"policy": masked_mean(-log_prob * advantage, batch["valid"])}
