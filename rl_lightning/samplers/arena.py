@@ -75,10 +75,11 @@ class Arena:
         """`viewers` are shown a picture of the first env before every step."""
         each = [derive_seed(seeds.base, seeds.stream, episode) for episode in range(seeds.episodes)]
         envs = self.open()
+        camera = envs.camera() if viewers else None
 
         def watch() -> None:
-            if viewers:
-                picture = envs.camera().picture()
+            if camera is not None:
+                picture = camera.picture()
                 for viewer in viewers:
                     viewer(picture)
 

@@ -66,19 +66,14 @@ def conclude(trial: Trial, exit_status: int, was_stopped: bool, cause: str | Non
     if state in ("starting", "running") or (state == "finished" and exit_status and not was_stopped):
         facts = {key: value for key, value in status.items() if key not in ("version", "state", "host")}
         if was_stopped:
-            records.write_status(trial.folder, "stopped", **facts)
-        elif (
-            exit_status == 0
-            and state == "starting"
-            and not trial.config.get("trainer", {}).get("fast_dev_run")
-        ):
-            records.write_status(trial.folder, "failed", error="it ended before training", **facts)
-        elif exit_status == 0 and state == "starting":
-            records.write_status(trial.folder, "finished", **facts)
+            state = "stopped"
+        elif exit_status or state != "starting":
+            state, facts["error"] = "failed", cause or _last_words(trial, exit_status)
+        elif trial.config.get("trainer", {}).get("fast_dev_run"):
+            state = "finished"
         else:
-            records.write_status(
-                trial.folder, "failed", error=cause or _last_words(trial, exit_status), **facts
-            )
+            state, facts["error"] = "failed", "it ended before training"
+        records.write_status(trial.folder, state, **facts)
     return records.read(trial.folder / records.STATUS)
 
 
