@@ -8,10 +8,14 @@ _OF_A_CLASS = ("class_path", "init_args", "dict_kwargs")
 def overlaid(config: dict[str, Any], settings: dict[str, Any]) -> dict[str, Any]:
     """The keys of `settings` may be dotted. Neither argument is changed."""
     for key, value in sorted(settings.items(), key=lambda pair: str(pair[0]).count(".")):
-        for part in reversed(str(key).split(".")):
-            value = {part: value}
-        config = _merged(config, value)
+        config = _merged(config, _nested(str(key).split("."), value))
     return config
+
+
+def _nested(path: list[str], value: Any) -> Any:
+    for part in reversed(path):
+        value = {part: value}
+    return value
 
 
 def _merged(old: Any, new: Any, key: str = "") -> Any:
@@ -33,10 +37,6 @@ def _merged(old: Any, new: Any, key: str = "") -> Any:
     merged = dict(old)
     for name, value in new.items():
         # Under `model` or `data`, a dot still separates. Deeper, it may be part of an env's own key.
-        head, dot, rest = (
-            name.partition(".") if isinstance(name, str) and key.count(".") == 1 else (name, "", "")
-        )
-        for part in reversed(rest.split(".")) if dot else []:
-            value = {part: value}
-        merged[head] = _merged(merged.get(head), value, f"{key}.{head}")
+        head, *rest = name.split(".") if isinstance(name, str) and key.count(".") == 1 else [name]
+        merged[head] = _merged(merged.get(head), _nested(rest, value), f"{key}.{head}")
     return merged
