@@ -15,6 +15,9 @@ if TYPE_CHECKING:
     from rl_lightning.modules.actor_critic.td3 import TD3Module
     from rl_lightning.modules.addons.base import Addon
     from rl_lightning.modules.base import RLModule, load
+    from rl_lightning.modules.model_based.dreamer import DreamerModule
+    from rl_lightning.modules.model_based.muzero import MuZeroModule
+    from rl_lightning.modules.model_based.world_model import WorldModelModule
     from rl_lightning.modules.policy_gradient.a2c import A2CModule
     from rl_lightning.modules.policy_gradient.ppo import PPOModule
     from rl_lightning.modules.q_learning.categorical_dqn import CategoricalDQNModule
@@ -29,6 +32,8 @@ __all__ = [
     "DDPGModule",
     "DQNModule",
     "DataNeeds",
+    "DreamerModule",
+    "MuZeroModule",
     "PPOModule",
     "Policy",
     "R2D1Module",
@@ -37,6 +42,7 @@ __all__ = [
     "SamplerDataModule",
     "TD3Module",
     "Trainer",
+    "WorldModelModule",
     "export",
     "load",
     "read_runs",
@@ -51,6 +57,8 @@ _HOMES = {
     "DDPGModule": "modules.actor_critic.ddpg",
     "DQNModule": "modules.q_learning.dqn",
     "DataNeeds": "core.contracts",
+    "DreamerModule": "modules.model_based.dreamer",
+    "MuZeroModule": "modules.model_based.muzero",
     "PPOModule": "modules.policy_gradient.ppo",
     "Policy": "core.policy",
     "R2D1Module": "modules.q_learning.r2d1",
@@ -59,6 +67,7 @@ _HOMES = {
     "SamplerDataModule": "datamodules.sampler",
     "TD3Module": "modules.actor_critic.td3",
     "Trainer": "fitting.lightning",
+    "WorldModelModule": "modules.model_based.world_model",
     "export": "exporting.writing",
     "load": "modules.base",
     "read_runs": "results.runs",

@@ -68,8 +68,12 @@ def every_operation(x, y, index):
         *(x.sum(), x.sum(0), x.sum(-1, keepdim=True), x.sum((0, 2)), flag.sum(), x.mean(), x.mean(1)),
         *(x.log_softmax(-1), x.log_softmax(0), x.argmax(-1), x.argmax(0, keepdim=True), index.argmax(1)),
         *(x.gather(1, index), x.index_select(-1, index[0, 0]), x.scatter_add(1, index, x)),
+        *(functional.silu(x), x.softmax(-1), x.softmax(1), x.cumsum(-1), x.cumsum(0), index.cumsum(1)),
+        *(x.amin(1), x.amin(-1)),
         *(x.amax(0), x.amax(), torch.cat([x, x * 2], 1), torch.stack([x, x * 2], -1)),
         torch.ops.aten.sigmoid_backward(x, y),
+        torch.ops.aten.silu_backward(x, x * y),
+        torch.ops.aten._softmax_backward_data(x, x.softmax(1), 1, x.dtype),
         torch.ops.aten.tanh_backward(x, y),
         torch.ops.aten.threshold_backward(y, x, 0),
         torch.ops.aten._log_softmax_backward_data(x, x.log_softmax(1), 1, x.dtype),
@@ -110,6 +114,34 @@ def test_exp_and_tanh_are_accurate_over_their_whole_range():
     ours, _, _, _ = replayed(lambda x: [x.exp(), x.tanh()], [points * 0], lambda _: points)
     assert_close(ours[0], points.double().exp().float(), rtol=4e-7, atol=0, equal_nan=True)
     assert_close(ours[1], points.double().tanh().float(), rtol=4e-7, atol=0, equal_nan=True)
+
+
+def test_logarithms_are_accurate_over_their_whole_range():
+    sizes = torch.cat([torch.logspace(-37, 38, 20_000), torch.linspace(0.5, 2, 20_001)])
+    points = torch.cat([sizes, -sizes, torch.tensor([0, math.inf, -math.inf, math.nan])])
+    ours, _, _, _ = replayed(lambda x: [x.log(), x.log1p()], [torch.ones_like(points)], lambda _: points)
+    assert_close(ours[0], points.double().log().float(), rtol=4e-7, atol=0, equal_nan=True)
+    assert_close(ours[1], points.double().log1p().float(), rtol=4e-7, atol=0, equal_nan=True)
+
+
+def test_layer_norm_and_softmax_of_short_and_long_rows_with_their_gradients():
+    def by_rows(pool):
+        results = []
+        for rows, width in [(3, 5), (300, 8), (290, 127), (2, 1100)]:
+            x, weight, bias = pool[:rows, :width], pool[-1, :width], pool[-2, :width]
+            normed = functional.layer_norm(x, [width], weight, bias, 1e-3)
+            results += [normed, normed.softmax(-1), normed.log_softmax(-1)]
+            results += torch.autograd.grad((results[-1] * results[-2]).sum(), [x, weight, bias])
+            results += torch.autograd.grad(
+                functional.layer_norm(x.detach(), [width], weight, bias).sum(), bias
+            )
+        return results
+
+    ours, expected, _, replay = replayed(
+        by_rows, [torch.randn(302, 1100, requires_grad=True)], torch.randn_like
+    )
+    assert replay.left_to_torch == []
+    assert_close(ours, expected, atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.parametrize("target", [toolchain._TARGET, []], ids=["this processor", "baseline"])

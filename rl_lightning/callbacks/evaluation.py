@@ -102,7 +102,9 @@ class Evaluation(pl.Callback):
         assert self._arena is not None
         seeds = Seeds(module.evaluation_seed, stream, episodes)
         outcomes = self._arena.play(module, seeds, self.max_episode_steps, self.deterministic)
+        steps = sum(outcome.length for outcome in outcomes)
         scores = {
+            **{name: sum(each.assessed[name] for each in outcomes) / steps for name in outcomes[0].assessed},
             **metrics.with_spread("return", [outcome.score for outcome in outcomes]),
             **metrics.with_spread("length", [outcome.length for outcome in outcomes]),
             "capped": sum(outcome.is_capped for outcome in outcomes) / len(outcomes),

@@ -46,7 +46,7 @@ def _choose_env(task: dict[str, Any] | None, env: str | None, kwargs: dict[str, 
 
 
 def _report(outcomes: list[Outcome]) -> None:
-    for number, (score, length, is_capped) in enumerate(outcomes, 1):
+    for number, (score, length, is_capped, _) in enumerate(outcomes, 1):
         print(f"episode {number}: return {score:.6g}, length {length}{' (cut short)' * is_capped}")
     if len(scores := [outcome.score for outcome in outcomes]) > 1:
         print(f"mean return {fmean(scores):.6g}, standard deviation {pstdev(scores):.3g}")

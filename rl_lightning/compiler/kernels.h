@@ -8,14 +8,11 @@
 template <class T> INLINE T min_(T a, T b) { return (a < b) | (a != a) ? a : b; }
 template <class T> INLINE T max_(T a, T b) { return (a > b) | (a != a) ? a : b; }
 
-#define FROM_LIBM(name) \
-    INLINE float name##_(float x) { return __builtin_##name##f(x); } \
-    INLINE double name##_(double x) { return __builtin_##name(x); }
-FROM_LIBM(sqrt) FROM_LIBM(log) FROM_LIBM(log1p)
-INLINE double exp_(double x) { return __builtin_exp(x); }
-INLINE double tanh_(double x) { return __builtin_tanh(x); }
+#define FROM_LIBM(name) INLINE double name##_(double x) { return __builtin_##name(x); }
+FROM_LIBM(sqrt) FROM_LIBM(log) FROM_LIBM(log1p) FROM_LIBM(exp) FROM_LIBM(tanh)
+INLINE float sqrt_(float x) { return __builtin_sqrtf(x); }
 
-// libm's exp and tanh do not vectorise. These do, and are good to a few units in the last place.
+// libm's exp, tanh and log do not vectorise. These do, and are good to a few units in the last place.
 INLINE float power_of_two(int n) {
     int bits = (n + 127) << 23;
     float value;
@@ -23,10 +20,18 @@ INLINE float power_of_two(int n) {
     return value;
 }
 
+// With `?:`, g++ would split the code that follows into branches, and then not vectorise it.
+INLINE float choose(bool condition, float yes, float no) {
+    int a, b;
+    __builtin_memcpy(&a, &yes, 4), __builtin_memcpy(&b, &no, 4);
+    a = (a & -int(condition)) | (b & ~-int(condition));
+    __builtin_memcpy(&yes, &a, 4);
+    return yes;
+}
+
 // Writes x as n ln 2 + r with |r| <= ln 2 / 2, and returns exp(r) - 1 from its Taylor series.
 INLINE float reduced_expm1(float x, int &n) {
-    float finite = x == x ? x : 0.f;
-    n = (int)(finite * 1.44269504f + (finite < 0 ? -.5f : .5f));
+    n = (int)(choose(x == x, x, 0) * 1.44269504f + __builtin_copysignf(.5f, x));
     float r = x - n * .693145752f - n * 1.42860682e-6f;  // ln 2 in two parts, the first exact in 16 bits
     float tail = 1.f / 24 + r * (1.f / 120 + r * (1.f / 720 + r * (1.f / 5040)));
     return r + r * r * (1.f / 2 + r * (1.f / 6 + r * tail));
@@ -34,9 +39,9 @@ INLINE float reduced_expm1(float x, int &n) {
 
 INLINE float exp_(float x) {
     int n;
-    float rest = reduced_expm1(x < -87.f ? 0.f : x > 89.f ? 89.f : x, n);
-    float value = (rest + 1) * power_of_two(n >> 1) * power_of_two(n - (n >> 1));
-    return x < -87.f ? 0.f : value;  // Denormal results are slow to make and of no use here.
+    // Denormal results are slow to make and of no use here.
+    float rest = reduced_expm1(choose(x < -87.f, 0, choose(x > 89.f, 89, x)), n);
+    return choose(x < -87.f, 0, (rest + 1) * power_of_two(n >> 1) * power_of_two(n - (n >> 1)));
 }
 
 INLINE float tanh_(float x) {
@@ -45,4 +50,31 @@ INLINE float tanh_(float x) {
     float rest = reduced_expm1(twice > 20.f ? 20.f : twice, n);
     float expm1 = rest * power_of_two(n) + (power_of_two(n) - 1);
     return __builtin_copysignf(expm1 / (expm1 + 2), x);
+}
+
+// Writes x as 2^n m with m within a factor of sqrt 2 of 1. Then log m = 2 atanh(s), with s = (m - 1) / (m + 1).
+INLINE float log_(float x) {
+    int bits;
+    __builtin_memcpy(&bits, &x, 4);
+    int n = ((bits & 0x7fffffff) - 0x3f3504f3) >> 23;
+    bits = (bits & 0x7fffffff) - n * (1 << 23);
+    float m;
+    __builtin_memcpy(&m, &bits, 4);
+    float f = m - 1, s = f / (m + 1), z = s * s;
+    float tail = z * (2.f / 3 + z * (2.f / 5 + z * (2.f / 7 + z * (2.f / 9))));
+    float value = n * .693145752f + (f - s * (f - tail) + n * 1.42860682e-6f);
+    value = x < __builtin_inff() ? value : x;
+    value = x < 1.17549435e-38f ? -__builtin_inff() : value;
+    return x < 0 ? __builtin_nanf("") : value;
+}
+
+// The second term puts back what rounding 1 + x lost.
+INLINE float log1p_(float x) {
+    float sum = 1 + x, lost = (x - (sum - 1)) / sum;
+    return log_(sum) + (lost == lost ? lost : 0.f);
+}
+
+template <class T> INLINE T silu_slope(T x) {
+    T gate = 1 / (1 + exp_(-x));
+    return gate * (1 + x * (1 - gate));
 }

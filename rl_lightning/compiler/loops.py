@@ -56,19 +56,19 @@ def copy(out: Tensor, source: Tensor) -> Kernel:
     return pointwise(out, "{source}", source=source)
 
 
-def accumulate(out: Tensor, source: Tensor, maximum: bool = False) -> list[Kernel]:
-    """The sum or maximum of `source` over the dimensions in which `out` has size 1."""
+def accumulate(out: Tensor, source: Tensor, extreme: str | None = None) -> list[Kernel]:
+    """The sum, or the "max" or "min", of `source` over the dimensions in which `out` has size 1."""
     tensors = [source, out.expand(source.shape)]
     axes = _axes(tensors)
     value, target = _element(axes, 0), _element(axes, 1)
-    if maximum:
-        loops = _nest(axes, f"{target} = max_({target}, {value});")
+    if extreme:
+        loops = _nest(axes, f"{target} = {extreme}_({target}, {value});", "simd" * bool(axes[-1].strides[1]))
     elif axes[-1].strides[1]:
         loops = _nest(axes, f"{target} += {value};", "simd")
     else:
         row = _nest(axes[-1:], f"sum += {value};", "simd reduction(+:sum)", first=len(axes) - 1)
         loops = _nest(axes[:-1], f"{{ {C_TYPES[out.dtype]} sum = 0;\n{row} {target} += sum; }}")
-    start = pointwise(out, "{start}", start=-math.inf if maximum else 0)
+    start = pointwise(out, "{start}", start={"max": -math.inf, "min": math.inf, None: 0}[extreme])
     return [start, Kernel(_pointers(tensors) + loops, tensors)]
 
 
@@ -116,6 +116,13 @@ def over_images(
         *_span(count, 1, has_parts),
     ]
     return Kernel(f"{_pointers(tensors)}{function}({', '.join(operands)});", tensors, has_parts)
+
+
+def over_rows(opening: str, tensors: Sequence[Tensor], width: int) -> Kernel:
+    """Calls a function of rows.h on the rows of the first tensor. `opening` is the call up to their span."""
+    has_parts = tensors[0].numel() >= _ELEMENTS_WORTH_SHARING
+    begin, end = _span(tensors[0].numel() // width, 1, has_parts)
+    return Kernel(f"{_pointers(tensors)}{opening}, {begin}, {end});", tensors, has_parts)
 
 
 def product(out: Tensor, left: Tensor, right: Tensor, bias: Tensor | None) -> Kernel:

@@ -1,5 +1,6 @@
 """Turns recorded operations into kernels. Whatever is not listed here is left to PyTorch."""
 
+import functools
 import math
 import string
 from collections.abc import Callable, Sequence
@@ -23,6 +24,7 @@ from rl_lightning.compiler.loops import (
     transposing_copy,
 )
 from rl_lightning.compiler.recording import Call
+from rl_lightning.compiler.rows import layer_norm, softmax_of_rows
 
 # Beyond these sizes a call's overhead no longer matters, and threads do: a team's, or else PyTorch's.
 MOST_ELEMENTS = 2**18
@@ -66,6 +68,8 @@ _POINTWISE = {
     "scalar_tensor": "{s}",
     "sigmoid": "1 / (1 + exp_(-{self}))",
     "sigmoid_backward": "{grad_output} * (1 - {output}) * {output}",
+    "silu": "{self} / (1 + exp_(-{self}))",
+    "silu_backward": "{grad_output} * silu_slope({self})",
     "sqrt": "sqrt_({self})",
     "sub": "{self} - {alpha} * {other}",
     "tanh": "tanh_({self})",
@@ -104,6 +108,9 @@ class Lowering:
         name, arguments = call.name.removesuffix("_"), call.arguments()
         if name in ("convolution", "convolution_backward") and call.op.namespace == "aten":
             return self._convolution(arguments, call.results)
+        if name in ("native_layer_norm", "native_layer_norm_backward") and call.op.namespace == "aten":
+            is_suited = _suits(arguments["input"], arguments, self._takes_any_size)
+            return layer_norm(arguments, call.results) if is_suited else None
         out = arguments.get("self") if in_place else call.results[0] if len(call.results) == 1 else None
         if out is None or call.op.namespace != "aten" or not _suits(out, arguments, self._takes_any_size):
             return None
@@ -223,20 +230,27 @@ def _mean(out: Tensor, arguments: Arguments) -> Kernels:
     return summed and [*summed, pointwise(out, "{total} / {count}", total=out, count=count)]
 
 
-def _amax(out: Tensor, arguments: Arguments) -> Kernels:
+def _extreme(extreme: str, out: Tensor, arguments: Arguments) -> Kernels:
     source = arguments["self"]
     if not source.is_floating_point():
         return None
-    return accumulate(out.view(_kept_shape(source, arguments["dim"])), source, maximum=True)
+    return accumulate(out.view(_kept_shape(source, arguments["dim"])), source, extreme)
 
 
-def _log_softmax(out: Tensor, arguments: Arguments) -> Kernels:
+def _softmax(out: Tensor, arguments: Arguments, is_log: bool = False) -> Kernels:
     source = arguments["self"]
+    if by_rows := softmax_of_rows(out, source, arguments["dim"], is_log):
+        return by_rows
     peak, total = (out.new_empty(_kept_shape(source, [arguments["dim"]])) for _ in range(2))
-    return [
-        *accumulate(peak, source, maximum=True),
+    sums = [
+        *accumulate(peak, source, "max"),
         pointwise(out, "exp_({x} - {peak})", x=source, peak=peak),
         *accumulate(total, out),
+    ]
+    if not is_log:
+        return [*sums, pointwise(out, "{x} / {total}", x=out, total=total)]
+    return [
+        *sums,
         pointwise(total, "log_({total})", total=total),
         pointwise(out, "{x} - {peak} - {total}", x=source, peak=peak, total=total),
     ]
@@ -253,6 +267,23 @@ def _log_softmax_backward(out: Tensor, arguments: Arguments) -> Kernels:
             out, "{gradient} - exp_({y}) * {total}", gradient=gradient, y=arguments["output"], total=total
         ),
     ]
+
+
+def _softmax_backward(out: Tensor, arguments: Arguments) -> Kernels:
+    if out.dim() == 0:
+        return None
+    total, probabilities = out.new_empty(_kept_shape(out, [arguments["dim"]])), arguments["output"]
+    return [
+        pointwise(out, "{gradient} * {y}", gradient=arguments["grad_output"], y=probabilities),
+        *accumulate(total, out),
+        pointwise(out, "{x} - {y} * {total}", x=out, y=probabilities, total=total),
+    ]
+
+
+def _cumsum(out: Tensor, arguments: Arguments) -> Kernels:
+    statement = "for (i64 i = 1; i < size; i++) row[i * stride] += row[(i - 1) * stride];"
+    dim = arguments["dim"]
+    return [copy(out, arguments["self"]), along(dim, statement, out, out.narrow(dim, 0, 1))]
 
 
 def _argmax(out: Tensor, arguments: Arguments) -> Kernels:
@@ -312,11 +343,15 @@ def _slice_backward(out: Tensor, arguments: Arguments) -> Kernels:
 
 
 _STRUCTURED: dict[str, Callable[[Tensor, Arguments], Kernels]] = {
-    "_log_softmax": _log_softmax,
+    "_log_softmax": functools.partial(_softmax, is_log=True),
     "_log_softmax_backward_data": _log_softmax_backward,
-    "amax": _amax,
+    "_softmax": _softmax,
+    "_softmax_backward_data": _softmax_backward,
+    "amax": functools.partial(_extreme, "max"),
+    "amin": functools.partial(_extreme, "min"),
     "argmax": _argmax,
     "cat": _cat,
+    "cumsum": _cumsum,
     "gather": _gather,
     "index_select": _index_select,
     "mean": _mean,

@@ -44,6 +44,28 @@ def box_scale(leaf: Leaf) -> BoxScale:
     return BoxScale(low, high, (scale_high + scale_low) / 2, (scale_high - scale_low) / 2)
 
 
+def encode_actions(layout: Layout, actions: Any) -> list[np.ndarray]:
+    """The other way: from a batch in the env's own space to each leaf on a policy's scale."""
+    leaves = []
+    for leaf in layout.leaves:
+        try:
+            values = np.asarray(leaf.pick(actions), np.float64)
+        except (LookupError, TypeError, ValueError) as error:
+            raise ValueError(f"{leaf.label} cannot be read as a batch from {leaf.space}.") from error
+        if values.shape[1:] != leaf.shape or not values.ndim:
+            raise ValueError(f"{leaf.label} has shape {values.shape}, which is no batch from {leaf.space}.")
+        if not np.isfinite(values).all() or (not leaf.is_box and leaf.out_of_range(values).any()):
+            raise ValueError(f"{leaf.label} holds a value outside {leaf.space}.")
+        if leaf.is_box:
+            _, _, centre, radius = box_scale(leaf)
+            leaves.append(((values - centre) / np.where(radius, radius, 1)).astype(np.float32))
+        else:
+            leaves.append(values.astype(np.int64) - leaf.start)
+    if len({len(values) for values in leaves}) > 1:
+        raise ValueError(f"The parts of the actions have different batch sizes: {list(map(len, leaves))}.")
+    return leaves
+
+
 class ActionDecoder:
     def __init__(self, layout: Layout) -> None:
         self._layout = layout

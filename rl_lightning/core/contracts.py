@@ -36,6 +36,8 @@ class ReplayNeeds:
     sequences: SequenceShape | None = None
     first_priorities: Callable[[Arrays], np.ndarray] | None = None
     """Priorities for new samples, from what the policy recorded while acting."""
+    stores_state: bool = True
+    """Whether sequences come with the policy's `state`."""
 
     @property
     def samples_per_update(self) -> int:
@@ -52,6 +54,8 @@ class DataNeeds:
     total_steps: int
     replay: ReplayNeeds | None = None
     """None for a module that learns from fresh rollouts."""
+    players: int = 1
+    """How many take turns in the env. One that says otherwise, in `metadata["players"]`, is refused."""
 
 
 @dataclass(frozen=True)

@@ -37,6 +37,10 @@ class Policy(nn.Module):
     """
 
     reads_reward = False
+    is_always_compiled = False
+    """For one so slow to run eagerly that even evaluation should compile it."""
+    is_random = False
+    """For one that is there to gather data, and so explores in evaluation too."""
     is_warming_up: Tensor
     """Set while replay is first filled, when an off-policy method explores uniformly."""
 
@@ -58,6 +62,10 @@ class Policy(nn.Module):
     def act(self, step: Step, state: State, explore: bool) -> tuple[Tree, State, dict[str, Tensor]]:
         """The actions, the next state, and extras to store in the batch. Resets `state` on `step.first`."""
         raise NotImplementedError
+
+    def assess(self, state: State, next_observation: Tree) -> dict[str, Tensor]:
+        """In evaluation: numbers per env about the step just taken, whose means are logged by name."""
+        return {}
 
 
 @contextmanager

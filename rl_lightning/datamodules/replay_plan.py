@@ -123,7 +123,7 @@ class ReplayPlan:
             "hindsight": None if judge is None else (judge, self._given.hindsight),
             "first_priorities": needs.first_priorities,
         }
-        require_memory(Replay(self._fields, **self._settings).nbytes, capacity, ranks_per_machine)
+        require_memory(self._replay(self._fields).nbytes, capacity, ranks_per_machine)
 
     def open(self, collection: Arrays) -> Replay:
         """The first collection shows which fields the policy and the addons add."""
@@ -132,7 +132,11 @@ class ReplayPlan:
             for key, rows in collection.items()
             if key[0] not in ("valid", "next_observation", "next_action_mask")
         }
-        return Replay(added | self._fields, **self._settings).open()
+        return self._replay(added | self._fields).open()
+
+    def _replay(self, fields: Forms) -> Replay:
+        kept = {key: form for key, form in fields.items() if self._needs.stores_state or key[0] != "state"}
+        return Replay(kept, **self._settings)
 
 
 def _first(given: Any, recommended: Any) -> Any:

@@ -259,6 +259,13 @@ class SamplerDataModule(pl.LightningDataModule):
         )
 
     def _refuse_unworkable(self, facts: EnvFacts) -> None:
+        learner = self._parties()[1]
+        if facts.players not in (None, players := learner.data_needs().players):
+            raise ValueError(
+                f"The env has players={facts.players}, but {type(learner).__name__} would learn it as if it "
+                f"had {players}. Use MuZeroModule(players=2) for self-play, and one player in an env that "
+                "moves for the opponent."
+            )
         if (self.wait_reset or self.max_decorrelation_steps) and not facts.steps_singly:
             raise ValueError(
                 "wait_reset and max_decorrelation_steps need envs that can be stepped one by one, which "

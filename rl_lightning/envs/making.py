@@ -39,6 +39,8 @@ class EnvFacts(NamedTuple):
     steps_singly: bool
     """Whether one env can be left out of a step."""
     frames_per_step: int = 1
+    players: int | None = None
+    """How many take turns in it, if it says."""
 
 
 class EnvMaker:
@@ -117,9 +119,8 @@ class EnvMaker:
             width = env.num_envs if isinstance(env, VectorEnv) else None
             unit = 1 if width is None or self._takes_width() else width
             steps_singly = width is None or type(env) is SyncVectorEnv
-            return EnvFacts(
-                spec_of(env), width, unit, is_quick, steps_singly, declared(env, "frames_per_step") or 1
-            )
+            frames, players = declared(env, "frames_per_step") or 1, (env.metadata or {}).get("players")
+            return EnvFacts(spec_of(env), width, unit, is_quick, steps_singly, frames, players)
 
     def _restore_registrations(self) -> None:
         if self._registrations:  # Their packages may yet be imported here, and register them again.

@@ -10,6 +10,7 @@ from rl_lightning.fitting import saved_replay
 from rl_lightning.fitting.checkpoints import CheckedIO
 from rl_lightning.fitting.flags import callbacks_of
 from rl_lightning.fitting.lightning import pl
+from rl_lightning.fitting.pictures import Pictures
 from rl_lightning.fitting.progress_bar import StepsBar
 from rl_lightning.fitting.reporter import Reporter
 from rl_lightning.fitting.signals import StopSignals
@@ -88,11 +89,11 @@ def install(trainer: pl.Trainer) -> None:
     others = [
         StepsBar(getattr(each, "is_enabled", True)) if type(each) in stock_bars else each
         for each in callbacks
-        if not isinstance(each, Lifecycle | Reporter | StopSignals)
+        if not isinstance(each, Lifecycle | Reporter | Pictures | StopSignals)
     ]
     # Evaluation comes before whatever reads its scores, and snapshots after whatever changes the module.
     others.sort(key=lambda each: getattr(each, "saves", False) - getattr(each, "evaluates", False))
-    callbacks[:] = [Lifecycle(), Reporter(), *others, StopSignals()]
+    callbacks[:] = [Lifecycle(), Reporter(), Pictures(), *others, StopSignals()]
     # Lightning 2.6 trips this deprecation in torch with every loader. Nothing that a user does can mend it.
     warnings.filterwarnings("ignore", r".*isinstance\(treespec, LeafSpec\)", module=r".*lightning.*")
     if type(trainer.strategy.checkpoint_io) is pl.plugins.TorchCheckpointIO:

@@ -26,7 +26,7 @@ from rl_lightning.modules.optimization import Optimization
 from rl_lightning.modules.replay_loop import ReplayLoop
 from rl_lightning.networks.encoders import is_image
 from rl_lightning.networks.normalizers import RewardNormalizer
-from rl_lightning.networks.observations import ObservationEncoder
+from rl_lightning.networks.observations import EncoderFactory, ObservationEncoder
 from rl_lightning.policies.predict import PredictState, predict
 from rl_lightning.updates.ranks import Ranks
 from rl_lightning.updates.terms import joint_means
@@ -35,7 +35,21 @@ from rl_lightning.updates.update import Losses, Update
 
 class RLModule(recipes.RemembersArguments, pl.LightningModule):
     """An algorithm defines `data_needs`, `build_networks` (which sets `self.policy`), `make_updates` and
-    `learn`."""
+    `learn`.
+
+    Args:
+        learning_rate: a number, "linear:START:END", or a function of the share of the run that remains.
+        max_grad_norm: the limit on the gradient's norm, or None.
+        optimizer: any torch optimiser, by class or by name.
+        optimizer_kwargs: its arguments, other than the learning rate.
+        encoder: makes the network that reads observations, from the observation space.
+        addons: parts that change the batch or add losses.
+        compiled: run the update and the policy as native code. "auto" does so if the run repays it.
+        gamma: the discount.
+        hidden_sizes: the layers of the module's MLPs. None is the module's own choice.
+        normalize_observations: standardise Box observations, other than bytes, by running statistics.
+        normalize_rewards: divide rewards by the running spread of the discounted return.
+    """
 
     policy: Policy
     usual_eps = 1e-8
@@ -123,10 +137,16 @@ class RLModule(recipes.RemembersArguments, pl.LightningModule):
     def configure_optimizers(self) -> Any:
         return self.optimization.make(self.parameters())
 
+    def pictures(self, batch: TensorDict) -> dict[str, Tensor]:
+        """Films to log after each epoch, as `[frames, height, width, 3]` bytes, given the latest batch."""
+        return {}
+
     # What an algorithm calls.
 
-    def make_encoder(self, spec: Spec) -> ObservationEncoder:
-        return ObservationEncoder(spec.observations, self.encoder_factory, self.normalize_observations)
+    def make_encoder(self, spec: Spec, usual: EncoderFactory | None = None) -> ObservationEncoder:
+        """The user's, or else the `usual` one, or else the default for the space."""
+        factory = self.encoder_factory or usual
+        return ObservationEncoder(spec.observations, factory, self.normalize_observations)
 
     def layer_sizes(self, spec: Spec, usual: Sequence[int], on_images: Sequence[int]) -> Sequence[int]:
         if self.hidden_sizes is not None:
@@ -263,6 +283,7 @@ class RLModule(recipes.RemembersArguments, pl.LightningModule):
         self.compiles = False
         self.active_updates: list[Update] = []
         self._replay_loop = None
+        self.latest_batch: TensorDict | None = None
         self.optimization.follow([])
 
     def _planned_updates(self, replay: ReplayNeeds | None) -> float:
@@ -294,6 +315,7 @@ class RLModule(recipes.RemembersArguments, pl.LightningModule):
                 self.anneal()
                 steps = int(self.ranks.sum(batch["valid"].sum()))
                 self.learn(batch)
+                self.latest_batch = batch
                 self.env_steps += steps
         self.ranks.average_buffers(self)
         for name, value in joint_means([update.take_means() for update in self.active_updates]).items():
@@ -360,7 +382,8 @@ class RLModule(recipes.RemembersArguments, pl.LightningModule):
             raise ValueError(f"{stored.describe_misfit(record, self.init_arguments)}\n{error}") from None
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_source": None, "active_updates": [], "_replay_loop": None}
+        of_the_run = {"_source": None, "active_updates": [], "_replay_loop": None, "latest_batch": None}
+        return super().__getstate__() | of_the_run
 
 
 def load(path: str | os.PathLike[str], **overrides: Any) -> Any:

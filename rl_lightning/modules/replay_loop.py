@@ -101,6 +101,7 @@ class ReplayLoop:
     def _load(self, example: Arrays) -> Staging:
         """Once a `training_step`, since between two a callback may freeze or replace weights."""
         self._staging = self._staging or Staging(example, self._module.device)
+        self._module.latest_batch = self._staging.batch
         for update in self._module.active_updates:
             update.load(self._staging.batch, in_place=True)
         for target_update in self._target_updates:

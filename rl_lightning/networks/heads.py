@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -40,15 +40,20 @@ def _join(parts: Sequence[Tensor]) -> Tensor:
 class ActionHead(nn.Module):
     """Diagonal Gaussians with a learned spread for Box parts, and masked categoricals for the rest."""
 
+    outputs_per_number = 1
+    learns_spread = True
+
     def __init__(self, layout: Layout) -> None:
         super().__init__()
         self.layout = layout
         self.leaf_groups = [_groups(leaf) for leaf in layout.leaves]
         self.groups = [group for groups in self.leaf_groups for group in groups]
-        self.size = sum(group.width for group in self.groups)
-        self.log_stds = nn.ParameterList(
-            torch.zeros(group.width) for group in self.groups if not group.options
-        )
+        self._widths = [
+            group.width * (1 if group.options else self.outputs_per_number) for group in self.groups
+        ]
+        self.size = sum(self._widths)
+        learned = self.groups if self.learns_spread else []
+        self.log_stds = nn.ParameterList(torch.zeros(group.width) for group in learned if not group.options)
 
     def draw_noise(self, generator: np.random.Generator, steps: int) -> np.ndarray:
         draws = [
@@ -57,17 +62,50 @@ class ActionHead(nn.Module):
         ]
         return np.concatenate(draws, axis=1)
 
+    def noise(self, leading: torch.Size, device: torch.device) -> Tensor:
+        """As `draw_noise`, from torch's generator."""
+        return _join(
+            [
+                -(-torch.rand(*leading, group.width, device=device).clamp(min=1e-30).log()).log()
+                if group.options
+                else torch.randn(*leading, group.width, device=device)
+                for group in self.groups
+            ]
+        )
+
     def forward(self, outputs: Tensor, action_mask: Tensor) -> "ActionDistribution":
         masks = iter(_split(action_mask, [group.width for group in self.groups if group.options]))
         log_stds = iter(self.log_stds)
         parts: list[Categorical | Gaussian] = []
-        widths = [group.width for group in self.groups]
-        for group, values in zip(self.groups, _split(outputs.float(), widths), strict=True):
+        for group, values in zip(self.groups, _split(outputs.float(), self._widths), strict=True):
             if group.options:
                 parts.append(Categorical(values.unflatten(-1, group), next(masks).unflatten(-1, group)))
             else:
-                parts.append(Gaussian(values, next(log_stds)))
+                parts.append(self._gaussian(values, log_stds))
         return ActionDistribution(self, parts, outputs.shape[:-1])
+
+    def _gaussian(self, outputs: Tensor, log_stds: Iterator[Tensor]) -> Gaussian:
+        return Gaussian(outputs, next(log_stds))
+
+
+class BoundedActionHead(ActionHead):
+    """A Gaussian's mean stays within [-1, 1], and its spread follows the state, from 0.1 to 1."""
+
+    outputs_per_number = 2
+    learns_spread = False
+
+    def _gaussian(self, outputs: Tensor, log_stds: Iterator[Tensor]) -> Gaussian:
+        mean, spread = outputs.chunk(2, dim=-1)
+        return Gaussian(mean.tanh(), (0.9 * (spread + 2).sigmoid() + 0.1).log())
+
+
+class UniformActionHead(ActionHead):
+    """With outputs of 0 and uniform noise from -1 to 1, it samples any allowed action equally often."""
+
+    learns_spread = False
+
+    def _gaussian(self, outputs: Tensor, log_stds: Iterator[Tensor]) -> Gaussian:
+        return Gaussian(outputs, outputs)
 
 
 class ActionDistribution:
@@ -108,21 +146,30 @@ class ActionDistribution:
 
 
 class ActionEncoder(nn.Module):
-    """Actions as a network's input: one-hot codes for discrete parts, and bounded numbers for the rest."""
+    """Actions as a network's input: one-hot codes for discrete parts, and bounded numbers for the rest.
 
-    def __init__(self, layout: Layout) -> None:
+    Args:
+        clips: numbers are clipped to [-1, 1], as they are for an env whose Box is bounded, and not squashed.
+    """
+
+    def __init__(self, layout: Layout, clips: bool = False) -> None:
         super().__init__()
-        self._layout = layout
+        self.layout = layout
         self.parts = nn.ModuleList(
-            nn.Sequential(Flatten(), nn.Tanh()) if leaf.is_box else OneHot(leaf.options)
+            nn.Sequential(Flatten(), _Clip() if clips else nn.Tanh()) if leaf.is_box else OneHot(leaf.options)
             for leaf in layout.leaves
         )
         self.size = sum(leaf.size if leaf.is_box else int(leaf.options.sum()) for leaf in layout.leaves)
 
     def forward(self, action: Any, leading: torch.Size) -> Tensor:
-        leaves = zip(self.parts, self._layout.unnest(action), strict=True)
+        leaves = zip(self.parts, self.layout.unnest(action), strict=True)
         encoded = _join([part(values.reshape(math.prod(leading), -1)) for part, values in leaves])
         return encoded.reshape(*leading, self.size)
+
+
+class _Clip(nn.Module):
+    def forward(self, values: Tensor) -> Tensor:
+        return values.clamp(-1, 1)
 
 
 class FlatActions:

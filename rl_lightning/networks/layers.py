@@ -36,6 +36,26 @@ def relu_mlp(inputs: int, hidden_sizes: Sequence[int], outputs: int) -> nn.Seque
     return nn.Sequential(*layers, nn.Linear(inputs, outputs))
 
 
+def normed(layer: nn.Linear | nn.Conv2d) -> nn.Sequential:
+    return nn.Sequential(layer, nn.LayerNorm(len(layer.weight), eps=1e-3), nn.SiLU())
+
+
+def normed_mlp(
+    inputs: int, hidden_sizes: Sequence[int], outputs: int | None = None, output_gain: float = 1.0
+) -> nn.Sequential:
+    """With layer normalisation and SiLU, as is usual for world models. The linear end is optional."""
+    layers = nn.Sequential()
+    for size in hidden_sizes:
+        layers.append(normed(nn.Linear(inputs, size)))
+        inputs = size
+    if outputs is not None:
+        layers.append(last := nn.Linear(inputs, outputs))
+        with torch.no_grad():
+            last.weight *= output_gain
+            last.bias.zero_()
+    return layers
+
+
 class OneHot(nn.Module):
     """Indices `[N, *shape]` to `[N, options.sum()]`, where `options` gives each element's count of values."""
 

@@ -68,3 +68,22 @@ class RewardNormalizer(nn.Module):
 
     def scale(self, reward: Tensor) -> Tensor:
         return (reward / self.moments.deviation()).clamp(-_CLIP, _CLIP)
+
+
+class RunningSpread(nn.Module):
+    """A moving average of the distance from the 5th percentile to the 95th, which outliers do not sway."""
+
+    spread: Tensor
+    levels: Tensor
+
+    def __init__(self, rate: float = 0.01) -> None:
+        super().__init__()
+        self._rate = rate
+        self.register_buffer("spread", torch.zeros(()))
+        self.register_buffer("levels", torch.tensor([0.05, 0.95]), persistent=False)
+
+    def forward(self, values: Tensor, valid: Tensor) -> Tensor:
+        """Take in the valid values, and return the average."""
+        ordered = torch.where(valid, values, torch.inf).flatten().sort().values
+        low, high = ordered.index_select(0, (self.levels * (valid.sum() - 1) + 0.5).long()).unbind()
+        return self.spread.lerp_(high - low, self._rate)

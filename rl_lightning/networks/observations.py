@@ -47,7 +47,7 @@ class ObservationEncoder(nn.Module):
 
     def __init__(self, layout: Layout, factory: EncoderFactory | None, normalize: bool) -> None:
         super().__init__()
-        self._layout = layout
+        self.layout = layout
         self.inputs = nn.ModuleList(LeafInput(leaf, normalize, factory is None) for leaf in layout.leaves)
         self.network = (factory or DefaultEncoder)(layout.space)
         if not isinstance(self.network, nn.Module):
@@ -56,34 +56,34 @@ class ObservationEncoder(nn.Module):
         self.size = self._measure()
 
     def forward(self, observation: Tree) -> Tensor:
-        values = self._layout.unnest(observation)
-        leading = values[0].shape[: values[0].dim() - len(self._layout.leaves[0].shape)]
+        values = self.layout.unnest(observation)
+        leading = values[0].shape[: values[0].dim() - len(self.layout.leaves[0].shape)]
         return self._encode(values, math.prod(leading)).reshape(*leading, self.size)
 
     def update_statistics(self, observation: Tree, valid: Tensor, sum_over_ranks: SumOverRanks) -> None:
-        for leaf_input, values in zip(self.inputs, self._layout.unnest(observation), strict=True):
+        for leaf_input, values in zip(self.inputs, self.layout.unnest(observation), strict=True):
             if isinstance(leaf_input.moments, RunningMoments):
                 leaf_input.moments.update(values[valid], sum_over_ranks)
 
     def _encode(self, values: list[Tensor], rows: int) -> Tensor:
         prepared = [
             leaf_input(value.reshape((rows, *leaf.shape)))
-            for leaf, leaf_input, value in zip(self._layout.leaves, self.inputs, values, strict=True)
+            for leaf, leaf_input, value in zip(self.layout.leaves, self.inputs, values, strict=True)
         ]
-        return self.network(self._layout.assemble(prepared))
+        return self.network(self.layout.assemble(prepared))
 
     def _measure(self) -> int:
         rows = 3
         blanks = [
             torch.from_numpy(np.full((rows, *leaf.shape), leaf.start, leaf.observation_dtype))
-            for leaf in self._layout.leaves
+            for leaf in self.layout.leaves
         ]
         try:
             with acting_mode(self):
                 features = self._encode(blanks, rows)
         except Exception as error:
             raise ValueError(
-                f"The encoder failed on a batch of {rows} observations from {self._layout.space}: {error}"
+                f"The encoder failed on a batch of {rows} observations from {self.layout.space}: {error}"
             ) from error
         if not isinstance(features, Tensor) or features.dim() != 2 or len(features) != rows:
             got = f"shape {list(features.shape)}" if isinstance(features, Tensor) else type(features).__name__

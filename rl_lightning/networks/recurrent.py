@@ -1,10 +1,13 @@
-"""The recurrent core that acting and learning share."""
+"""The recurrent cores that acting and learning share."""
+
+import math
 
 import torch
 from torch import Tensor, nn
 
 from rl_lightning.core.policy import State
 from rl_lightning.networks.layers import orthogonal
+from rl_lightning.networks.maps import Conv
 
 
 class LSTMCore(nn.Module):
@@ -39,3 +42,40 @@ class LSTMCore(nn.Module):
             hiddens.append(hidden)
             cells.append(cell)
         return {"hidden": torch.stack(hiddens), "cell": torch.stack(cells)}
+
+
+class ConvGRUCore(nn.Module):
+    """As `LSTMCore`, with a memory of maps. Inputs are flattened maps of that `shape`, and then an action."""
+
+    def __init__(self, shape: tuple[int, int, int], actions: int) -> None:
+        super().__init__()
+        self.size, self._shape, channels = math.prod(shape), shape, shape[2]
+        # In this layer the action chooses among shifted views, and so moves the memory along with the agent.
+        self.from_input = Conv(channels, 2 * channels, 3, padding=1)
+        self.from_hidden = Conv(channels, 2 * channels, 3, padding=1, bias=False)
+        self.from_action = nn.Linear(actions, 2 * channels, bias=False)
+        self.gates = nn.Sequential(
+            nn.LayerNorm(2 * channels, 1e-3),
+            nn.SiLU(),
+            Conv(2 * channels, 3 * channels, 1, bias=False),
+            nn.LayerNorm(3 * channels, 1e-3),
+        )
+
+    def initial_state(self, count: int) -> State:
+        return {"hidden": self.from_action.weight.new_zeros(count, self.size)}
+
+    def forward(self, inputs: Tensor, first: Tensor, state: State) -> State:
+        rows = inputs.flatten(0, 1)
+        maps, action = rows[:, : self.size].unflatten(1, self._shape), rows[:, self.size :]
+        drives = (self.from_input(maps) + self.from_action(action)[:, None, None]).unflatten(0, first.shape)
+        hidden, hiddens = state["hidden"].unflatten(1, self._shape), []
+        for drive, keep in zip(drives.unbind(), (~first).float().unbind(), strict=True):
+            hidden = hidden * keep[:, None, None, None]
+            hiddens.append(hidden := gated_update(hidden, self.gates(drive + self.from_hidden(hidden))))
+        return {"hidden": torch.stack(hiddens).flatten(2)}
+
+
+def gated_update(memory: Tensor, gates: Tensor) -> Tensor:
+    """A GRU's next memory, from `gates` three times its size. At first it keeps most of the old one."""
+    reset, candidate, update = gates.to(memory.dtype).chunk(3, dim=-1)
+    return memory + (update - 1).sigmoid() * ((reset.sigmoid() * candidate).tanh() - memory)

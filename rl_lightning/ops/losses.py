@@ -19,3 +19,35 @@ def huber(error: Tensor) -> Tensor:
     """Half the square up to a size of 1, and linear beyond."""
     clipped = error.detach().clamp(-1, 1)
     return clipped * (error - 0.5 * clipped)
+
+
+def two_hot_cross_entropy(log_probs: Tensor, target: Tensor, limit: float) -> Tensor:
+    """Against the mix of the two bins around each `[...]` target that has the target as its mean.
+
+    Args:
+        log_probs: `[..., bins]`, of evenly spaced bins from `-limit` to `limit`. Targets stop at these.
+    """
+    last = log_probs.shape[-1] - 1
+    place = ((target + limit) * (last / (2 * limit))).clamp(0, last)
+    below = place.long().clamp(0, last - 1)
+    lower, upper = log_probs.gather(-1, torch.stack([below, below + 1], -1)).unbind(-1)
+    return -(lower + (place - below) * (upper - lower))
+
+
+def binary_cross_entropy(logits: Tensor, target: Tensor) -> Tensor:
+    """In operations that have native kernels. The shift keeps `exp` in range, and has no gradient."""
+    shift = logits.detach().clamp(min=0)
+    return ((-shift).exp() + (logits - shift).exp()).log() + shift - logits * target
+
+
+def categorical_kl(first: Tensor, second: Tensor) -> Tensor:
+    """KL(first, second), from probabilities above 0 in the last dimension."""
+    return (first * (first.log() - second.log())).sum(-1)
+
+
+def gaussian_kl(mean: Tensor, log_std: Tensor, other_mean: Tensor, other_log_std: Tensor) -> Tensor:
+    """KL(first, other), for each element."""
+    log_ratio = log_std - other_log_std
+    return (
+        0.5 * ((2 * log_ratio).exp() + ((mean - other_mean) / other_log_std.exp()).square() - 1) - log_ratio
+    )

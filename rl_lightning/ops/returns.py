@@ -62,3 +62,12 @@ def n_step_returns(
         steps = len(returns) - 1
         returns = torch.where(valid[:steps], reward[:steps] + discount[:steps] * returns[1:], value[:steps])
     return returns
+
+
+def lambda_returns(reward: Tensor, next_value: Tensor, discount: Tensor, gae_lambda: float) -> Tensor:
+    """TD(lambda) returns of `[T, B]` steps, whose `discount` includes the chance that the episode goes on."""
+    returns = [next_value[-1]]
+    partial = reward + discount * (1 - gae_lambda) * next_value
+    for own, decay in zip(partial.unbind()[::-1], (discount * gae_lambda).unbind()[::-1], strict=True):
+        returns.append(torch.addcmul(own, decay, returns[-1]))
+    return torch.stack(returns[:0:-1])

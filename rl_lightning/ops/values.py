@@ -47,3 +47,12 @@ def unrescale(value: Tensor) -> Tensor:
     shifted = value.abs() + (1 + _RESCALING_SLOPE)
     root = 2 * shifted / (1 + (1 + 4 * _RESCALING_SLOPE * shifted).sqrt())
     return value.sign() * (root.square() - 1)
+
+
+def symlog(value: Tensor) -> Tensor:
+    """A logarithm that keeps the sign, and is the identity near 0 (Hafner et al. 2023, arXiv:2301.04104)."""
+    return value.sign() * value.abs().log1p()
+
+
+def symexp(value: Tensor) -> Tensor:
+    return value.sign() * (value.abs().exp() - 1)

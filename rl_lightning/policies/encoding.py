@@ -9,6 +9,7 @@ from rl_lightning.core.specs import Spec
 from rl_lightning.networks.heads import ActionEncoder
 from rl_lightning.networks.observations import ObservationEncoder
 from rl_lightning.networks.recurrent import LSTMCore
+from rl_lightning.ops.values import symlog
 
 
 class EncodingPolicy(Policy):
@@ -42,7 +43,7 @@ class EncodingPolicy(Policy):
             return inputs, {}
         if self.reads_reward:
             # The logarithm keeps rewards of any scale from saturating the gates.
-            reward = previous_reward.sign() * previous_reward.abs().log1p()
+            reward = symlog(previous_reward)
             past = torch.cat([self.action_encoder(previous_action, first.shape), reward.unsqueeze(-1)], -1)
             inputs = torch.cat([inputs, past * ~first.unsqueeze(-1)], dim=-1)
         if first.dim() == 1:

@@ -25,7 +25,7 @@ def predict(
     reward: Any,
     action_mask: Any,
 ) -> tuple[Any, PredictState | None]:
-    observations, is_batch = _read_observation(spec, observation)
+    observations, is_batch = read_observation(spec, observation)
     count = len(observations[0])
     device = next(policy.parameters()).device
 
@@ -75,7 +75,7 @@ def predict(
     return np.int64(single) if isinstance(single, int) else single, next_state
 
 
-def _read_observation(spec: Spec, observation: Any) -> tuple[list[np.ndarray], bool]:
+def read_observation(spec: Spec, observation: Any) -> tuple[list[np.ndarray], bool]:
     """Each leaf with a leading batch dimension, and whether the caller gave one."""
     arrays, leadings = [], set()
     for leaf in spec.observations.leaves:

@@ -75,6 +75,12 @@ class Acting:
         self.extras = {name: outlets.add(extra) for name, extra in self._extras.items()}
         outlets.fetch()
 
+    @torch.no_grad()
+    def assess(self) -> dict[str, torch.Tensor]:
+        """`Policy.assess`, once the envs have stepped. On the CPU only."""
+        leaves = [torch.from_numpy(leaf) for leaf in self._envs.next_observation]
+        return self._policy.assess(self._state, self._envs.spec.observations.nest(leaves))
+
     def _act_on_device(self) -> None:
         for inlet in self._inlets:
             inlet.send()

@@ -1,5 +1,6 @@
 """Playing whole episodes, for evaluation."""
 
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -14,6 +15,8 @@ class Outcome(NamedTuple):
     score: float
     length: int
     is_capped: bool
+    assessed: dict[str, float]
+    """The sums of `Policy.assess`."""
 
 
 def play_episodes(
@@ -26,30 +29,35 @@ def play_episodes(
 ) -> list[Outcome]:
     """One episode per seed, played in rounds of one episode per env.
 
-    Stopping at the first N episodes to finish would favour short ones. Acting is eager, so that a score does
-    not depend on whether the run was compiled. `watch` is called before every step.
+    Stopping at the first N episodes to finish would favour short ones. Only the policy decides whether acting
+    is compiled, so that a score does not depend on whether the run was. `watch` is called before every step.
     """
     outcomes: list[Outcome] = []
+    explores, acting = policy.is_random or not deterministic, None
     for start in range(0, len(seeds), envs.size):
         wanted = seeds[start : start + envs.size]
         padded = [*wanted, *[wanted[-1]] * (envs.size - len(wanted))]
         envs.reset(padded)
         envs.episodes.clear()
-        acting = Acting(policy, envs, explore=not deterministic, compiled=False)
+        acting = acting or Acting(policy, envs, explore=explores, compiled=policy.is_always_compiled)
         generators = [np.random.default_rng([seed, 1]) for seed in padded]  # Not the env's own stream.
-        finished: dict[int, Outcome] = {}
+        finished: dict[int, tuple[float, int, bool]] = {}
+        assessed: list[dict[str, float]] = [defaultdict(float) for _ in wanted]
         while pending := [index for index in range(len(wanted)) if index not in finished]:
             envs.idle = [index not in pending for index in range(envs.size)]
-            if not deterministic:
+            if explores:
                 acting.noise[...] = [policy.draw_noise(generator, 1)[0] for generator in generators]
             watch()
             acting.act()
             envs.step(acting.action)
+            for name, values in acting.assess().items():
+                for index in filter(envs.valid.__getitem__, pending):
+                    assessed[index][name] += float(values[index])
             for index, score, length in envs.episodes:
-                finished.setdefault(index, Outcome(score, length, False))
+                finished.setdefault(index, (score, length, False))
             envs.episodes.clear()
             for index in pending:
                 if cap is not None and envs.lengths[index] >= cap:
-                    finished.setdefault(index, Outcome(envs.score(index), envs.lengths[index], True))
-        outcomes += [finished[index] for index in range(len(wanted))]
+                    finished.setdefault(index, (envs.score(index), envs.lengths[index], True))
+        outcomes += [Outcome(*finished[index], sums) for index, sums in enumerate(assessed)]
     return outcomes

@@ -5,26 +5,9 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from rl_lightning.core.actions import is_bounded
-from rl_lightning.core.specs import Spec
 from rl_lightning.modules.base import RLModule
 from rl_lightning.modules.replay_loop import FeatureLosses
 from rl_lightning.networks.values import Critics
-
-
-def require_bounded_box(module: RLModule, spec: Spec) -> None:
-    name = type(module).__name__
-    for leaf in spec.actions.leaves:
-        if not leaf.is_box:
-            raise ValueError(
-                f"{name} needs Box actions, but the env's {leaf.label} is {leaf.space}. DQNModule takes a "
-                "Discrete space, and PPOModule takes any."
-            )
-        if not is_bounded(leaf).all():
-            raise ValueError(
-                f"{name} squashes actions into their bounds, but the env's {leaf.label} is {leaf.space}, "
-                "which lacks some. Give the action space finite bounds, or use PPOModule."
-            )
 
 
 def add_updates(

@@ -13,9 +13,10 @@ from rl_lightning.core.contracts import DataNeeds, ReplayNeeds
 from rl_lightning.core.policy import acting_mode
 from rl_lightning.core.schedules import Schedule, ScheduleLike
 from rl_lightning.core.specs import Spec
-from rl_lightning.modules.actor_critic.shared import add_updates, critic_terms, require_bounded_box
+from rl_lightning.modules.actor_critic.shared import add_updates, critic_terms
 from rl_lightning.modules.addons.base import Addon
 from rl_lightning.modules.base import RLModule
+from rl_lightning.modules.requirements import require_bounded_box
 from rl_lightning.networks.values import Critics
 from rl_lightning.policies.continuous import NoisyActor
 from rl_lightning.updates.targets import target_copy

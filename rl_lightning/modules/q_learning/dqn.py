@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from typing import Any
 
-from gymnasium import spaces
 from tensordict import TensorDict
 from torch import Tensor
 
@@ -15,6 +14,7 @@ from rl_lightning.core.schedules import ScheduleLike
 from rl_lightning.core.specs import Spec
 from rl_lightning.modules.addons.base import Addon
 from rl_lightning.modules.base import RLModule
+from rl_lightning.modules.requirements import require_discrete
 from rl_lightning.networks.values import QHead
 from rl_lightning.ops.losses import huber
 from rl_lightning.ops.values import best_action, value_of
@@ -105,11 +105,7 @@ class DQNModule(RLModule):
         return DataNeeds("CartPole-v1", num_envs=1, rollout_steps=4, total_steps=200_000, replay=replay)
 
     def build_networks(self, spec: Spec) -> None:
-        if not isinstance(spec.action_space, spaces.Discrete):
-            raise ValueError(
-                f"{type(self).__name__} needs a Discrete action space, but the env has {spec.action_space}. "
-                "SACModule and TD3Module take a Box, and PPOModule takes any space."
-            )
+        require_discrete(self, spec)
         self.policy = self.make_policy(spec)
         size, hidden_sizes = self.policy.feature_size, self.layer_sizes(spec, usual=(64, 64), on_images=())
         self.policy.head = QHead(size, hidden_sizes, spec.masks.size, self.dueling, self.make_support())

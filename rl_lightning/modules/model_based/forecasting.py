@@ -1,0 +1,93 @@
+"""What the modules that predict observations share: forecasts for users, and films of them."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from tensordict import TensorDict
+from torch import Tensor
+
+from rl_lightning.core.actions import encode_actions
+from rl_lightning.core.policy import acting_mode
+from rl_lightning.core.spaces import Tree
+from rl_lightning.modules.base import RLModule
+from rl_lightning.networks.maps import Grid, is_grid
+from rl_lightning.policies.predict import read_observation
+
+_FILMED_SEQUENCES = 6
+_FILMED_STEPS = 32
+
+
+class Forecaster(RLModule):
+    """Its policy has an `action_encoder`."""
+
+    imagined_share = 0.75
+    """Of a film's steps. Those before are each predicted from a real observation."""
+
+    def successors(self, known: Tree, count: int, actions: Tensor) -> Tree:
+        """The observation after each of `[T, B]` encoded actions, given the first `count` before them."""
+        raise NotImplementedError
+
+    def forecast(self, observations: Any, actions: Any) -> Any:
+        """The observation that the model expects after each action of one episode.
+
+        Each real observation is used to predict the next. When they run out, the model goes on from its own
+        predictions. A model with random latents gives another draw at each call.
+
+        Args:
+            observations: a batch of raw ones, in order: from before the first action, the second, and so on.
+            actions: a batch of at least as many, in the env's own space.
+        """
+        if (spec := self.spec) is None:
+            raise RuntimeError("This module has no networks yet. Fit it, or get one from rl_lightning.load.")
+        known, _ = read_observation(spec, observations)
+        taken = encode_actions(spec.actions, actions)
+        count, steps = len(known[0]), len(taken[0])
+        if not 0 < count <= steps:
+            raise ValueError(
+                f"forecast needs from 1 to {steps} observations for {steps} actions, not {count}."
+            )
+
+        def sequence(leaves: list[np.ndarray]) -> list[Tensor]:
+            return [torch.tensor(leaf, device=self.device).unsqueeze(1) for leaf in leaves]
+
+        with acting_mode(self):
+            codes = self._encode_actions(spec.actions.nest(sequence(taken)), torch.Size((steps, 1)))
+            predicted = self.successors(spec.observations.nest(sequence(known)), count, codes)
+        leaves = spec.observations.unnest(predicted)
+        return spec.observations.assemble([leaf[:, 0].cpu().numpy() for leaf in leaves])
+
+    def pictures(self, batch: TensorDict) -> dict[str, Tensor]:
+        """For each part that is a grid: real frames above, the model's below, and sequences side by side."""
+        assert self.spec is not None
+        layout, batch = self.spec.observations, batch[: _FILMED_STEPS + 1]
+        # Those that stay longest in one episode, and only as far as all of them do.
+        lasting = (batch["valid"][:-1] & ~batch["first"][1:]).cumprod(0).sum(0)
+        lasting, columns = lasting.topk(min(_FILMED_SEQUENCES, len(lasting)))
+        steps = int(lasting[0])
+        if not steps or not any(map(is_grid, layout.leaves)):
+            return {}
+        batch = batch[: steps + 1, columns[lasting == steps]]
+        count = max(round(steps * (1 - self.imagined_share)), 1)
+        codes = self._encode_actions(batch[:-1]["action"], batch[:-1].shape)
+        predicted = self.successors(batch[:count]["observation"], count, codes)
+        films = {}
+        for leaf, *rows in zip(
+            layout.leaves, layout.unnest(batch[1:]["observation"]), layout.unnest(predicted), strict=True
+        ):
+            if is_grid(leaf):
+                films["-".join(["forecast", *leaf.key])] = _film(Grid(leaf.shape), torch.stack(rows).float())
+        return films
+
+    def _encode_actions(self, action: Tree, leading: torch.Size) -> Tensor:
+        policy: Any = self.policy
+        return policy.action_encoder(action, leading)
+
+
+def _film(grid: Grid, values: Tensor) -> Tensor:
+    """From `[rows, T, columns, *shape]`, on the scale of the first row."""
+    low, high = values[0].min(), values[0].max()
+    maps = grid.to_maps(((values - low) / (high - low).clamp(min=1e-8)).clamp(0, 1).flatten(0, 2))
+    maps = maps[..., -3:] if grid.colours == 3 else maps.mean(-1, keepdim=True).expand(-1, -1, -1, 3)
+    framed = torch.nn.functional.pad(maps, (0, 0, 1, 1, 1, 1), value=0.5).unflatten(0, values.shape[:3])
+    return (255 * framed.permute(1, 0, 3, 2, 4, 5).flatten(3, 4).flatten(1, 2)).round().byte()

@@ -1,0 +1,54 @@
+"""Acting at random, while a world model watches."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rl_lightning.core.policy import Policy, State, Step
+from rl_lightning.core.spaces import Tree
+from rl_lightning.networks.heads import ActionEncoder, UniformActionHead
+from rl_lightning.networks.predictors import Predictor
+
+
+class Watcher(Policy):
+    """Takes any allowed action. Its state is the model's memory, from which a rollout's training starts.
+
+    Args:
+        remembers: keep that memory from one step to the next.
+    """
+
+    is_random = True
+
+    def __init__(self, predictor: Predictor, action_encoder: ActionEncoder, remembers: bool) -> None:
+        super().__init__()
+        self.predictor, self.action_encoder = predictor, action_encoder
+        self.head = UniformActionHead(action_encoder.layout)
+        self._remembers = remembers
+
+    def initial_state(self, count: int) -> State:
+        return self.predictor.core.initial_state(count)
+
+    def draw_noise(self, generator: np.random.Generator, steps: int) -> np.ndarray:
+        return generator.uniform(-1, 1, (steps, self.head.size))
+
+    def watch(self, observation: Tree, action: Tensor, first: Tensor, state: State) -> State:
+        """The state after each of `[T, B]` observations and the encoded actions that answered them."""
+        return self.predictor(
+            observation, action, first if self._remembers else torch.ones_like(first), state
+        )
+
+    def act(self, step: Step, state: State, explore: bool) -> tuple[Tree, State, dict[str, Tensor]]:
+        outputs = step.previous_reward.new_zeros(step.first.shape[0], self.head.size)
+        distribution = self.head(outputs, step.action_mask)
+        action = distribution.sample(step.noise) if explore else distribution.mode()
+        layout = self.predictor.encoder.layout
+        observation = layout.nest([leaf[None] for leaf in layout.unnest(step.observation)])
+        states = self.watch(
+            observation, self.action_encoder(action, step.first.shape)[None], step.first[None], state
+        )
+        return action, {name: rows[0] for name, rows in states.items()}, {}
+
+    def assess(self, state: State, next_observation: Tree) -> dict[str, Tensor]:
+        return {
+            "loss": torch.stack([*self.predictor.losses(state["hidden"], next_observation).values()]).sum(0)
+        }
