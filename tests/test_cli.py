@@ -64,7 +64,8 @@ def test_a_runs_folder_holds_all_that_it_takes_to_repeat_it():
 def test_every_preset_is_listed_and_runs(name, capsys):
     cli("presets")
     assert f"\n{name} " in "\n" + capsys.readouterr().out
-    small = "--data.num_envs 2 --data.rollout_steps 50 --evaluation.max_episode_steps 5" * ("pong" in name)
+    small = "--data.num_envs 2 --data.rollout_steps 50 --evaluation.max_episode_steps 5"
+    small *= "GPU" in presets.paths()[name].read_text()
     cli(f"fit --preset={name} {SHORT} {small} --data.total_steps 150 --model.compiled false")
     assert load(last(0)).env_steps >= 150
 

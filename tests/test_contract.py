@@ -31,6 +31,7 @@ class Entry(NamedTuple):
 
 
 SHORT_SEQUENCES = {"recurrent": 8, "sequence_length": 3, "burn_in": 1, "n_step": 2}
+SMALL_MODEL = {"batch_size": 2, "memory_size": 8, "latents": 2, "channels": 2}
 MODULES = {
     "A2CModule": Entry("any", {}),
     "PPOModule": Entry("any", {"n_epochs": 2, "batch_size": 8}),
@@ -40,6 +41,13 @@ MODULES = {
     "DDPGModule": Entry("box", {"batch_size": 8}),
     "TD3Module": Entry("box", {"batch_size": 8}),
     "SACModule": Entry("box", {"batch_size": 8}),
+    "DreamerModule": Entry(
+        "bounded", {**SMALL_MODEL, "sequence_length": 2, "horizon": 2, "classes": 3, "n_bins": 5}
+    ),
+    "MuZeroModule": Entry(
+        "discrete", {"batch_size": 4, "simulations": 2, "unroll_steps": 2, "n_step": 2, "support_size": 2}
+    ),
+    "WorldModelModule": Entry("bounded", SMALL_MODEL),
 }
 VARIANTS = ["A2CModule", "CategoricalDQNModule", "DDPGModule"]
 """Each differs from another module only in its loss or its settings."""
@@ -52,7 +60,7 @@ ACTION_SPACES = {
         rest=spaces.Tuple([spaces.Box(0, 9, (2, 2), np.int32), spaces.Box(0, 1, ())]),
     ),
 }
-ACTION_SPACES["any"] = spaces.Tuple(ACTION_SPACES.values())
+ACTION_SPACES["any"] = ACTION_SPACES["bounded"] = spaces.Tuple(ACTION_SPACES.values())
 OBSERVATION_SPACES = {
     "pixels": spaces.Box(0, 255, (12, 10, 3), np.uint8),
     "nested": spaces.Dict(
@@ -77,6 +85,8 @@ class Subject:
         self.env = "Pendulum-v1" if self.actions == "box" else "CartPole-v1"
 
     def module(self, **settings):
+        if self.name == "WorldModelModule":
+            settings.pop("normalize_rewards", None)  # It reads none, and says so.
         return self.module_class(**{"hidden_sizes": [8], "learning_rate": 1e-3} | self.settings | settings)
 
     def data(self, env=None, **settings):
@@ -140,6 +150,7 @@ def test_any_observations_and_every_action_in_the_envs_space(subject, kind):
 def test_actions_that_it_cannot_take_are_refused_naming_both(subject):
     refused = {
         "any": [spaces.Text(3)],
+        "bounded": [spaces.Box(0, np.inf)],
         "discrete": [spaces.Box(-1, 1), spaces.MultiDiscrete([2, 2])],
         "box": [spaces.Discrete(2), spaces.Box(0, np.inf), ACTION_SPACES["any"]],
     }
@@ -191,7 +202,9 @@ def test_asynchronous_workers_give_the_same_steps_and_updates_as_the_serial_samp
     """With a learning rate of 0 it cannot matter which weights act, so the experience must be equal too."""
 
     def run(*callbacks):
-        still = {"exploration_fraction": 0} if subject.actions == "discrete" else {}
+        still = (
+            {"exploration_fraction": 0} if "exploration_fraction" in subject.module().init_arguments else {}
+        )
         module, logger = subject.module(learning_rate=0, addons=[Tally()], **still), MemoryLogger()
         data = subject.data(**{"prioritized": True} if subject.uses_replay else {})
         return fit(module, data, *callbacks, logger=logger), logger.series("async/policy_lag")

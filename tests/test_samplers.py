@@ -42,6 +42,7 @@ from tests.helpers import (
     trainer,
     workers,
 )
+from tests.test_contract import Subject
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
@@ -284,6 +285,12 @@ class TestRay:
         assert fit(None, data, Kill(), seen := Batches()).env_steps == 96
         assert sorted(seen.batches[1]["observation"][0, :, 2].tolist()) == [0, 16]
         assert "2 workers" in notices[0] and "was lost" in notices[1] and ray.is_initialized()
+
+    def test_muzero_searches_in_actors_while_it_learns(self, ray):
+        subject = Subject("MuZeroModule")
+        assert (
+            fit(subject.module(), subject.data(sampler="ray", num_workers=1), AsyncThrottle()).updates == 13
+        )
 
     def test_an_error_fails_the_run(self, ray):
         data = small_data(Faulty, env_kwargs={"fault": "raise"}, sampler="ray", num_workers=1)

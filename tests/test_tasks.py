@@ -19,7 +19,7 @@ def test_the_dot_moves_stops_at_the_edge_and_is_paid_on_the_goal():
     def cell(picture, colour):
         return np.argwhere(picture[::4, ::4, colour])[0]
 
-    env, returns = Dot(), []
+    env, returns = Dot(random_goal=True), []
     for seed in range(300):
         picture, _ = env.reset(seed=seed)
         distance, rewards, is_over = np.abs(cell(picture, 1) - cell(picture, 0)).sum(), [], False
@@ -35,6 +35,21 @@ def test_the_dot_moves_stops_at_the_edge_and_is_paid_on_the_goal():
     for action in [0] * 6 + [3] * 6:
         picture, *_ = env.step(action)
     assert cell(picture, 0).tolist() == [0, 0]
+
+
+def test_the_dots_variants():
+    env = Dot(distractors=5, random_background=True, drifts=True)
+    backgrounds, velocities = set(), set()
+    for seed in range(20):
+        before, start = env.reset(seed=seed)
+        after, *_, info = env.step(seed % 5)
+        assert info["place"] == tuple(np.add(start["place"], info["velocity"]) % 6)
+        assert np.argwhere(after[::4, ::4, 0] == 255).tolist() == [list(info["place"])]
+        assert 0 < (after[::4, ::4, 2] > 127).sum() <= 5 and (before[..., 2] != after[..., 2]).any()
+        assert (after == info["background"]).all(-1).mean() >= 29 / 36
+        backgrounds.add(tuple(info["background"]))
+        velocities.add(info["velocity"])
+    assert (len(backgrounds), len(velocities)) == (20, 4)
 
 
 def test_the_mazes_view_slides_unless_a_wall_is_in_the_way():

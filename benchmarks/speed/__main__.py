@@ -133,6 +133,28 @@ def alternating():
     return [judge("against batched", *alternate(sides, "rate", "steps/s").values(), 1.0)]
 
 
+def search():
+    verdicts = []
+    for compiled in (False, True):
+        print(f"  {'compiled' if compiled else 'eager'}")
+        sides = {f"{n} envs": functools.partial(trial, "search", envs=n, compiled=compiled) for n in (32, 1)}
+        verdicts.append(judge("against one env", *alternate(sides, "rate", "simulations/s").values(), 8))
+    return verdicts
+
+
+def dreamer():
+    verdicts = []
+    for preset in ("dreamer-pendulum", "dreamer-dot"):
+        print(f"  {preset}")
+        settings = {"as shipped": "auto", "eager": False}
+        sides = {
+            name: functools.partial(trial, "dreamer", preset=preset, compiled=compiled)
+            for name, compiled in settings.items()
+        }
+        verdicts.append(judge("against eager", *alternate(sides, "rate", "updates/s").values(), 1))
+    return verdicts
+
+
 def replay():
     verdicts = []
 
@@ -166,6 +188,8 @@ WORKLOADS = {
     "async": asynchronous,
     "ddp": two_ranks,
     "alternating": alternating,
+    "search": search,
+    "dreamer": dreamer,
     "memory": replay,
 }
 
@@ -176,7 +200,8 @@ def main():
     names = parser.parse_args().names or list(WORKLOADS)
     if unknown := [name for name in names if name not in WORKLOADS]:
         parser.error(f"no workload {unknown[0]!r}: choose from {', '.join(WORKLOADS)}")
-    if not all(map(importlib.util.find_spec, ("stable_baselines3", "sbx", "mujoco", "ale_py", "cv2"))):
+    peers = ("stable_baselines3", "sbx", "mujoco", "ale_py", "cv2")
+    if {*names} & {*TARGETS, "first-run"} and not all(map(importlib.util.find_spec, peers)):
         parser.error('the peers are missing: pip install ".[bench]"')
     sys.stdout.reconfigure(line_buffering=True)
     verdicts = []

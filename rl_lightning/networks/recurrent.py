@@ -51,9 +51,14 @@ class ConvGRUCore(nn.Module):
         super().__init__()
         self.size, self._shape, channels = math.prod(shape), shape, shape[2]
         # In this layer the action chooses among shifted views, and so moves the memory along with the agent.
+        # Whether it does move can depend on something at the far side, so that choice sees the whole input.
         self.from_input = Conv(channels, 2 * channels, 3, padding=1)
         self.from_hidden = Conv(channels, 2 * channels, 3, padding=1, bias=False)
         self.from_action = nn.Linear(actions, 2 * channels, bias=False)
+        self.summary = nn.Linear(self.size, 2 * channels)
+        self.choice = nn.Sequential(
+            nn.LayerNorm(2 * channels, 1e-3), nn.SiLU(), nn.Linear(2 * channels, 2 * channels)
+        )
         self.gates = nn.Sequential(
             nn.LayerNorm(2 * channels, 1e-3),
             nn.SiLU(),
@@ -66,8 +71,9 @@ class ConvGRUCore(nn.Module):
 
     def forward(self, inputs: Tensor, first: Tensor, state: State) -> State:
         rows = inputs.flatten(0, 1)
-        maps, action = rows[:, : self.size].unflatten(1, self._shape), rows[:, self.size :]
-        drives = (self.from_input(maps) + self.from_action(action)[:, None, None]).unflatten(0, first.shape)
+        maps, action = rows[:, : self.size], rows[:, self.size :]
+        choice = self.choice(self.summary(maps) + self.from_action(action))[:, None, None]
+        drives = (self.from_input(maps.unflatten(1, self._shape)) + choice).unflatten(0, first.shape)
         hidden, hiddens = state["hidden"].unflatten(1, self._shape), []
         for drive, keep in zip(drives.unbind(), (~first).float().unbind(), strict=True):
             hidden = hidden * keep[:, None, None, None]

@@ -1,0 +1,1 @@
+"""Each system must reach its mark, and its ablation must not."""

@@ -1,0 +1,69 @@
+"""`python -m benchmarks.learning [NAME ...]`: each system must reach its mark, and its ablation must not.
+
+A check trains a shipped preset on three seeds, and most score the final policy on 100 held-out episodes. A
+mark applies to the median seed. Where there is none, the worst seed must beat the ablation's best.
+"""
+
+import argparse
+import multiprocessing
+import os
+import sys
+import tempfile
+from concurrent.futures import ProcessPoolExecutor
+from statistics import median
+
+from benchmarks.learning import model_based, model_free
+from benchmarks.learning.checking import scores
+
+SEEDS = (0, 1, 2)
+CHECKS = model_free.CHECKS | model_based.CHECKS
+
+
+def start(check, pool):
+    sides = [False] if callable(check.ablation) else [False, True]
+    return [[pool.submit(scores, check, seed, is_ablated) for is_ablated in sides] for seed in SEEDS]
+
+
+def report(name, check, runs):
+    pairs = [[score for future in futures for score in future.result()] for futures in runs]
+    system, ablation = zip(*pairs, strict=True)
+    passes = check.passes(system, ablation)
+    mark = "beats the ablation" if check.mark is None else f"mark {check.mark:g}"
+    print(f"{name}: {'ok' if passes else 'FAILED'} (preset {check.preset}, {words(check.measure)}, {mark})")
+    for label, values in (("system", system), (words(check.ablation), ablation)):
+        shown = ", ".join(f"{value:.4g}" for value in values)
+        print(f"  {label:<18} median {median(values):.4g} of {shown}", flush=True)
+    return passes
+
+
+def words(value):
+    if isinstance(value, dict):
+        return ", ".join(f"{path.rpartition('.')[2]}={words(each)}" for path, each in value.items())
+    value = getattr(value, "func", value)
+    return value.__name__.replace("_", " ") if callable(value) else str(value)
+
+
+def main():
+    checks = CHECKS | model_free.LONG_CHECKS
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", metavar="NAME", help=f"any of {', '.join(checks)}")
+    parser.add_argument("--list", action="store_true", help="print the checks that run by default")
+    parser.add_argument("--jobs", type=int, default=2, help="runs at a time, one thread each")
+    options = parser.parse_args()
+    if options.list:
+        return print("\n".join(CHECKS))
+    if unknown := [name for name in options.names if name not in checks]:
+        parser.error(f"no check {unknown[0]!r}: choose from {', '.join(checks)}")
+    context = multiprocessing.get_context("spawn")
+    with (
+        tempfile.TemporaryDirectory() as folder,  # For the data sets that checks collect.
+        ProcessPoolExecutor(options.jobs, context, os.chdir, (folder,)) as pool,
+    ):
+        chosen = [(name, check) for name in options.names or CHECKS for check in checks[name]]
+        started = [(name, check, start(check, pool)) for name, check in chosen]
+        verdicts = [report(*each) for each in started]
+    sys.exit(0 if all(verdicts) else 1)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,100 @@
+"""What a check is, and how its runs are trained and scored."""
+
+import functools
+import logging
+import pydoc
+from collections.abc import Callable
+from statistics import median
+from typing import NamedTuple
+
+import torch
+
+import rl_lightning
+from rl_lightning import presets
+from rl_lightning.callbacks import Evaluation
+from rl_lightning.core import configs
+
+EPISODES = 100
+QUIET = {
+    "accelerator": "cpu",
+    "logger": False,
+    "enable_checkpointing": False,
+    "enable_model_summary": False,
+    "enable_progress_bar": False,
+}
+NO_LEARNING = {"model.learning_rate": 0}
+
+
+def held_out(trainer, module=None, **settings):
+    tester = rl_lightning.Trainer(callbacks=[Evaluation(**{"episodes": EPISODES} | settings)], **QUIET)
+    return tester.test(module or trainer.lightning_module, trainer.datamodule, verbose=False)[0]
+
+
+def held_out_return(trainer):
+    return held_out(trainer)["eval/return"]
+
+
+class Check(NamedTuple):
+    preset: str
+    mark: float | None
+    """What the median seed must reach. With None, the worst seed must beat the ablation's best."""
+    ablation: dict | Callable = NO_LEARNING
+    """Changes to the preset, or another measure of the same run."""
+    is_strict: bool = False
+    measure: Callable = held_out_return
+    ablation_mark: float | None = None
+    """What the ablation must fall short of, if that is less than the mark."""
+    changes: dict | None = None
+    """To the preset, for the system and its ablation alike. `Made` values are made for each seed."""
+    is_cost: bool = False
+    """Whether less is better."""
+
+    def passes(self, system, ablation):
+        sign = -1 if self.is_cost else 1
+        system, ablation = ([sign * score for score in scores] for scores in (system, ablation))
+        if self.mark is None:
+            return min(system) > max(ablation)
+
+        def reaches(scores, mark):
+            return median(scores) > sign * mark if self.is_strict else median(scores) >= sign * mark
+
+        missed = self.mark if self.ablation_mark is None else self.ablation_mark
+        return reaches(system, self.mark) and not reaches(ablation, missed)
+
+
+class Made(functools.partial):
+    """A setting that is made from the seed, such as a data set."""
+
+
+def train(preset, seed, changes):
+    """The Trainer of a finished run. A change of `model` or `data` itself replaces the class."""
+    torch.set_num_threads(1)
+    config = configs.read(presets.find(preset))
+    if "class_path" not in config["data"]:
+        config["data"] = {"class_path": "rl_lightning.SamplerDataModule", "init_args": config["data"]}
+    for path, value in changes.items():
+        part, _, name = path.partition(".")
+        value = value(seed) if isinstance(value, Made) else value
+        (config[part].setdefault("init_args", {}) if name else config[part])[name or "class_path"] = value
+    data = config["data"]["init_args"] | {"seed": seed}
+    if "Offline" not in config["data"]["class_path"]:
+        data["sampler"] = "serial"
+    model = config["model"].get("init_args", {})
+    if "addons" in model:
+        model["addons"] = [_make(addon, addon.get("init_args", {})) for addon in model["addons"]]
+    logging.disable(logging.INFO)
+    trainer = rl_lightning.Trainer(max_epochs=-1, **QUIET)
+    trainer.fit(_make(config["model"], model), _make(config["data"], data))
+    return trainer
+
+
+def _make(part, settings):
+    kind = part["class_path"]
+    return (pydoc.locate(kind) if isinstance(kind, str) else kind)(**settings)
+
+
+def scores(check, seed, is_ablated):
+    """One score, and a second if the ablation is another measure."""
+    trainer = train(check.preset, seed, (check.changes or {}) | (check.ablation if is_ablated else {}))
+    measures = [check.measure, *([check.ablation] if callable(check.ablation) else [])]
+    return [float(measure(trainer)) for measure in measures]

@@ -1,0 +1,127 @@
+"""The checks of Dreamer, MuZero and the world models."""
+
+import functools
+
+import gymnasium
+import numpy as np
+import torch
+
+from benchmarks.learning.checking import EPISODES, Check
+from rl_lightning import DreamerModule, load
+from rl_lightning.envs.tasks import Maze
+from rl_lightning.envs.tasks.tic_tac_toe import TicTacToe, move_values
+
+
+class ActionsHidden(DreamerModule):
+    """Its model is told that every action was all zeros."""
+
+    def build_networks(self, spec):
+        super().build_networks(spec)
+        self.policy.action_encoder.register_forward_hook(_zeros)
+
+
+def _zeros(module, inputs, codes):
+    return torch.zeros_like(codes)
+
+
+def chance_of_losing(trainer, module=None):
+    """Against a random player who starts half of the games. It is exact: every game is gone through."""
+    module, env = module or trainer.lightning_module, TicTacToe()
+
+    def has_won(marks):
+        return any(marks & line == line for line in (7, 56, 448, 73, 146, 292, 273, 84))
+
+    @functools.cache
+    def after(own, other, is_ours):
+        if has_won(other) or own | other == 511:
+            return float(is_ours and has_won(other))
+        cells = list(move_values(own, other))
+        if is_ours:
+            env._own, env._other = own, other
+            board, info = env._observe()
+            cells = [int(module.predict(board, action_mask=info["action_mask"])[0])]
+        return np.mean([after(other, own | 1 << cell, not is_ours) for cell in cells])
+
+    return (after(0, 0, True) + after(0, 0, False)) / 2
+
+
+def that_of_the_raw_prior(trainer):
+    trainer.save_checkpoint(path := f"muzero-{trainer.datamodule.seed}.ckpt")
+    return chance_of_losing(trainer, load(path, simulations=0))
+
+
+def error_on_revisited_cells(trainer):
+    """The share that is wrong, of the cells that come into view and have been in it before."""
+    env, generator, wrong = Maze(), np.random.default_rng(1000), []
+    for episode in range(EPISODES):
+        actions = generator.integers(4, size=32)
+        steps = [env.reset(seed=1000 + episode), *(env.step(action)[::4] for action in actions)]
+        views = np.stack([view for view, _ in steps])
+        forecasts = trainer.lightning_module.forecast(views[:-1], actions)
+        windows = [
+            [((row + down) % 15, (column + across) % 15) for down in range(-2, 3) for across in range(-2, 3)]
+            for row, column in (info["place"] for _, info in steps)
+        ]
+        for step, errors in enumerate((forecasts != views[1:]).reshape(len(actions), -1)):
+            returning = {cell for window in windows[:step] for cell in window} - set(windows[step])
+            wrong += [
+                error for cell, error in zip(windows[step + 1], errors, strict=True) if cell in returning
+            ]
+    return np.mean(wrong)
+
+
+class CoinFlips(gymnasium.Env):
+    """Each step fills the left or the right half of the observation, by a fair coin."""
+
+    observation_space = gymnasium.spaces.MultiBinary(16)
+    action_space = gymnasium.spaces.Discrete(1)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        return np.zeros(16, np.int8), {}
+
+    def step(self, action):
+        return self.np_random.permutation(np.int8([0, 1])).repeat(8), 0.0, True, False, {}
+
+
+def share_of_the_rarer_side(trainer):
+    """Of 1,000 forecasts. A blend of the two sides counts for neither."""
+    torch.manual_seed(0)
+    draws = np.stack(
+        [trainer.lightning_module.forecast(np.zeros((1, 16), np.int8), [0])[0] for _ in range(1000)]
+    )
+    return min((draws == np.repeat(side, 8)).all(1).mean() for side in ([0, 1], [1, 0]))
+
+
+NO_ACTIONS = {"model": ActionsHidden}
+NO_MEMORY = {"model.remembers": False}
+REVISITS = {"measure": error_on_revisited_cells, "is_cost": True, "ablation_mark": 0.2}
+CHECKS = {
+    "dreamer": [
+        Check("dreamer-dot", 20, NO_ACTIONS),
+        Check("dreamer-pendulum", -200, NO_ACTIONS, is_strict=True),
+    ],
+    "muzero": [
+        Check("muzero-cartpole", 475),
+        Check("muzero-tictactoe", 0, measure=chance_of_losing, is_cost=True),
+        Check(
+            "muzero-tictactoe",
+            None,
+            that_of_the_raw_prior,
+            measure=chance_of_losing,
+            is_cost=True,
+            changes={"data.total_steps": 30_000},
+        ),
+    ],
+    "world-model": [
+        Check("world-model-maze", 0.1, NO_MEMORY, **REVISITS),
+        Check("world-model-maze", 0.1, NO_MEMORY, **REVISITS, changes={"model.core": "conv-gru"}),
+        Check(
+            "world-model-maze",
+            0.4,
+            {"model.core": "lstm"},
+            measure=share_of_the_rarer_side,
+            changes={"model.core": "variational", "data.env": CoinFlips, "data.total_steps": 100_000},
+        ),
+    ],
+}
