@@ -7,12 +7,14 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from gymnasium.spaces import Discrete
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rl_lightning import DQNModule, R2D1Module, load
 from rl_lightning.callbacks import Snapshot
 from rl_lightning.core.contracts import SequenceShape
+from rl_lightning.core.specs import Spec
 from rl_lightning.envs.tasks import Counter
 from rl_lightning.replay import files
 from rl_lightning.replay.buffer import Replay
@@ -25,7 +27,7 @@ from tests.test_replay import alphas, make, streams
 
 def saved(replay):
     with open("replay.npz", "wb") as file:
-        files.save(replay, file, collected=0)
+        files.save(replay, file, 0, Spec(Discrete(1), Discrete(1)), None)
     return Path("replay.npz")
 
 

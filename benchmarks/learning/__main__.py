@@ -12,20 +12,14 @@ import tempfile
 from concurrent.futures import ProcessPoolExecutor
 from statistics import median
 
-from benchmarks.learning import model_based, model_free
+from benchmarks.learning import model_based, model_free, offline, representation
 from benchmarks.learning.checking import scores
 
 SEEDS = (0, 1, 2)
-CHECKS = model_free.CHECKS | model_based.CHECKS
+CHECKS = model_free.CHECKS | model_based.CHECKS | offline.CHECKS | representation.CHECKS
 
 
-def start(check, pool):
-    sides = [False] if callable(check.ablation) else [False, True]
-    return [[pool.submit(scores, check, seed, is_ablated) for is_ablated in sides] for seed in SEEDS]
-
-
-def report(name, check, runs):
-    pairs = [[score for future in futures for score in future.result()] for futures in runs]
+def report(name, check, pairs):
     system, ablation = zip(*pairs, strict=True)
     passes = check.passes(system, ablation)
     mark = "beats the ablation" if check.mark is None else f"mark {check.mark:g}"
@@ -39,6 +33,8 @@ def report(name, check, runs):
 def words(value):
     if isinstance(value, dict):
         return ", ".join(f"{path.rpartition('.')[2]}={words(each)}" for path, each in value.items())
+    if isinstance(value, list):
+        return " and ".join(words(each["class_path"]) for each in value) or "none"
     value = getattr(value, "func", value)
     return value.__name__.replace("_", " ") if callable(value) else str(value)
 
@@ -59,9 +55,15 @@ def main():
         tempfile.TemporaryDirectory() as folder,  # For the data sets that checks collect.
         ProcessPoolExecutor(options.jobs, context, os.chdir, (folder,)) as pool,
     ):
-        chosen = [(name, check) for name in options.names or CHECKS for check in checks[name]]
-        started = [(name, check, start(check, pool)) for name, check in chosen]
-        verdicts = [report(*each) for each in started]
+        started = {
+            name: [pool.submit(scores, checks[name], seed) for seed in SEEDS]
+            for name in options.names or CHECKS
+        }
+        verdicts = [
+            report(name, check, pairs)
+            for name, runs in started.items()
+            for check, *pairs in zip(checks[name], *(run.result() for run in runs), strict=True)
+        ]
     sys.exit(0 if all(verdicts) else 1)
 
 

@@ -1,8 +1,12 @@
 """What a check is, and how its runs are trained and scored."""
 
+import contextlib
 import functools
 import logging
+import os
 import pydoc
+import shlex
+import uuid
 from collections.abc import Callable
 from statistics import median
 from typing import NamedTuple
@@ -10,8 +14,9 @@ from typing import NamedTuple
 import torch
 
 import rl_lightning
-from rl_lightning import presets
+from rl_lightning import cli, presets
 from rl_lightning.callbacks import Evaluation
+from rl_lightning.cli.arguments import as_config, choose_data
 from rl_lightning.core import configs
 
 EPISODES = 100
@@ -66,12 +71,30 @@ class Made(functools.partial):
     """A setting that is made from the seed, such as a data set."""
 
 
+@functools.cache
+def collected(seed, arguments):
+    """The path of what `rl-lightning collect` makes of these arguments."""
+    path = os.path.abspath(f"data-{uuid.uuid4().hex}")
+    with contextlib.redirect_stdout(None):
+        cli.main(["collect", *shlex.split(arguments), "--seed", str(seed), "--out", path])
+    return path
+
+
+def preset_data(preset):
+    """The change that gives a preset the data that its second line asks for."""
+    command = presets.find(preset).read_text().splitlines()[1]
+    return {"data.path": Made(collected, arguments=command.partition(" collect ")[2])}
+
+
 def train(preset, seed, changes):
-    """The Trainer of a finished run. A change of `model` or `data` itself replaces the class."""
+    """The Trainer of a finished run. A change of `model` or `data` itself replaces the class, and one of
+    `addon.NAME` is for the first addon."""
+    logging.disable(logging.INFO)
     torch.set_num_threads(1)
     config = configs.read(presets.find(preset))
-    if "class_path" not in config["data"]:
-        config["data"] = {"class_path": "rl_lightning.SamplerDataModule", "init_args": config["data"]}
+    kind = choose_data([as_config(config)])[0]
+    config["data"] = {"class_path": f"rl_lightning.{kind}", "init_args": config["data"]}
+    config["addon"] = config["model"].get("init_args", {}).get("addons", [None])[0]
     for path, value in changes.items():
         part, _, name = path.partition(".")
         value = value(seed) if isinstance(value, Made) else value
@@ -82,7 +105,6 @@ def train(preset, seed, changes):
     model = config["model"].get("init_args", {})
     if "addons" in model:
         model["addons"] = [_make(addon, addon.get("init_args", {})) for addon in model["addons"]]
-    logging.disable(logging.INFO)
     trainer = rl_lightning.Trainer(max_epochs=-1, **QUIET)
     trainer.fit(_make(config["model"], model), _make(config["data"], data))
     return trainer
@@ -93,8 +115,22 @@ def _make(part, settings):
     return (pydoc.locate(kind) if isinstance(kind, str) else kind)(**settings)
 
 
-def scores(check, seed, is_ablated):
-    """One score, and a second if the ablation is another measure."""
-    trainer = train(check.preset, seed, (check.changes or {}) | (check.ablation if is_ablated else {}))
-    measures = [check.measure, *([check.ablation] if callable(check.ablation) else [])]
-    return [float(measure(trainer)) for measure in measures]
+def scores(checks, seed):
+    """For each check, the system's score and the ablation's. Checks that need the same run share it."""
+    runs = {}
+
+    def score(check, changes, measure):
+        changes = (check.changes or {}) | changes
+        if (key := (check.preset, repr(changes))) not in runs:
+            runs[key] = train(check.preset, seed, changes)
+        return float(measure(runs[key]))
+
+    return [
+        (
+            score(check, {}, check.measure),
+            score(check, {}, check.ablation)
+            if callable(check.ablation)
+            else score(check, check.ablation, check.measure),
+        )
+        for check in checks
+    ]

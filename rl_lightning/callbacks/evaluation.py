@@ -33,6 +33,8 @@ class Evaluation(pl.Callback):
     """
 
     evaluates = True
+    is_optional = False
+    """Set on the command line's own, which stored data may have no env or policy for."""
 
     def __init__(
         self,
@@ -91,11 +93,7 @@ class Evaluation(pl.Callback):
         scores = trainer.strategy.broadcast(
             self._play(trainer, module, stream) if trainer.is_global_zero else {}
         )
-        if trainer.state.fn == "fit":
-            metrics.write(trainer, scores, module.env_steps)
-            metrics.offer_to_monitors(trainer, scores)
-        else:
-            metrics.return_from_trainer(module, scores, module.env_steps)
+        metrics.report(trainer, module, scores)
 
     def _play(self, trainer: pl.Trainer, module: Any, stream: Stream) -> dict[str, float]:
         episodes = 1 if getattr(trainer, "fast_dev_run", False) else self.episodes

@@ -31,7 +31,7 @@ class Snapshot(pl.Callback):
         mode: what to keep beside `last.ckpt`: nothing ("last"), `step-N.ckpt` of every epoch ("all") or of
             every `gap` epochs ("gap"), or `best.ckpt` ("best"). Join several with "+". "none" saves nothing.
         gap: the epochs between two snapshots of mode "gap".
-        monitor: the metric whose highest value makes a snapshot the best.
+        monitor: the metric whose highest value makes a snapshot the best; or whose lowest, for a loss.
         replay: also save each rank's replay, for `last.ckpt` only.
     """
 
@@ -140,7 +140,8 @@ class Snapshot(pl.Callback):
             hint = checks.suggestion(self.monitor, trainer.callback_metrics)
             raise ValueError(f"Snapshot monitors {self.monitor!r}, which has not been logged.{hint}")
         score = float(trainer.callback_metrics[self.monitor])
-        if self._best is not None and not score >= self._best:
+        sign = -1 if "loss" in self.monitor.split("/") else 1
+        if self._best is not None and not sign * score >= sign * self._best:
             return False
         self._best = score
         return True

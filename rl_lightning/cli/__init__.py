@@ -18,6 +18,7 @@ _COMMANDS = {
     "plot": "draw learning curves over seeds, and print final scores",
     "play": "score a checkpoint, show it in a window or film it",
     "export": "write a checkpoint's policy as an ONNX or torch.export file",
+    "collect": "write a Minari data set, from a checkpoint or from random actions",
     "presets": "list the tuned settings that --preset takes",
 }
 _EXAMPLES = """
@@ -29,6 +30,8 @@ examples:
   rl-lightning sweep sweep.yaml
   rl-lightning plot runs/sweep --out curves.pdf
   rl-lightning play runs/version_0/snapshots/last.ckpt --video agent.mp4
+  rl-lightning collect --env ALE/Pong-v5 --out data/pong
+  rl-lightning fit --model ATCModule --data.path data/pong
   rl-lightning fit --help
   rl-lightning fit --model.help PPOModule"""
 

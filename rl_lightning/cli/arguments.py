@@ -2,11 +2,13 @@
 
 import os
 from collections.abc import Sequence
+from typing import Any
 
 from rl_lightning import presets
-from rl_lightning.core import configs
+from rl_lightning.core import checks, configs
 
 _TEXT_OPTIONS = ("dir", "path", "name", ".env", ".monitor")
+_TELLING_SETTINGS = {"data.path": "OfflineDataModule"}
 
 
 def take_option(arguments: Sequence[str], option: str) -> tuple[list[str], list[str]]:
@@ -55,3 +57,25 @@ def _plain(option: str, value: str) -> str:
         return configs.dump(configs.read(value), on_one_line=True)
     parsed = configs.parse_word(value, option)
     return value if isinstance(parsed, str) else configs.dump(parsed, on_one_line=True)
+
+
+def choose_data(arguments: Sequence[str]) -> tuple[str, list[str]]:
+    """The name of the DataModule that expanded arguments are for, and the arguments without that name.
+
+    A setting that only one DataModule has is enough to choose it.
+    """
+    name, others = None, []
+    settings: dict[str, Any] = {}
+    for argument in arguments:
+        option, _, value = argument.partition("=")
+        if option == "--data" and (named := value.removeprefix("rl_lightning.")).isidentifier():
+            name = checks.choice("--data", named, ["SamplerDataModule", *_TELLING_SETTINGS.values()])
+            continue
+        others.append(argument)
+        if option in ("--config", "--data") and value.startswith("{"):
+            parsed = configs.parse(value, option)
+            settings |= configs.flatten(parsed if option == "--config" else {"data": parsed})
+        else:
+            settings[option.removeprefix("--").removesuffix("+")] = value
+    told = (kind for setting, kind in _TELLING_SETTINGS.items() if setting in settings)
+    return name or next(told, "SamplerDataModule"), others

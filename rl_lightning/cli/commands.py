@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import secrets
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -9,6 +10,7 @@ from typing import Any, NoReturn
 
 from rl_lightning import presets as shipped
 from rl_lightning.core import checks, configs
+from rl_lightning.core.files import find_checkpoint
 from rl_lightning.core.startup import heavy_imports
 
 
@@ -96,18 +98,11 @@ def play(parser: Parser, arguments: list[str]) -> None:
     parser.add_argument("--video", metavar="FILE.mp4", help="film the episodes. It needs no display")
     parser.add_argument("--window", action="store_true", help="show them")
     parser.add_argument("--fps", help="the env's own pace by default")
-    parser.add_argument("--env", help="an id or an import path; the training env by default")
-    parser.add_argument(
-        "--env_kwargs", type=_yaml, action="append", default=[], help="as '{g: 3}', or as --env_kwargs.g 3"
-    )
     parser.add_argument("--max_episode_steps", type=_count(1), help="cut episodes short")
     parser.add_argument("--seed", type=_count(0), help="the run's held-out seeds by default")
     parser.add_argument("--stochastic", action="store_true", help="draw actions, as in training")
-    options = parser.read(_gather_env_kwargs(arguments))
+    options = _read_with_env(parser, arguments)
     options.fps = checks.optional_positive("--fps", options.fps)
-    if wrong := [each for each in options.env_kwargs if not isinstance(each, dict)]:
-        raise ValueError(f"--env_kwargs takes '{{name: value}}', not {wrong[0]!r}.")
-    options.env_kwargs = {name: value for each in options.env_kwargs for name, value in each.items()}
     if options.video is not None:
         checks.choice("A video's suffix", Path(options.video).suffix.lower(), [".mp4"])
     module = _load(options)
@@ -136,8 +131,49 @@ def export(parser: Parser, arguments: list[str]) -> None:
             print(f"  {side} {name}: {dtype} [{', '.join(['batch', *map(str, shape)])}]")
 
 
-def _add_checkpoint(parser: Parser) -> None:
-    parser.add_argument("checkpoint", help="a .ckpt file, or a run's folder for its last.ckpt")
+def collect(parser: Parser, arguments: list[str]) -> None:
+    _add_checkpoint(parser, "?", "; without one, actions are random")
+    parser.add_argument("-o", "--out", required=True, help="a new folder for the Minari data set")
+    parser.add_argument("--steps", type=_count(1), help="how many to keep; 100,000 by default")
+    parser.add_argument("--episodes", type=_count(1), help="how many whole ones to keep, in place of --steps")
+    parser.add_argument("--num_envs", type=_count(1), help="how many play side by side")
+    parser.add_argument("--seed", type=_count(0), help="a random one by default")
+    parser.add_argument("--deterministic", action="store_true", help="do not explore as in training")
+    options = _read_with_env(parser, arguments)
+    module = None if options.checkpoint is None else _load(options)
+    if module is None:
+        _import(options.imports)
+    elif options.env == (module.task or {}).get("env"):
+        options.env = None
+    from rl_lightning.datasets import collecting
+
+    names = ("env", "env_kwargs", "steps", "episodes", "num_envs", "deterministic")
+    seed = secrets.randbits(31) if options.seed is None else options.seed
+    try:
+        folder = collecting.collect(
+            options.out, module, seed=seed, **{name: vars(options)[name] for name in names}
+        )
+    except KeyboardInterrupt:
+        sys.exit(130)
+    print(f"Wrote {folder}")
+
+
+def _read_with_env(parser: Parser, arguments: list[str]) -> argparse.Namespace:
+    parser.add_argument("--env", help="an id or an import path; the training env by default")
+    parser.add_argument(
+        "--env_kwargs", type=_yaml, action="append", default=[], help="as '{g: 3}', or as --env_kwargs.g 3"
+    )
+    options = parser.read(_gather_env_kwargs(arguments))
+    if wrong := [each for each in options.env_kwargs if not isinstance(each, dict)]:
+        raise ValueError(f"--env_kwargs takes '{{name: value}}', not {wrong[0]!r}.")
+    options.env_kwargs = {name: value for each in options.env_kwargs for name, value in each.items()}
+    return options
+
+
+def _add_checkpoint(parser: Parser, count: Any = None, note: str = "") -> None:
+    parser.add_argument(
+        "checkpoint", nargs=count, help=f"a .ckpt file, or a run's folder for its last.ckpt{note}"
+    )
     parser.add_argument(
         "--import",
         dest="imports",
@@ -149,22 +185,22 @@ def _add_checkpoint(parser: Parser) -> None:
 
 
 def _load(options: argparse.Namespace) -> Any:
-    path = Path(options.checkpoint).expanduser()
-    places = [path, path / "last.ckpt", path / "snapshots" / "last.ckpt"]
-    if not (found := [place for place in places if place.is_file()]):
-        raise FileNotFoundError(f"There is no checkpoint file at {path}.")
-    options.checkpoint = str(found[0])
-    for name in options.imports:
+    options.checkpoint = str(find_checkpoint(options.checkpoint))
+    _import(options.imports)
+    with heavy_imports():
+        from rl_lightning.modules.base import load
+
+    return load(options.checkpoint)
+
+
+def _import(names: list[str]) -> None:
+    for name in names:
         if name.endswith(".py"):
             sys.path.append(str(Path(name).parent.absolute()))
         try:
             importlib.import_module(Path(name).stem if name.endswith(".py") else name)
         except ModuleNotFoundError as error:
             raise ImportError(f"--import {name} failed: {error}.") from None
-    with heavy_imports():
-        from rl_lightning.modules.base import load
-
-    return load(found[0])
 
 
 def _gather_env_kwargs(arguments: list[str]) -> list[str]:

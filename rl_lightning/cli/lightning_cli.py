@@ -17,14 +17,13 @@ import yaml
 import rl_lightning
 from rl_lightning.callbacks import Evaluation, Snapshot
 from rl_lightning.cli import affinity_flags, resuming
-from rl_lightning.cli.arguments import as_config, take_option
+from rl_lightning.cli.arguments import as_config, choose_data, take_option
 from rl_lightning.cli.misspellings import explain
 from rl_lightning.cli.progress_csv import ProgressCSV
 from rl_lightning.cli.run_folder import FolderTensorBoard, RunRecord, claim_folder, discard_if_unused
 from rl_lightning.cli.status import RunStatus
 from rl_lightning.core import configs, recipes
 from rl_lightning.core.files import holding
-from rl_lightning.datamodules.sampler import SamplerDataModule
 from rl_lightning.fitting.checkpoints import read_checkpoint
 from rl_lightning.fitting.lightning import pl
 from rl_lightning.modules import stored
@@ -63,18 +62,22 @@ def run(command: str, arguments: list[str]) -> None:
 
 def check_names(every: Iterable[tuple[str, dict[str, Any]]]) -> None:
     """Refuse the first config, of these labelled ones, that `fit` would not parse."""
+    by_data: dict[str, list[tuple[str, str]]] = {}
+    for label, config in every:
+        by_data.setdefault(choose_data([argument := as_config(config)])[0], []).append((label, argument))
 
     class Checking(CLI):
         def parse_arguments(self, parser: Any, args: Any) -> None:
-            for label, config in every:
+            for label, argument in by_data[data_name]:
                 try:
-                    _parse(parser, [*args, as_config(config)])
+                    _parse(parser, [*args, argument])
                 except ValueError as error:
                     raise ValueError(f"{label}{error}") from None
             raise StopIteration  # Lightning would go on to train.
 
-    with contextlib.suppress(StopIteration):
-        Checking(["fit", *_starting_model(None)], [], None, False, None)
+    for data_name in by_data:
+        with contextlib.suppress(StopIteration):
+            Checking(["fit", *_starting_model(None)], [f"--data={data_name}"], None, False, None)
 
 
 def _parse(parser: Any, arguments: list[str]) -> Any:
@@ -128,8 +131,9 @@ class CLI(LightningCLI):
         folder: Path | None,
     ) -> None:
         for name in rl_lightning.__all__:
-            if name.endswith("Module"):
+            if name[0].isupper():
                 getattr(rl_lightning, name)  # `--model NAME` finds only classes that have been imported.
+        data_name, given = choose_data(given)
         self._folder = folder
         self._leading, self._given = leading, given
         self._record = record
@@ -138,7 +142,7 @@ class CLI(LightningCLI):
         with contextlib.ExitStack() as self._cleanup:
             super().__init__(
                 RLModule,
-                SamplerDataModule,
+                getattr(rl_lightning, data_name),
                 subclass_mode_model=True,
                 args=[*leading, *given],
                 save_config_callback=None,
@@ -163,7 +167,8 @@ class CLI(LightningCLI):
         parser.epilog = (
             "--preset NAME starts from tuned settings. `rl-lightning presets` lists them. fit --resume goes "
             "on with the newest run of this module, env and seed, or else starts one. fit --run_dir DIR "
-            "writes the run into that very folder."
+            "writes the run into that very folder. With --data.path, it trains on stored data: see "
+            "--data OfflineDataModule --help."
         )
 
     def parse_arguments(self, parser: Any, args: Any) -> None:
@@ -199,7 +204,7 @@ class CLI(LightningCLI):
             raise ValueError(
                 f"{self.subcommand} needs --ckpt_path, such as runs/version_0/snapshots/last.ckpt."
             )
-        if self.subcommand == "fit":
+        if self.subcommand == "fit" and "affinity" in config.data:
             affinity_flags.follow_code(config)
         # A config file may have named the checkpoint.
         if self._record is None and config.ckpt_path and Path(config.ckpt_path).is_file():
@@ -228,11 +233,12 @@ class CLI(LightningCLI):
             isinstance(each, Evaluation) and each.prefix == evaluation.prefix for each in callbacks
         )
         if not is_evaluated and settings["limit_val_batches"] != 0:
+            evaluation.is_optional = evaluation.env is None
             callbacks.append(evaluation)
         if self.subcommand != "fit":
             return pl.Trainer(**{**settings, "callbacks": callbacks, "logger": settings["logger"] or False})
 
-        callbacks += affinity_flags.callbacks_of_code(self.config.fit.data.affinity, callbacks)
+        callbacks += affinity_flags.callbacks_of_code(self.config.fit.data.get("affinity"), callbacks)
         if settings["enable_checkpointing"] is not False and not any(
             isinstance(each, Snapshot) for each in callbacks
         ):
@@ -287,10 +293,9 @@ class CLI(LightningCLI):
 def _resolve_config(config: dict[str, Any], module: Any) -> str:
     """The config with the values that were left to the module filled in."""
     plan = module.source.plan
-    resolved = {
-        name: getattr(plan, name) for name in ("num_envs", "rollout_steps", "total_steps", "steps_per_epoch")
-    }
-    if plan.task is not None:
+    names = ("num_envs", "rollout_steps", "total_steps", "steps_per_epoch")
+    resolved = {name: getattr(plan, name) for name in names if name in config["data"]}
+    if plan.task is not None and not plan.is_offline:
         resolved |= {"env": plan.task["env"], "env_kwargs": plan.task["kwargs"] or None}
     return configs.dump({**config, "data": config["data"] | resolved})
 

@@ -18,6 +18,7 @@ def identity(config: dict[str, Any]) -> dict[str, Any]:
     return {
         "model": (config.get("model") or {}).get("class_path"),
         "env": (config.get("data") or {}).get("env"),
+        "data set": (config.get("data") or {}).get("path"),
         "data seed": (config.get("data") or {}).get("seed"),
         "seed": None if isinstance(seed, bool) else seed,
     }

@@ -1,6 +1,6 @@
 """How a module and a DataModule meet, without either importing the other."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, Any, NamedTuple, Protocol, runtime_checkable
@@ -38,6 +38,8 @@ class ReplayNeeds:
     """Priorities for new samples, from what the policy recorded while acting."""
     stores_state: bool = True
     """Whether sequences come with the policy's `state`."""
+    takes_stored_data: bool = True
+    """False if its losses need what its own policy records while acting."""
 
     @property
     def samples_per_update(self) -> int:
@@ -56,6 +58,8 @@ class DataNeeds:
     """None for a module that learns from fresh rollouts."""
     players: int = 1
     """How many take turns in the env. One that says otherwise, in `metadata["players"]`, is refused."""
+    info: Mapping[str, str] = field(default_factory=dict)
+    """Numbers that each step's `info` must hold, with what each means. Batches have them under `info`."""
 
 
 @dataclass(frozen=True)
@@ -80,6 +84,13 @@ class RunPlan:
     warmup_steps: int = 0
     is_async: bool = False
     """Whether collections overlap with learning, and so come from older weights."""
+    is_offline: bool = False
+    validates: bool = False
+    """Whether there are held-out minibatches for Lightning's validation loop."""
+
+    def remaining(self, env_steps: int) -> float:
+        """The share of the run that is still to come, from 1 down to 0."""
+        return max(1 - env_steps / self.horizon, 0.0) if self.horizon else 1.0
 
 
 @dataclass
@@ -123,8 +134,14 @@ class ReplayFeed(Protocol):
     def ratio(self) -> float | None:
         """Samples trained on per sample collected since the warm-up. None until that is over."""
 
+    def stored(self) -> Iterator[Arrays]:
+        """Blocks from a data set that are due to go into replay. Every rank gets the same number."""
+
+    def keep(self, block: Arrays) -> None:
+        """Add one of those to replay. Its steps do not count."""
+
     def collections(self) -> Iterator[Arrays]:
-        """Asking for one starts one, with the policy as it is then: the same, unless asynchronous."""
+        """Asking for one starts one, with the policy as it is then. Offline they are empty."""
 
     def store(self, collection: Arrays) -> int:
         """Add to replay, and return the env steps that all ranks have added."""
@@ -159,6 +176,9 @@ class Learner(Protocol):
     updates: int
     task: dict[str, Any] | None
     compiles: bool
+
+    @property
+    def validates(self) -> bool: ...
 
     def data_needs(self) -> DataNeeds: ...
 

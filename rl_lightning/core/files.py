@@ -82,3 +82,12 @@ def _lock(folder: Path, is_exclusive: bool) -> Iterator[bool | None]:
             except OSError:  # Some network file systems have no locks.
                 pass
         yield is_taken
+
+
+def find_checkpoint(path: str | os.PathLike[str]) -> Path:
+    """The file itself, or the last one of a run's or a snapshot's folder."""
+    path = Path(path).expanduser()
+    for place in (path, path / "last.ckpt", path / "snapshots" / "last.ckpt"):
+        if place.is_file():
+            return place
+    raise FileNotFoundError(f"There is no checkpoint file at {path}.")

@@ -157,6 +157,10 @@ def find_imported(path: str) -> Any:
     """
     module_name, _, qualified_name = path.partition(":")
     target: Any = sys.modules.get(module_name)
+    package = sys.modules["rl_lightning"]
+    if module_name.startswith("rl_lightning.") and qualified_name in package.__all__:
+        # A public name outlives any move of its file.
+        target = sys.modules[getattr(package, qualified_name).__module__]
     for name in qualified_name.split("."):
         target = getattr(target, "__dict__", {}).get(name)  # Not getattr: a lazy module would import.
     if target is None:

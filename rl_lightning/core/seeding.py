@@ -24,6 +24,7 @@ class Stream(IntEnum):
     REPLAY = 9
     PROBE = 10
     RESTART = 11
+    COLLECT = 12
 
 
 def derive_seed(seed: int, stream: Stream, *indices: int) -> int:

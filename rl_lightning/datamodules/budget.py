@@ -7,7 +7,6 @@ from rl_lightning.fitting.flags import callbacks_of
 from rl_lightning.fitting.lightning import pl
 
 _LIGHTNINGS_DEFAULT_EPOCHS = 1000
-_SHORTEST_DEFAULT_EPOCH = 10_000
 _MOST_DEFAULT_EPOCHS = 100
 
 
@@ -18,7 +17,12 @@ class Budget(NamedTuple):
 
 
 def settle_budget(
-    trainer: pl.Trainer, total_steps: int | None, steps_per_epoch: int | None, default: int, collection: int
+    trainer: pl.Trainer,
+    total_steps: int | None,
+    steps_per_epoch: int | None,
+    default: int,
+    collection: int,
+    shortest_default_epoch: int = 10_000,
 ) -> Budget:
     """
     Args:
@@ -35,7 +39,7 @@ def settle_budget(
     if total_steps is None and max_epochs < 0 and trainer.max_steps < 0 and not is_timed:
         total_steps = default
     if steps_per_epoch is None:
-        steps_per_epoch = max(_SHORTEST_DEFAULT_EPOCH, (total_steps or 0) // _MOST_DEFAULT_EPOCHS)
+        steps_per_epoch = max(shortest_default_epoch, (total_steps or 0) // _MOST_DEFAULT_EPOCHS)
 
     epoch = max(steps_per_epoch, collection)
     if isinstance(trainer.limit_train_batches, int):

@@ -14,6 +14,7 @@ from rl_lightning.core.contracts import ReplayNeeds
 from rl_lightning.core.policy import Policy
 from rl_lightning.core.schedules import Schedule, ScheduleLike
 from rl_lightning.core.specs import Spec
+from rl_lightning.datasets.corpus import as_paths
 from rl_lightning.replay.buffer import Replay
 from rl_lightning.replay.hindsight import Judge
 from rl_lightning.replay.memory import require_memory
@@ -33,10 +34,11 @@ class ReplayArguments:
     replay_capacity: Any
     warmup_steps: Any
     replay_ratio: float | None
-    prioritized: bool | None
-    priority_alpha: float | None
-    priority_beta: ScheduleLike | None
-    hindsight: bool | float | None
+    prioritized: bool | None = None
+    priority_alpha: float | None = None
+    priority_beta: ScheduleLike | None = None
+    hindsight: bool | float | None = None
+    prefill: Any = None
 
     def __post_init__(self) -> None:
         self.replay_capacity = checks.optional_count("replay_capacity", self.replay_capacity)
@@ -49,6 +51,8 @@ class ReplayArguments:
             self.priority_alpha = checks.number("priority_alpha", self.priority_alpha, 0, 1)
         if self.priority_beta is not None:
             Schedule("priority_beta", self.priority_beta)
+        if self.prefill is not None:
+            self.prefill = as_paths("prefill", self.prefill)
         if self.hindsight is True:
             self.hindsight = _USUAL_HINDSIGHT_SHARE
         elif self.hindsight is not None and self.hindsight is not False:
@@ -76,9 +80,10 @@ class ReplayPlan:
         self._collection = collection
         self._ranks = ranks
         self.batch_size = needs.batch_size
+        self.samples_per_rank = needs.samples_per_update
         self.samples_per_update = needs.samples_per_update * ranks
         self.ratio: float = _first(given.replay_ratio, needs.ratio)
-        self.warmup_steps: int = _first(given.warmup_steps, needs.warmup_steps)
+        self.warmup_steps: int = _first(given.warmup_steps, 0 if given.prefill else needs.warmup_steps)
         self.beta = Schedule("priority_beta", _first(given.priority_beta, needs.priority_beta))
         self.alpha: float | None = None
         if _first(given.prioritized, needs.prioritized):
@@ -103,14 +108,21 @@ class ReplayPlan:
         stacks: Mapping[Key, Stack],
         judge: Judge | None,
         ranks_per_machine: int,
+        stored_steps: int = 0,
     ) -> None:
-        """Refuse a replay that cannot hold a sequence or does not fit in memory."""
+        """Refuse a replay that cannot hold a sequence or does not fit in memory.
+
+        Args:
+            stored_steps: the room that a prefill takes, which the usual capacity grows by.
+        """
         needs, capacity = self._needs, self._given.replay_capacity
         if capacity is None:
             capacity = needs.capacity
             if horizon is not None:  # Twice the run's steps holds them all, even if every episode is short.
                 span = sum(needs.sequences or ()) + needs.n_step
                 capacity = min(capacity, 2 * (horizon + self._collection) // self._ranks + span * num_envs)
+            capacity += stored_steps
+        self.capacity: int = capacity
         self._fields = _fields_of(spec, policy)
         self._settings: dict[str, Any] = {
             "num_envs": num_envs,
@@ -123,7 +135,8 @@ class ReplayPlan:
             "hindsight": None if judge is None else (judge, self._given.hindsight),
             "first_priorities": needs.first_priorities,
         }
-        require_memory(self._replay(self._fields).nbytes, capacity, ranks_per_machine)
+        self.nbytes = self._replay(self._fields).nbytes
+        require_memory(self.nbytes, capacity, ranks_per_machine)
 
     def open(self, collection: Arrays) -> Replay:
         """The first collection shows which fields the policy and the addons add."""

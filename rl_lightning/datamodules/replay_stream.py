@@ -1,7 +1,7 @@
 """A sampler's collections going into replay, and minibatches coming out, in the replay ratio."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from fractions import Fraction
 from pathlib import Path
 from typing import IO
@@ -61,6 +61,7 @@ class ReplayStream(Rollouts):
 
     Args:
         saved: a file that replay starts from.
+        prefill: blocks that it starts from otherwise.
     """
 
     def __init__(
@@ -72,11 +73,13 @@ class ReplayStream(Rollouts):
         replay_plan: ReplayPlan,
         rank: int,
         saved: Path | None,
+        prefill: Iterable[Arrays] | None = None,
     ) -> None:
         super().__init__(learner, plan, supply, most_batches)
         self._replay_plan = replay_plan
         self._rank = rank
         self._saved = saved
+        self._prefill = None if saved else prefill
         self.replay: Replay | None = None
         collected = files.read_header(saved)["collected"] if saved else 0
         self.pace = Pace(plan.replay_ratio, plan.warmup_steps, replay_plan.samples_per_update, collected)
@@ -94,7 +97,11 @@ class ReplayStream(Rollouts):
 
     def save(self, file: IO[bytes]) -> None:
         assert self.replay is not None, "a snapshot follows a training step"
-        files.save(self.replay, file, self.pace.collected)
+        files.save(self.replay, file, self.pace.collected, self._plan.spec, self._plan.task)
+
+    def take_prefill(self) -> Iterable[Arrays]:
+        blocks, self._prefill = self._prefill, None
+        return blocks or ()
 
     def close(self) -> None:
         self.replay = None
@@ -109,8 +116,9 @@ class ReplayStream(Rollouts):
             if not self._rank:
                 self._warn_of_warm_up()
         end = min(epoch_end, self._plan.total_steps or math.inf)
-        remaining = max(1 - steps / self._plan.horizon, 0.0) if self._plan.horizon else 1.0
-        return Feed(self, self._learner, self._replay_plan, end, self._replay_plan.beta(remaining))
+        return Feed(
+            self, self._learner, self._replay_plan, end, self._replay_plan.beta(self._plan.remaining(steps))
+        )
 
     def _warn_of_warm_up(self) -> None:
         steps, warmup_steps = self._learner.env_steps, self._plan.warmup_steps
@@ -119,7 +127,7 @@ class ReplayStream(Rollouts):
                 f"The run ends within warmup_steps={warmup_steps:,}, so nothing will be learned. Raise "
                 "total_steps, or lower warmup_steps."
             )
-        elif steps and self._saved is None:
+        elif steps and self._saved is None and self._prefill is None:
             logger.warning(
                 f"Replay starts empty, so learning goes on after {warmup_steps:,} more env steps. Raise "
                 "warmup_steps to refill more of it first. Snapshot(replay=True) saves it."
@@ -143,6 +151,12 @@ class Feed:
     @property
     def ratio(self) -> float | None:
         return self._stream.pace.ratio
+
+    def stored(self) -> Iterator[Arrays]:
+        return iter(self._stream.take_prefill())
+
+    def keep(self, block: Arrays) -> None:
+        self._stream.add(block)
 
     def collections(self) -> Iterator[Arrays]:
         for index in range(self._plan.rounds):

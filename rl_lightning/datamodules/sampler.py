@@ -7,29 +7,30 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import IO, Any
 
-from rl_lightning.callbacks import AsyncThrottle, Evaluation, Transfer
+from rl_lightning.callbacks import AsyncThrottle, Transfer
 from rl_lightning.core import checks
 from rl_lightning.core.checks import Count
 from rl_lightning.core.contracts import Learner, RunPlan, Statistics
 from rl_lightning.core.notices import logger
 from rl_lightning.core.schedules import ScheduleLike
 from rl_lightning.core.seeding import Stream, derive_seed, fresh_seed, seeded_globals
+from rl_lightning.datamodules.base import RLDataModule
 from rl_lightning.datamodules.budget import Budget, settle_budget
 from rl_lightning.datamodules.replay_plan import ReplayArguments, ReplayPlan
 from rl_lightning.datamodules.replay_stream import ReplayStream
 from rl_lightning.datamodules.rollouts import Rollouts, Supply
 from rl_lightning.datamodules.sampling_arguments import SamplingArguments
 from rl_lightning.datamodules.sampling_plan import SamplingPlan
+from rl_lightning.datamodules.stored_blocks import Prefill, require_stored_data_suits
+from rl_lightning.datasets.corpus import Paths
 from rl_lightning.envs.goals import GoalRules, require_goals
 from rl_lightning.envs.making import EnvFacts, EnvLike, EnvMaker, maker_of_task
-from rl_lightning.fitting.flags import callbacks_of
-from rl_lightning.fitting.lightning import pl
 from rl_lightning.samplers.contract import Job, Sampler
-from rl_lightning.samplers.probing import find_stacks, may_hold_stacks
+from rl_lightning.samplers.probing import find_missing_info, find_stacks, may_hold_stacks
 from rl_lightning.samplers.process import Found, probe_in_worker
 
 
-class SamplerDataModule(pl.LightningDataModule):
+class SamplerDataModule(RLDataModule):
     """Where experience comes from, and how much of it. None means the module's recommended value.
 
     Args:
@@ -58,6 +59,7 @@ class SamplerDataModule(pl.LightningDataModule):
         priority_alpha: the exponent of priorities. 0 is uniform.
         priority_beta: how fully the weights make up for priorities, from 0 to 1. A number or a schedule.
         hindsight: the share of samples whose goal is replaced by one reached later. True is 0.8.
+        prefill: stored data that replay starts with, as the path of an `OfflineDataModule`. It replaces the warm-up.
     """
 
     def __init__(
@@ -85,16 +87,11 @@ class SamplerDataModule(pl.LightningDataModule):
         priority_alpha: float | None = None,
         priority_beta: ScheduleLike | None = None,
         hindsight: bool | float | None = None,
+        prefill: Paths | None = None,
     ) -> None:
-        super().__init__()
-        EnvMaker("" if env is None else env, env_kwargs)  # Refuses a wrong type now, not at `fit`.
-        self.env = env
-        self.env_kwargs = env_kwargs
+        super().__init__(env, env_kwargs, total_steps, steps_per_epoch, seed)
         self.num_envs = checks.optional_count("num_envs", num_envs)
         self.rollout_steps = checks.optional_count("rollout_steps", rollout_steps)
-        self.total_steps = checks.optional_count("total_steps", total_steps)
-        self.steps_per_epoch = checks.optional_count("steps_per_epoch", steps_per_epoch)
-        self.seed = checks.optional_count("seed", seed, 0)
         self.sampling_arguments = SamplingArguments(
             sampler, num_workers, affinity, sampler_device, worker_timeout, worker_restarts
         )
@@ -103,22 +100,30 @@ class SamplerDataModule(pl.LightningDataModule):
         )
         self.wait_reset = checks.flag("wait_reset", wait_reset or False)
         self.replay_arguments = ReplayArguments(
-            replay_capacity, warmup_steps, replay_ratio, prioritized, priority_alpha, priority_beta, hindsight
+            replay_capacity,
+            warmup_steps,
+            replay_ratio,
+            prioritized,
+            priority_alpha,
+            priority_beta,
+            hindsight,
+            prefill,
         )
         self._rollouts: Rollouts | None = None
-        self._own_evaluation: Evaluation | None = None
+        self._prefill: Prefill | None = None
         self._sampling: SamplingPlan | None = None
         self._replay_plan: ReplayPlan | None = None
         self._saved_replay: Path | None = None
         self._goal_rules: GoalRules | None = None
 
     def setup(self, stage: str) -> None:
-        trainer, learner = self._parties()
+        trainer, learner = self.parties()
         needs = learner.data_needs()
-        throttles = self._callbacks(AsyncThrottle) if stage == "fit" else []
+        throttles = self.callbacks(AsyncThrottle) if stage == "fit" else []
         self._ahead = throttles[0].collections_ahead(needs.replay is not None) if throttles else 0
         self._sampling = SamplingPlan(self.sampling_arguments, bool(throttles))
         self.maker = self._choose_env(learner, needs.env)
+        self.maker.info = needs.info
         seed = trainer.strategy.broadcast(fresh_seed() if self.seed is None else self.seed)
         usual_envs = self._sampling.usual_envs(needs.num_envs)
         facts = self._probe(functools.partial(self.maker.probe, self.num_envs or usual_envs), seed)
@@ -141,9 +146,7 @@ class SamplerDataModule(pl.LightningDataModule):
                 self._replay_plan = replay = plan_for(width * rollout_steps, trainer.world_size)
             steps = width * rollout_steps * (replay.rounds if replay else 1)
             budget = settle_budget(trainer, self.total_steps, self.steps_per_epoch, needs.total_steps, steps)
-        elif not self._callbacks(Evaluation):
-            self._own_evaluation = Evaluation()
-            callbacks_of(trainer).append(self._own_evaluation)
+        self.evaluate_by_default(stage)
         self.plan = RunPlan(
             spec=facts.spec,
             seed=seed,
@@ -166,19 +169,20 @@ class SamplerDataModule(pl.LightningDataModule):
             self._sampling.settle(trainer, self.plan, facts)
 
     def train_dataloader(self) -> Rollouts:
-        (trainer, learner), plan = self._parties(), self.plan
+        (trainer, learner), plan = self.parties(), self.plan
         if self._rollouts is None:
             # A collection has at least one real step per env in two. Resuming may use up an epoch's worth,
             # and Lightning warns about a length below its logging interval.
             most = 4 * math.ceil(plan.steps_per_epoch / plan.num_envs) + trainer.log_every_n_steps
-            calls = [(transfer.step, transfer.call) for transfer in self._callbacks(Transfer)]
+            calls = [(transfer.step, transfer.call) for transfer in self.callbacks(Transfer)]
             collection = plan.num_envs * plan.rollout_steps * trainer.world_size
             common = learner, plan, Supply(self._start_sampler, collection, self._ahead, calls), most
             if self._replay_plan is None:
                 self._rollouts = Rollouts(*common)
             else:
+                stored = self._prefill and self._prefill.blocks(learner, self._replay_plan.capacity)
                 self._rollouts = ReplayStream(
-                    *common, self._replay_plan, trainer.global_rank, self._saved_replay
+                    *common, self._replay_plan, trainer.global_rank, self._saved_replay, stored
                 )
         return self._rollouts
 
@@ -199,30 +203,12 @@ class SamplerDataModule(pl.LightningDataModule):
         self._saved_replay = path
 
     def teardown(self, stage: str) -> None:
-        if self._own_evaluation is not None:
-            callbacks_of(self._parties()[0]).remove(self._own_evaluation)
-            self._own_evaluation = None
+        super().teardown(stage)
         with ExitStack() as stack:
-            for resource in (self._goal_rules, self._sampling, self._rollouts):
+            for resource in (self._prefill, self._goal_rules, self._sampling, self._rollouts):
                 if resource is not None:
                     stack.callback(resource.close)
-            self._goal_rules = self._sampling = self._rollouts = self._replay_plan = None
-
-    def on_exception(self, exception: BaseException) -> None:
-        self.teardown("")  # Lightning does not call it after an error or an interrupt.
-
-    def _parties(self) -> tuple[Any, Learner]:
-        if self.trainer is None:
-            raise RuntimeError("A SamplerDataModule works only inside trainer.fit, validate or test.")
-        learner = self.trainer.lightning_module
-        if not isinstance(learner, Learner):
-            raise TypeError(
-                f"SamplerDataModule needs a module of rl_lightning, not a {type(learner).__name__}."
-            )
-        return self.trainer, learner
-
-    def _callbacks(self, kind: type[Found]) -> list[Found]:
-        return [each for each in callbacks_of(self._parties()[0]) if isinstance(each, kind)]
+            self._prefill = self._goal_rules = self._sampling = self._rollouts = self._replay_plan = None
 
     def _choose_env(self, learner: Learner, default: str) -> EnvMaker:
         if self.env is not None:
@@ -239,7 +225,7 @@ class SamplerDataModule(pl.LightningDataModule):
             return probe()
 
     def _reserve(self, replay: ReplayPlan) -> None:
-        (trainer, learner), plan = self._parties(), self.plan
+        (trainer, learner), plan = self.parties(), self.plan
         goal_seed, stack_seed = (derive_seed(plan.seed, Stream.PROBE, trainer.global_rank, n) for n in (0, 1))
         if self.replay_arguments.hindsight:
             require_goals(plan.spec)
@@ -248,6 +234,10 @@ class SamplerDataModule(pl.LightningDataModule):
         stacks = {}
         if may_hold_stacks(plan.spec):
             stacks = self._probe(functools.partial(find_stacks, self.maker, stack_seed), stack_seed)
+        if paths := self.replay_arguments.prefill:
+            require_stored_data_suits(learner, "prefill")
+            self._prefill = Prefill(paths, plan.spec, plan.num_envs, trainer.global_rank, trainer.world_size)
+        depth = max((stack.depth for stack in stacks.values()), default=1)
         replay.reserve(
             plan.spec,
             learner.acting_policy(),
@@ -256,28 +246,38 @@ class SamplerDataModule(pl.LightningDataModule):
             stacks=stacks,
             judge=self._goal_rules,
             ranks_per_machine=trainer.num_devices,
+            stored_steps=self._prefill.room(depth) if self._prefill else 0,
         )
 
     def _refuse_unworkable(self, facts: EnvFacts) -> None:
-        learner = self._parties()[1]
+        learner = self.parties()[1]
         if facts.players not in (None, players := learner.data_needs().players):
             raise ValueError(
                 f"The env has players={facts.players}, but {type(learner).__name__} would learn it as if it "
                 f"had {players}. Use MuZeroModule(players=2) for self-play, and one player in an env that "
                 "moves for the opponent."
             )
+        if self.maker.info and (
+            name := self._probe(
+                functools.partial(find_missing_info, self.maker, self.plan.seed), self.plan.seed
+            )
+        ):
+            raise ValueError(
+                f"{type(learner).__name__} needs info[{name!r}] from the env's `step`, which does not give it. "
+                f"It must be {self.maker.info[name]}."
+            )
         if (self.wait_reset or self.max_decorrelation_steps) and not facts.steps_singly:
             raise ValueError(
                 "wait_reset and max_decorrelation_steps need envs that can be stepped one by one, which "
                 "those of a vector env cannot. Pass a single env."
             )
-        for transfer in self._callbacks(Transfer):
+        for transfer in self.callbacks(Transfer):
             self._probe(functools.partial(transfer.call.check, self.maker), self.plan.seed)
             if transfer.step >= (self.plan.horizon or math.inf):
                 logger.warning(f"The run ends before the Transfer at step {transfer.step:,}.")
 
     def _start_sampler(self) -> Sampler:
-        trainer, learner = self._parties()
+        trainer, learner = self.parties()
         assert self._sampling is not None
         job = Job(
             maker=self.maker,

@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,6 +13,7 @@ from rl_lightning.core.specs import Spec
 from rl_lightning.envs.calls import EnvCall
 from rl_lightning.envs.camera import Camera
 from rl_lightning.envs.info import InfoTotals
+from rl_lightning.envs.scoring import as_number
 
 LARGEST_REWARD = 3e38
 
@@ -53,10 +54,15 @@ class EnvGroup:
         """Envs that were lost with their worker and made again, until whoever collects clears this."""
         self.episodes: list[Episode] = []
         self.info = InfoTotals()
+        self.read_info: dict[str, np.ndarray] = {}
+        """The numbers of the last step's `info` that a module learns from."""
         self.lengths = [0] * size
         self._scores = [0.0] * size
         self._decoder = ActionDecoder(spec.actions)
         self._is_masked = [False] * size  # Whether an env has ever given a mask.
+
+    def keep_info(self, names: Iterable[str]) -> None:
+        self.read_info = {name: np.zeros(self.size, np.float32) for name in names}
 
     def reset(self, seeds: Sequence[int]) -> None:
         """Start a new episode in every env."""
@@ -102,6 +108,16 @@ class EnvGroup:
 
     def _fail(self, index: int, problem: str) -> ValueError:
         return ValueError(f"Env {self.offset + index} {problem}")
+
+    def _keep_info(self, index: int, info: Any) -> None:
+        for name, values in self.read_info.items():
+            try:
+                number = as_number(info[name])
+            except (LookupError, TypeError, ValueError):
+                number = math.nan
+            if not abs(number) < LARGEST_REWARD:
+                raise self._fail(index, f"must give one finite number as info[{name!r}] in every `step`.")
+            values[index] = number
 
     def _finish(self, index: int, score: float) -> None:
         self.episodes.append(Episode(index, score, self.lengths[index]))

@@ -59,6 +59,8 @@ class EnvMaker:
         is_path = isinstance(env, str) and _IMPORT_PATH.fullmatch(env) and env not in gymnasium.registry
         self.env: EnvLike = recipes.import_factory("env", env) if is_path else env
         self.kwargs = dict(kwargs or {})
+        self.info: Mapping[str, str] = {}
+        """As in `DataNeeds`."""
         self._registrations: dict[str, bytes] = {}
 
     def __getstate__(self) -> dict[str, Any]:

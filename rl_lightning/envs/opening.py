@@ -31,7 +31,12 @@ def open_envs(
         close = stack.pop_all().close
     if type(envs[0]) is SyncVectorEnv:
         # It is only a loop. Stepping its envs directly leaves no reset rows, and shows their raw scores.
-        return SingleEnvs([single for env in envs for single in env.envs], offset, wait_reset, close)
-    if isinstance(envs[0], VectorEnv):
-        return VectorEnvs(envs, offset)
-    return SingleEnvs(envs, offset, wait_reset)
+        group: EnvGroup = SingleEnvs(
+            [single for env in envs for single in env.envs], offset, wait_reset, close
+        )
+    elif isinstance(envs[0], VectorEnv):
+        group = VectorEnvs(envs, offset)
+    else:
+        group = SingleEnvs(envs, offset, wait_reset)
+    group.keep_info(maker.info)
+    return group

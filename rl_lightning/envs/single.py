@@ -13,6 +13,11 @@ from rl_lightning.envs.making import spec_of
 from rl_lightning.envs.scoring import Tap, as_number, layers, stated_score
 
 
+def _with_cost_in_info(observation: Any, reward: Any, cost: Any, *rest: Any) -> tuple[Any, ...]:
+    """From the six values of Safety-Gymnasium's `step`."""
+    return observation, reward, *rest[:2], {**(rest[2] or {}), "cost": as_number(cost)}
+
+
 class SingleEnvs(EnvGroup):
     """
     Args:
@@ -62,6 +67,8 @@ class SingleEnvs(EnvGroup):
                 continue
             result = env.step(env_action)
             try:
+                if len(result) == 6:
+                    result = _with_cost_in_info(*result)
                 observation, reward, terminated, truncated, info = result
                 reward = float(reward) if isinstance(reward, float) else as_number(reward)
             except (TypeError, ValueError) as error:
@@ -78,6 +85,8 @@ class SingleEnvs(EnvGroup):
             self.lengths[index] += 1
             if info:
                 self.info.add(info)
+            if self.read_info:
+                self._keep_info(index, info)
             if terminated or truncated:
                 self._end(index, bool(terminated), bool(truncated), info or {})
             elif self._is_masked[index] or (info and "action_mask" in info):

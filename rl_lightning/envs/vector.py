@@ -97,6 +97,7 @@ class VectorEnvs(EnvGroup):
                 self._scores[index] += float(raw[position])
                 self.lengths[index] += 1
                 self.info.add(own.get("final_info", own))
+                self._keep_info(index, own.get("final_info", own))
             if has_ended[position]:
                 self._end(index, own)
             else:

@@ -14,6 +14,7 @@ from rl_lightning.fitting.pictures import Pictures
 from rl_lightning.fitting.progress_bar import StepsBar
 from rl_lightning.fitting.reporter import Reporter
 from rl_lightning.fitting.signals import StopSignals
+from rl_lightning.fitting.validation import HeldOutLosses
 
 _OPTIMIZERS_KEY = "optimizer_names"
 
@@ -45,9 +46,10 @@ class Lifecycle(pl.Callback):
                 "configure_optimizers returned a scheduler, which would never be stepped. Pass a schedule "
                 "instead: learning_rate='linear:3e-4:0', or a function of the share of the run that remains."
             )
-        # Evaluation follows each epoch, so `fit` has no use for Lightning's validation loop.
-        self._run.callback(setattr, trainer, "limit_val_batches", trainer.limit_val_batches)
-        trainer.limit_val_batches = 0
+        # Evaluation follows each epoch, so only held-out data has a use for Lightning's validation loop.
+        unused = "num_sanity_val_steps" if module.source.plan.validates else "limit_val_batches"
+        self._run.callback(setattr, trainer, unused, getattr(trainer, unused))
+        setattr(trainer, unused, 0)
         self._settings = [
             {name: value for name, value in group.items() if name != "params"} for group in _groups(trainer)
         ]
@@ -89,11 +91,11 @@ def install(trainer: pl.Trainer) -> None:
     others = [
         StepsBar(getattr(each, "is_enabled", True)) if type(each) in stock_bars else each
         for each in callbacks
-        if not isinstance(each, Lifecycle | Reporter | Pictures | StopSignals)
+        if not isinstance(each, Lifecycle | Reporter | HeldOutLosses | Pictures | StopSignals)
     ]
     # Evaluation comes before whatever reads its scores, and snapshots after whatever changes the module.
     others.sort(key=lambda each: getattr(each, "saves", False) - getattr(each, "evaluates", False))
-    callbacks[:] = [Lifecycle(), Reporter(), Pictures(), *others, StopSignals()]
+    callbacks[:] = [Lifecycle(), Reporter(), HeldOutLosses(), Pictures(), *others, StopSignals()]
     # Lightning 2.6 trips this deprecation in torch with every loader. Nothing that a user does can mend it.
     warnings.filterwarnings("ignore", r".*isinstance\(treespec, LeafSpec\)", module=r".*lightning.*")
     if type(trainer.strategy.checkpoint_io) is pl.plugins.TorchCheckpointIO:

@@ -1,6 +1,7 @@
 """Metrics against env steps, for any logger and for callbacks that monitor them."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -33,7 +34,16 @@ def offer_to_monitors(trainer: pl.Trainer, metrics: Mapping[str, float]) -> None
     trainer.callback_metrics.update({name: torch.tensor(float(value)) for name, value in metrics.items()})
 
 
-def return_from_trainer(module: pl.LightningModule, metrics: Mapping[str, float], env_steps: int) -> None:
+def report(trainer: pl.Trainer, module: Any, scores: Mapping[str, float]) -> None:
+    """To loggers and monitors in `fit`, and otherwise as the Trainer's result."""
+    if trainer.state.fn == "fit":
+        write(trainer, scores, module.env_steps)
+        offer_to_monitors(trainer, scores)
+    else:
+        _return_from_trainer(module, scores, module.env_steps)
+
+
+def _return_from_trainer(module: pl.LightningModule, metrics: Mapping[str, float], env_steps: int) -> None:
     """Make these the result of `validate` or `test`, which Lightning also prints and logs, at `step`."""
     dtype = torch.float32 if module.device.type == "mps" else torch.float64
     exact = {name: torch.tensor(value, dtype=dtype) for name, value in {**metrics, "step": env_steps}.items()}

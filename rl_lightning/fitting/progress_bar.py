@@ -73,8 +73,9 @@ class StepsBar(pl.callbacks.ProgressBar):
     def _describe(self, trainer: pl.Trainer) -> None:
         reporter = next(each for each in callbacks_of(trainer) if isinstance(each, Reporter))
         shown: dict[str, Any] = {"return": fmean(reporter.recent_returns)} if reporter.recent_returns else {}
-        if "eval/return" in trainer.callback_metrics:
-            shown["eval"] = trainer.callback_metrics["eval/return"]
+        for label, name in (("eval", "eval/return"), ("val loss", "val/loss")):
+            if name in trainer.callback_metrics:
+                shown[label] = trainer.callback_metrics[name]
         shown |= trainer.progress_bar_metrics
         self._bar.set_postfix_str(", ".join(f"{name} {float(value):.5g}" for name, value in shown.items()))
 

@@ -24,6 +24,7 @@ from rl_lightning.modules.addons.base import Addon
 from rl_lightning.modules.compiling import decide_on_compiling, threads_for_step, threads_for_updates
 from rl_lightning.modules.optimization import Optimization
 from rl_lightning.modules.replay_loop import ReplayLoop
+from rl_lightning.modules.saved_encoder import EncoderLike, SavedEncoder, names_a_checkpoint
 from rl_lightning.networks.encoders import is_image
 from rl_lightning.networks.normalizers import RewardNormalizer
 from rl_lightning.networks.observations import EncoderFactory, ObservationEncoder
@@ -42,7 +43,8 @@ class RLModule(recipes.RemembersArguments, pl.LightningModule):
         max_grad_norm: the limit on the gradient's norm, or None.
         optimizer: any torch optimiser, by class or by name.
         optimizer_kwargs: its arguments, other than the learning rate.
-        encoder: makes the network that reads observations, from the observation space.
+        encoder: makes the network that reads observations, from the observation space. Or a checkpoint's
+            path, for its encoder, frozen; or `{"path": PATH, "frozen": False}` to tune that.
         addons: parts that change the batch or add losses.
         compiled: run the update and the policy as native code. "auto" does so if the run repays it.
         gamma: the discount.
@@ -64,7 +66,7 @@ class RLModule(recipes.RemembersArguments, pl.LightningModule):
         max_grad_norm: float | None = None,
         optimizer: recipes.FactoryLike = "Adam",
         optimizer_kwargs: dict[str, Any] | None = None,
-        encoder: recipes.FactoryLike | None = None,
+        encoder: EncoderLike | None = None,
         addons: Sequence[Addon] = (),
         compiled: bool | str = "auto",
         gamma: float = 0.99,
@@ -81,7 +83,10 @@ class RLModule(recipes.RemembersArguments, pl.LightningModule):
         self.reward_normalizer = (
             RewardNormalizer() if checks.flag("normalize_rewards", normalize_rewards) else None
         )
-        self.encoder_factory = None if encoder is None else recipes.import_factory("encoder", encoder)
+        if names_a_checkpoint(encoder):
+            encoder = SavedEncoder.read(encoder, load)
+        is_ready = encoder is None or isinstance(encoder, SavedEncoder)
+        self.encoder_factory: Any = encoder if is_ready else recipes.import_factory("encoder", encoder)
         self.max_grad_norm = checks.optional_positive("max_grad_norm", max_grad_norm)
         self.compiled: Any = checks.choice("compiled", compiled, ["auto", True, False])
         if not (isinstance(addons, Sequence) and all(isinstance(addon, Addon) for addon in addons)):
@@ -103,7 +108,7 @@ class RLModule(recipes.RemembersArguments, pl.LightningModule):
         self.release()
         # A name is stored as what it named, since `load` never imports on a file's word.
         for name, factory in (("encoder", self.encoder_factory), ("optimizer", self.optimization.factory)):
-            if isinstance(self.init_arguments.get(name), str | Mapping):
+            if isinstance(self.init_arguments.get(name), str | os.PathLike | Mapping):
                 self.init_arguments[name] = factory
         self.save_hyperparameters(recipes.describe(self.init_arguments))
 
@@ -132,7 +137,10 @@ class RLModule(recipes.RemembersArguments, pl.LightningModule):
         self.optimization.anneal(self.remaining)
 
     def schedules(self) -> list[Schedule]:
-        return [self.optimization.learning_rate]
+        return [
+            self.optimization.learning_rate,
+            *(each for addon in self.addons for each in addon.schedules()),
+        ]
 
     def configure_optimizers(self) -> Any:
         return self.optimization.make(self.parameters())
@@ -141,12 +149,26 @@ class RLModule(recipes.RemembersArguments, pl.LightningModule):
         """Films to log after each epoch, as `[frames, height, width, 3]` bytes, given the latest batch."""
         return {}
 
+    def held_out_losses(self, batch: TensorDict) -> dict[str, Tensor]:
+        """Named scalars for a minibatch of stored data that is not trained on."""
+        raise NotImplementedError
+
     # What an algorithm calls.
 
     def make_encoder(self, spec: Spec, usual: EncoderFactory | None = None) -> ObservationEncoder:
         """The user's, or else the `usual` one, or else the default for the space."""
+        if isinstance(self.encoder_factory, SavedEncoder):
+            return self.encoder_factory.make(spec.observations, self.normalize_observations)
         factory = self.encoder_factory or usual
         return ObservationEncoder(spec.observations, factory, self.normalize_observations)
+
+    def built_spec(self) -> Spec:
+        if self.spec is None:
+            raise RuntimeError("This module has no networks yet. Fit it, or get one from rl_lightning.load.")
+        return self.spec
+
+    def policy_encoder(self) -> ObservationEncoder:
+        return next(part for part in self.policy.modules() if isinstance(part, ObservationEncoder))
 
     def layer_sizes(self, spec: Spec, usual: Sequence[int], on_images: Sequence[int]) -> Sequence[int]:
         if self.hidden_sizes is not None:
@@ -160,6 +182,14 @@ class RLModule(recipes.RemembersArguments, pl.LightningModule):
                 "For different settings per part, give it parameter groups."
             )
         return self.trainer.optimizers[0]
+
+    def optimizers_for(self, *parts: str) -> list[Optimizer]:
+        if len(self.trainer.optimizers) != len(parts):
+            raise ValueError(
+                f"configure_optimizers of {type(self).__name__} must return {len(parts)} optimisers: one for "
+                f"{', then one for '.join(parts)}."
+            )
+        return self.trainer.optimizers
 
     def with_addon_losses(
         self, terms: dict[str, Tensor], batch: TensorDict, features: Tensor
@@ -175,22 +205,22 @@ class RLModule(recipes.RemembersArguments, pl.LightningModule):
         return self._replay_loop
 
     def add_update(self, losses: Losses, optimizer: Optimizer) -> Update:
-        update = Update(
-            losses,
-            optimizer,
-            self,
-            max_grad_norm=self.max_grad_norm,
-            compiled=self.compiles,
-            ranks=self.ranks,
-        )
-        self.active_updates.append(update)
-        return update
+        self.active_updates.append(self._make_update(losses, optimizer))
+        return self.active_updates[-1]
+
+    def add_side_update(self, losses: Losses, optimizer: Optimizer) -> Update:
+        """One that its maker loads with data of its own. Its terms are logged with the others."""
+        self._side_updates.append(self._make_update(losses, optimizer))
+        return self._side_updates[-1]
+
+    def _make_update(self, losses: Losses, optimizer: Optimizer) -> Update:
+        settings: Any = {"max_grad_norm": self.max_grad_norm, "compiled": self.compiles, "ranks": self.ranks}
+        return Update(losses, optimizer, self, **settings)
 
     @property
     def remaining(self) -> float:
         """The share of the run that remained before the current collection, from 1 down to 0."""
-        horizon = self.source.plan.horizon
-        return max(1 - self.env_steps / horizon, 0.0) if horizon else 1.0
+        return self.source.plan.remaining(self.env_steps)
 
     # What users call.
 
@@ -213,10 +243,9 @@ class RLModule(recipes.RemembersArguments, pl.LightningModule):
             reward: the last raw reward, which a recurrent policy reads.
             action_mask: the env's `info["action_mask"]`, or one for each observation of a batch.
         """
-        if self.spec is None:
-            raise RuntimeError("This module has no networks yet. Fit it, or get one from rl_lightning.load.")
+        spec = self.built_spec()
         return predict(
-            self.policy, self.spec, observation, state, episode_start, deterministic, reward, action_mask
+            self.policy, spec, observation, state, episode_start, deterministic, reward, action_mask
         )
 
     @classmethod
@@ -228,6 +257,10 @@ class RLModule(recipes.RemembersArguments, pl.LightningModule):
         return module if map_location is None else module.to(map_location)
 
     # The meeting with a DataModule.
+
+    @property
+    def validates(self) -> bool:
+        return type(self).held_out_losses is not RLModule.held_out_losses
 
     def acting_policy(self) -> Policy:
         return self.policy
@@ -241,6 +274,8 @@ class RLModule(recipes.RemembersArguments, pl.LightningModule):
         """Make the networks, unless that has been done."""
         if self.spec is None:
             self.build_networks(spec)
+            for addon in self.addons:
+                addon.attach(self)
         elif not self.spec.fits(spec):
             raise ValueError(f"The module was built for {self.spec}, but is now given {spec}.")
         self.spec = spec
@@ -263,7 +298,7 @@ class RLModule(recipes.RemembersArguments, pl.LightningModule):
     @property
     def source(self) -> Source:
         if self._source is None:
-            raise RuntimeError(f"{type(self).__name__} needs its data from a SamplerDataModule.")
+            raise RuntimeError(f"{type(self).__name__} needs its data from a DataModule of rl_lightning.")
         return self._source
 
     def begin_training(self) -> None:
@@ -274,6 +309,8 @@ class RLModule(recipes.RemembersArguments, pl.LightningModule):
         self._replay_loop = None if replay is None else ReplayLoop(self, replay.batch_size)
         self.optimization.follow(self.trainer.optimizers)
         self.make_updates()
+        for addon in self.addons:
+            addon.begin(self)
 
     def release(self) -> None:
         """Drop what belongs to one run, so that the module can be copied, pickled or fitted again."""
@@ -282,9 +319,12 @@ class RLModule(recipes.RemembersArguments, pl.LightningModule):
         self.ranks = Ranks()
         self.compiles = False
         self.active_updates: list[Update] = []
+        self._side_updates: list[Update] = []
         self._replay_loop = None
         self.latest_batch: TensorDict | None = None
         self.optimization.follow([])
+        for addon in self.addons:
+            addon.end()
 
     def _planned_updates(self, replay: ReplayNeeds | None) -> float:
         plan = self.source.plan
@@ -317,8 +357,11 @@ class RLModule(recipes.RemembersArguments, pl.LightningModule):
                 self.learn(batch)
                 self.latest_batch = batch
                 self.env_steps += steps
+                for addon in self.addons:
+                    addon.learn(self)
         self.ranks.average_buffers(self)
-        for name, value in joint_means([update.take_means() for update in self.active_updates]).items():
+        updates = [*self.active_updates, *self._side_updates]
+        for name, value in joint_means([update.take_means() for update in updates]).items():
             self.step_metrics[name if "/" in name else f"loss/{name}"] = value
         optimizers = self.optimizers()
         first = optimizers[0] if isinstance(optimizers, list) else optimizers
@@ -328,11 +371,18 @@ class RLModule(recipes.RemembersArguments, pl.LightningModule):
         first.zero_grad(set_to_none=True)
         first.step(lambda: 0.0)
 
-    def validation_step(self, *_: Any) -> None:
-        """`Evaluation` plays the episodes."""
+    def validation_step(self, batch: Any, batch_idx: int) -> dict[str, Any] | None:
+        """For held-out data. `Evaluation` plays episodes by itself."""
+        if not self.source.plan.validates:
+            return None
+        with seeded_globals(batch_idx):  # The same draws in every epoch, and none of training's.
+            if self.reward_normalizer is not None:
+                batch["reward"] = self.reward_normalizer.scale(batch["reward"])
+            terms = self.held_out_losses(batch)
+        return {name: float(term) for name, term in terms.items() if name != "priority"}
 
-    def test_step(self, *_: Any) -> None:
-        """`Evaluation` plays the episodes."""
+    def test_step(self, batch: Any, batch_idx: int) -> dict[str, Any] | None:
+        return self.validation_step(batch, batch_idx)
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         # The record has them. Left here, they would silently beat the command line in a `LightningCLI`.
@@ -383,7 +433,7 @@ class RLModule(recipes.RemembersArguments, pl.LightningModule):
 
     def __getstate__(self) -> dict[str, Any]:
         of_the_run = {"_source": None, "active_updates": [], "_replay_loop": None, "latest_batch": None}
-        return super().__getstate__() | of_the_run
+        return super().__getstate__() | of_the_run | {"_side_updates": []}
 
 
 def load(path: str | os.PathLike[str], **overrides: Any) -> Any:

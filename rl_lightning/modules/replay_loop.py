@@ -37,9 +37,9 @@ class ReplayLoop:
         self._priorities = torch.zeros(batch_size, device=module.device)
         self._has_priorities = False
         self._target_updates: list[TargetUpdate] = []
-        self._encoders: list[ObservationEncoder] = []
-        if module.normalize_observations:  # Those of targets too: their scale must not lag behind replay's.
-            self._encoders = [part for part in module.modules() if isinstance(part, ObservationEncoder)]
+        # Those of targets too: their scale must not lag behind replay's.
+        encoders = (part for part in module.modules() if isinstance(part, ObservationEncoder))
+        self._encoders = [encoder for encoder in encoders if encoder.normalizes]
 
     def add_update(
         self, losses: FeatureLosses, encode: Encode, optimizer: Optimizer, *, is_main: bool = True
@@ -76,6 +76,8 @@ class ReplayLoop:
         module = self._module
         is_loaded = False
         module.anneal()
+        for block in feed.stored():
+            feed.keep(self._digest(block))
         for collection in feed.collections():
             module.env_steps += feed.store(self._digest(collection))
             for minibatch in feed.minibatches():
@@ -86,6 +88,8 @@ class ReplayLoop:
                 module.updates += 1
                 if feed.is_prioritized:
                     feed.reprioritize(self._latest_priorities())
+            for addon in module.addons:
+                addon.learn(module)
             module.anneal()
         if feed.ratio is not None:
             module.step_metrics["replay/ratio"] = feed.ratio
@@ -111,7 +115,7 @@ class ReplayLoop:
     def _digest(self, collection: Arrays) -> Arrays:
         """What addons and normalisers do with fresh experience."""
         module = self._module
-        if not (module.addons or self._encoders or module.reward_normalizer):
+        if not (collection and (module.addons or self._encoders or module.reward_normalizer)):
             return collection
         batch = to_batch(collection).to(module.device)
         for encoder in self._encoders:

@@ -5,7 +5,8 @@ from gymnasium import spaces
 from rl_lightning.core.actions import is_bounded
 from rl_lightning.core.specs import Spec
 from rl_lightning.modules.base import RLModule
-from rl_lightning.networks.maps import is_grid
+from rl_lightning.networks.encoders import is_image
+from rl_lightning.networks.maps import Grid, is_grid
 
 
 def require_discrete(module: RLModule, spec: Spec) -> None:
@@ -45,3 +46,13 @@ def require_one_grid(module: RLModule, spec: Spec, setting: str, alternative: st
         )
     if module.encoder_factory is not None:
         raise ValueError(f"{name} has an encoder of its own. Leave out encoder=, or use {alternative}.")
+
+
+def require_picture(module: RLModule, spec: Spec) -> Grid:
+    leaf = spec.observations.leaves[0]
+    if spec.observations.is_nested or not (is_image(leaf) and leaf.dtype == "uint8"):
+        raise ValueError(
+            f"{type(module).__name__} needs one picture of bytes as the observation, but the env has "
+            f"{spec.observation_space}. ATCModule and VAEModule take any."
+        )
+    return Grid(leaf.shape)

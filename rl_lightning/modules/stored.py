@@ -8,6 +8,7 @@ from typing import Any
 import rl_lightning
 from rl_lightning.core import recipes
 from rl_lightning.modules.addons.base import Addon
+from rl_lightning.modules.saved_encoder import SavedEncoder
 
 FORMAT_VERSION = 1
 RECORD_KEY = "_extra_state"  # Where `state_dict` puts what `get_extra_state` returns.
@@ -76,7 +77,7 @@ def find_arguments(record: Mapping[str, Any], overrides: Mapping[str, Any]) -> d
 
 
 def _resolve(name: str, stored: Any) -> Any:
-    value = recipes.resolve(stored, Addon)
+    value = recipes.resolve(stored, (Addon, SavedEncoder))
     # A constructor imports what a string or a class_path names. We never write those, so this file is forged.
     if name in ("encoder", "optimizer") and isinstance(value, str | Mapping):
         raise recipes.UnresolvedError("it asks for an import")

@@ -109,10 +109,15 @@ def default_decoder(
     def maker(leaf: Leaf) -> Any:
         if not is_image(leaf):
             return lambda outputs: normed_mlp(inputs, hidden_sizes, outputs)
-        levels = (grid := Grid(leaf.shape)).levels(channels, _SMALLEST_SIDE)
-        return lambda _: nn.Sequential(nn.Linear(inputs, math.prod(levels[-1])), MapDecoder(grid, levels))
+        return lambda _: image_network(Grid(leaf.shape), inputs, channels)
 
     return ObservationDecoder(encoder, [maker(leaf) for leaf in encoder.layout.leaves])
+
+
+def image_network(grid: Grid, inputs: int, channels: int) -> nn.Sequential:
+    """`[N, inputs]` to flattened pictures."""
+    levels = grid.levels(channels, _SMALLEST_SIDE)
+    return nn.Sequential(nn.Linear(inputs, math.prod(levels[-1])), MapDecoder(grid, levels))
 
 
 class MapDecoder(nn.Module):
@@ -143,6 +148,8 @@ class MirrorEncoder(nn.Module):
             for leaf in self._others
         )
         self.mlp = normed_mlp(sum(code.size for code in self.codes), hidden_sizes) if self._others else None
+        maps = sum(math.prod(grid.levels(channels, _SMALLEST_SIDE)[-1]) for _, grid in self._images)
+        self.size = maps + (hidden_sizes[-1] if self._others else 0)
 
     def forward(self, observation: Any) -> Tensor:
         features = [

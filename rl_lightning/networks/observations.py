@@ -45,9 +45,13 @@ class LeafInput(nn.Module):
 class ObservationEncoder(nn.Module):
     """Raw observations `[*leading, *shape]` to features `[*leading, size]`, by any encoder."""
 
+    stops_gradient = False
+    """Set by an addon that is to train it alone, through `trainable_features`."""
+
     def __init__(self, layout: Layout, factory: EncoderFactory | None, normalize: bool) -> None:
         super().__init__()
-        self.layout = layout
+        self.layout, self.factory, self.normalizes = layout, factory, normalize
+        self.is_frozen = False
         self.inputs = nn.ModuleList(LeafInput(leaf, normalize, factory is None) for leaf in layout.leaves)
         self.network = (factory or DefaultEncoder)(layout.space)
         if not isinstance(self.network, nn.Module):
@@ -55,14 +59,26 @@ class ObservationEncoder(nn.Module):
         self.input_size = sum(leaf.size for leaf in layout.leaves)
         self.size = self._measure()
 
+    def freeze(self) -> "ObservationEncoder":
+        """Its weights, its statistics and those of BatchNorm stay as they are, and dropout is off."""
+        self.is_frozen = True
+        return self.requires_grad_(False).eval()
+
+    def train(self, mode: bool = True) -> "ObservationEncoder":
+        return super().train(mode and not self.is_frozen)
+
     def forward(self, observation: Tree) -> Tensor:
+        features = self.trainable_features(observation)
+        return features.detach() if self.stops_gradient else features
+
+    def trainable_features(self, observation: Tree) -> Tensor:
         values = self.layout.unnest(observation)
         leading = values[0].shape[: values[0].dim() - len(self.layout.leaves[0].shape)]
         return self._encode(values, math.prod(leading)).reshape(*leading, self.size)
 
     def update_statistics(self, observation: Tree, valid: Tensor, sum_over_ranks: SumOverRanks) -> None:
         for leaf_input, values in zip(self.inputs, self.layout.unnest(observation), strict=True):
-            if isinstance(leaf_input.moments, RunningMoments):
+            if isinstance(leaf_input.moments, RunningMoments) and not self.is_frozen:
                 leaf_input.moments.update(values[valid], sum_over_ranks)
 
     def _encode(self, values: list[Tensor], rows: int) -> Tensor:

@@ -69,3 +69,17 @@ class Critics(nn.Module):
         for value in others:
             lowest = torch.minimum(lowest, value)
         return lowest
+
+
+class DiscreteCritics(nn.Module):
+    """Several estimates of every discrete action's value, on one encoder."""
+
+    def __init__(
+        self, encoder: ObservationEncoder, options: int, hidden_sizes: Sequence[int], count: int
+    ) -> None:
+        super().__init__()
+        self.encoder = encoder
+        self.mlps = nn.ModuleList(relu_mlp(encoder.size, hidden_sizes, options) for _ in range(count))
+
+    def forward(self, features: Tensor) -> list[Tensor]:
+        return [mlp(features).float() for mlp in self.mlps]

@@ -51,3 +51,34 @@ def gaussian_kl(mean: Tensor, log_std: Tensor, other_mean: Tensor, other_log_std
     return (
         0.5 * ((2 * log_ratio).exp() + ((mean - other_mean) / other_log_std.exp()).square() - 1) - log_ratio
     )
+
+
+def info_nce(logits: Tensor, is_candidate: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    """The loss of picking each row's own column among `[..., N, N]` logits, and whether it has the highest.
+
+    Args:
+        is_candidate: `[..., N]`, the columns that can be picked.
+    """
+    if is_candidate is not None:
+        logits = torch.where(is_candidate.unsqueeze(-2), logits, -1e30)
+    own = torch.arange(logits.shape[-1], device=logits.device).expand(logits.shape[:-1])
+    return -logits.log_softmax(-1).gather(-1, own.unsqueeze(-1)).squeeze(-1), logits.argmax(-1) == own
+
+
+def cosine(first: Tensor, second: Tensor) -> Tensor:
+    return (first * second).sum(-1) / (first.square().sum(-1) * second.square().sum(-1) + 1e-12).sqrt()
+
+
+def mean_discrepancy(first: Tensor, second: Tensor, kernel: str, width: float) -> Tensor:
+    """The MMD between two `[samples, ..., size]` sets, as `[...]` (Gretton et al. 2012, the biased estimate).
+
+    A kernel is exp(-distance / (2 width)). The "laplace" distance is L1, and the "gaussian" one squared L2.
+    """
+
+    def similarity(one: Tensor, other: Tensor) -> Tensor:
+        gaps = one.unsqueeze(0) - other.unsqueeze(1)
+        distance = (gaps.abs() if kernel == "laplace" else gaps.square()).sum(-1)
+        return (distance / (-2 * width)).exp().mean((0, 1))
+
+    square = similarity(first, first) + similarity(second, second) - 2 * similarity(first, second)
+    return (square.clamp(min=0) + 1e-6).sqrt()

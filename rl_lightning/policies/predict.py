@@ -27,7 +27,7 @@ def predict(
 ) -> tuple[Any, PredictState | None]:
     observations, is_batch = read_observation(spec, observation)
     count = len(observations[0])
-    device = next(policy.parameters()).device
+    device = policy.is_warming_up.device
 
     def tensors(arrays: Any) -> list[torch.Tensor]:
         return [torch.tensor(array, device=device) for array in arrays]

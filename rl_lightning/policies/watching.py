@@ -1,35 +1,29 @@
 """Acting at random, while a world model watches."""
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from rl_lightning.core.policy import Policy, State, Step
+from rl_lightning.core.policy import State, Step
 from rl_lightning.core.spaces import Tree
-from rl_lightning.networks.heads import ActionEncoder, UniformActionHead
+from rl_lightning.networks.heads import ActionEncoder
 from rl_lightning.networks.predictors import Predictor
+from rl_lightning.policies.uniform import UniformPolicy
 
 
-class Watcher(Policy):
+class Watcher(UniformPolicy):
     """Takes any allowed action. Its state is the model's memory, from which a rollout's training starts.
 
     Args:
         remembers: keep that memory from one step to the next.
     """
 
-    is_random = True
-
     def __init__(self, predictor: Predictor, action_encoder: ActionEncoder, remembers: bool) -> None:
-        super().__init__()
+        super().__init__(action_encoder.layout)
         self.predictor, self.action_encoder = predictor, action_encoder
-        self.head = UniformActionHead(action_encoder.layout)
         self._remembers = remembers
 
     def initial_state(self, count: int) -> State:
         return self.predictor.core.initial_state(count)
-
-    def draw_noise(self, generator: np.random.Generator, steps: int) -> np.ndarray:
-        return generator.uniform(-1, 1, (steps, self.head.size))
 
     def watch(self, observation: Tree, action: Tensor, first: Tensor, state: State) -> State:
         """The state after each of `[T, B]` observations and the encoded actions that answered them."""
@@ -38,9 +32,7 @@ class Watcher(Policy):
         )
 
     def act(self, step: Step, state: State, explore: bool) -> tuple[Tree, State, dict[str, Tensor]]:
-        outputs = step.previous_reward.new_zeros(step.first.shape[0], self.head.size)
-        distribution = self.head(outputs, step.action_mask)
-        action = distribution.sample(step.noise) if explore else distribution.mode()
+        action, _, _ = super().act(step, state, explore)
         layout = self.predictor.encoder.layout
         observation = layout.nest([leaf[None] for leaf in layout.unnest(step.observation)])
         states = self.watch(

@@ -15,19 +15,21 @@ from typing import IO, Any
 import numpy as np
 
 from rl_lightning.core.arrays import Arrays, Key, bytes_of
+from rl_lightning.core.specs import Spec
 from rl_lightning.replay.buffer import Replay
 from rl_lightning.replay.stacks import Stack
 from rl_lightning.replay.storage import OBSERVED, Rows, successor_key
 
 FORMAT_VERSION = 1
-_HEADER = "header.json"
+HEADER = "header.json"
 _CHUNK_BYTES = 2**24
 _CHUNK_ROWS = 2**16
 START_EMPTY = "To resume with an empty replay, move the file away."
 
 
-def save(replay: Replay, file: IO[bytes], collected: int) -> None:
-    """`collected` is the env steps that have gone into the replays of all ranks."""
+def save(replay: Replay, file: IO[bytes], collected: int, spec: Spec, task: dict[str, Any] | None) -> None:
+    """`collected` is the env steps that have gone into the replays of all ranks. With the env's `spec` and
+    `task`, the file serves as a data set too."""
     storage = replay.storage
     lengths, envs = storage.head - storage.tail, np.arange(storage.num_envs)
     chunk = max(min(_CHUNK_ROWS, _CHUNK_BYTES // bytes_of(replay.fields)) // storage.num_envs, 1)
@@ -39,9 +41,11 @@ def save(replay: Replay, file: IO[bytes], collected: int) -> None:
         "first_steps": (storage.step[storage.slots(envs, storage.tail)] * (lengths > 0)).tolist(),
         "chunks": len(starts),
         "collected": collected,
+        "spec": spec.to_plain(),
+        "task": task,
     }
     with zipfile.ZipFile(file, "w") as archive:
-        archive.writestr(_HEADER, json.dumps(header))
+        archive.writestr(HEADER, json.dumps(header))
         for index, start in enumerate(starts):
             offset = np.arange(start, min(start + chunk, lengths.max()))[:, None]
             valid = offset < lengths
@@ -51,9 +55,9 @@ def save(replay: Replay, file: IO[bytes], collected: int) -> None:
                     np.lib.format.write_array(entry, array, allow_pickle=False)
 
 
-def read_header(path: Path) -> dict[str, Any]:
-    with _opened(path) as archive:
-        header = json.loads(archive.read(_HEADER))
+def read_header(path: Path, mend: str = START_EMPTY) -> dict[str, Any]:
+    with _opened(path, mend) as archive:
+        header = json.loads(archive.read(HEADER))
         version = int(header["version"])
     if version > FORMAT_VERSION:
         raise ValueError(
@@ -146,9 +150,9 @@ def _read(archive: zipfile.ZipFile, index: int, name: str) -> np.ndarray:
 
 
 @contextlib.contextmanager
-def _opened(path: Path) -> Iterator[zipfile.ZipFile]:
+def _opened(path: Path, mend: str = START_EMPTY) -> Iterator[zipfile.ZipFile]:
     try:
         with zipfile.ZipFile(path) as archive:
             yield archive
     except (zipfile.BadZipFile, zlib.error, EOFError, LookupError, TypeError, ValueError) as error:
-        raise ValueError(f"{path} is cut off, corrupt or not a replay ({error}). {START_EMPTY}") from error
+        raise ValueError(f"{path} is cut off, corrupt or not a replay ({error}). {mend}") from error

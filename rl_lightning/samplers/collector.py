@@ -42,7 +42,7 @@ class Collector:
             envs.reset(self._seeds(Stream.ENV))
             show_progress()
             self._acting = acting = Acting(
-                policy, envs, explore=True, compiled=job.compiled, device=job.device
+                policy, envs, explore=job.explores, compiled=job.compiled, device=job.device
             )
             acting.place[:] = (job.rank * job.num_envs + np.array(columns)) / max(
                 job.ranks * job.num_envs - 1, 1
@@ -73,6 +73,7 @@ class Collector:
             **_leaves("next_observation", envs.spec.observations, envs.next_observation),
             **{(name,): getattr(envs, name) for name in ("reward", "terminated", "truncated", "valid")},
             **({("next_action_mask",): envs.next_action_mask} if job.for_replay else {}),
+            **{("info", name): values for name, values in envs.read_info.items()},
         }
 
     def layout(self) -> Forms:

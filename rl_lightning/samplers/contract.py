@@ -29,6 +29,7 @@ class Job:
     max_decorrelation_steps: int = 0
     wait_reset: bool = False
     compiled: bool = False
+    explores: bool = True
     for_replay: bool = False
     """Adds `next_action_mask`, and leaves out the previous action and reward, which replay can look up."""
     rank: int = 0

@@ -7,6 +7,7 @@ import torch
 
 from rl_lightning.core.arrays import Key
 from rl_lightning.core.specs import Spec
+from rl_lightning.envs.group import EnvGroup
 from rl_lightning.envs.making import EnvMaker
 from rl_lightning.envs.opening import open_envs
 from rl_lightning.networks.heads import ActionHead
@@ -23,17 +24,15 @@ def may_hold_stacks(spec: Spec) -> bool:
 def find_stacks(maker: EnvMaker, seed: int) -> dict[Key, Stack]:
     """The observations that are stacks of frames."""
     generator = np.random.default_rng(seed)
-    with contextlib.closing(open_envs(maker, 1)) as envs, torch.no_grad():
+    with contextlib.closing(open_envs(maker, 1)) as envs:
         envs.reset(range(seed, seed + envs.size))
-        head, leaves = ActionHead(envs.spec.actions), envs.spec.observations.leaves
+        leaves = envs.spec.observations.leaves
         changes: dict[int, list[tuple[np.ndarray, np.ndarray]]] = {
             index: [] for index, leaf in enumerate(leaves) if len(leaf.shape) >= 2
         }
         for _ in range(_MOST_STEPS):
-            any_allowed = head(torch.zeros(envs.size, head.size), torch.from_numpy(envs.action_mask))
-            action = any_allowed.sample(torch.from_numpy(head.draw_noise(generator, envs.size)).float())
             before = [leaf[0].copy() for leaf in envs.observation]
-            envs.step([leaf.numpy() for leaf in envs.spec.actions.unnest(action)])
+            _step_at_random(envs, generator)
             if envs.valid[0] and not (envs.terminated[0] or envs.truncated[0]):
                 for index, pairs in changes.items():
                     if not np.array_equal(before[index], after := envs.next_observation[index][0]):
@@ -43,3 +42,20 @@ def find_stacks(maker: EnvMaker, seed: int) -> dict[Key, Stack]:
                 break
     found = {("observation", *leaves[index].key): find_stack(pairs) for index, pairs in changes.items()}
     return {key: stack for key, stack in found.items() if stack is not None}
+
+
+def find_missing_info(maker: EnvMaker, seed: int) -> str | None:
+    """The first of the maker's `info` keys that a step does not give as a number."""
+    with contextlib.closing(open_envs(maker, 1)) as envs:
+        envs.keep_info(())
+        envs.reset(range(seed, seed + envs.size))
+        _step_at_random(envs, np.random.default_rng(seed))
+        given = envs.info.take()
+    return next((name for name in maker.info if name not in given), None)
+
+
+def _step_at_random(envs: EnvGroup, generator: np.random.Generator) -> None:
+    head = ActionHead(envs.spec.actions).requires_grad_(False)
+    any_allowed = head(torch.zeros(envs.size, head.size), torch.from_numpy(envs.action_mask))
+    action = any_allowed.sample(torch.from_numpy(head.draw_noise(generator, envs.size)).float())
+    envs.step([leaf.numpy() for leaf in envs.spec.actions.unnest(action)])

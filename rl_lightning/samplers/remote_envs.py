@@ -32,7 +32,7 @@ class RemoteEnvs(EnvGroup):
     """
 
     def __init__(self, job: Job, shares: dict[int, tuple[range, Cpus]], tolerance: Tolerance) -> None:
-        self._numbers = list(shares)
+        self._numbers, self._info_keys = list(shares), list(job.maker.info)
         self._columns, self._cpus = zip(*shares.values(), strict=True)
         self._span = range(self._columns[0].start, self._columns[-1].stop)
         self._file = anonymous_file()
@@ -47,12 +47,14 @@ class RemoteEnvs(EnvGroup):
         if not all(map(spec.fits, others)):
             raise ValueError("The envs in different workers have different spaces.")
         super().__init__(spec, len(self._span), self._span.start)
+        self.keep_info(self._info_keys)
         arrays = _map(self._file.fileno(), self, self.size)
         self._action = _pick(arrays, "action")
         for name in _LEAVES:
             setattr(self, name, _pick(arrays, name))
         for name in _OTHERS:
             setattr(self, name, arrays[name,])
+        self.read_info = {name: arrays["info", name] for name in self.read_info}
         return self
 
     def reset(self, seeds: Sequence[int]) -> None:
@@ -168,6 +170,7 @@ def _arrays_of(envs: EnvGroup) -> Arrays:
     return {
         **{(name, str(index)): leaf for name in _LEAVES for index, leaf in enumerate(getattr(envs, name))},
         **{(name,): getattr(envs, name) for name in _OTHERS},
+        **{("info", name): values for name, values in envs.read_info.items()},
     }
 
 

@@ -23,7 +23,7 @@ def _merged(old: Any, new: Any, key: str = "") -> Any:
     if is_model and isinstance(new, str):
         new = {"class_path": new}
     if isinstance(old, str) and isinstance(new, dict) and key == ".model.init_args.encoder":
-        old = {"class_path": old}
+        old = {"path" if {"path", "frozen"} & set(new) else "class_path": old}
     if not isinstance(new, dict):
         return new
     old = old if isinstance(old, dict) else {}

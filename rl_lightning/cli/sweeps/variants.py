@@ -19,6 +19,7 @@ _LONGEST_NAME = 200  # Bytes. File systems take 255.
 # What some file system forbids, and what a name uses to keep its parts apart.
 _UNSAFE = re.compile(r'[/\\:*?"<>|%,=\x00-\x1f\x7f]|[. ]$|^\.')
 _SEED_KEYS = ("seed_everything", "data.seed", "seed")
+_PATH_KEYS = ("model.encoder", "model.encoder.path", "data.path", "data.prefill")
 
 
 class Trial(NamedTuple):
@@ -60,7 +61,7 @@ class Variants:
                         path.as_posix(),
                         self._request.folder / path,
                         variant,
-                        config | {"seed_everything": seed},
+                        _for_seed(config, seed),
                     )
                 )
         return trials
@@ -104,6 +105,16 @@ class Variants:
         return ",".join(
             f"{safe(self._short[key])}={safe(_brief(key, value))}" for key, value in variant.items()
         )
+
+
+def _for_seed(config: dict[str, Any], seed: int) -> dict[str, Any]:
+    """`{seed}` in the path of an encoder or a data set gives each run its own."""
+    paths = {
+        key: value.replace("{seed}", str(seed))
+        for key, value in configs.flatten(config).items()
+        if key in _PATH_KEYS and isinstance(value, str) and "{seed}" in value
+    }
+    return overlaid(config, paths) | {"seed_everything": seed}
 
 
 def _joined(choices: Any) -> dict[str, Any]:

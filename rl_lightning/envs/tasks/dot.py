@@ -28,6 +28,7 @@ class Dot(gymnasium.Env):
         distractors: squares in mixes of green and blue, drawn anywhere anew at each step.
         random_background: each episode has another dark colour in place of black.
         drifts: the dot ignores actions. It keeps one of their moves for an episode, and wraps round.
+        wraps: leaving the grid on one side enters it on the other.
     """
 
     metadata = {"render_modes": ["rgb_array"], "render_fps": 8}  # noqa: RUF012
@@ -39,6 +40,7 @@ class Dot(gymnasium.Env):
         distractors: int = 0,
         random_background: bool = False,
         drifts: bool = False,
+        wraps: bool = False,
         render_mode: str | None = None,
     ) -> None:
         side = _CELLS * _CELL_PIXELS
@@ -50,6 +52,7 @@ class Dot(gymnasium.Env):
         self._distractors = checks.count("distractors", distractors, 0)
         self._random_background = checks.flag("random_background", random_background)
         self._drifts = checks.flag("drifts", drifts)
+        self._wraps = checks.flag("wraps", wraps) or self._drifts
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
@@ -66,7 +69,7 @@ class Dot(gymnasium.Env):
 
     def step(self, action: int) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
         moved = map(sum, zip(self._place, self._velocity if self._drifts else _MOVES[action], strict=True))
-        self._place = tuple(at % _CELLS if self._drifts else min(max(at, 0), _CELLS - 1) for at in moved)
+        self._place = tuple(at % _CELLS if self._wraps else min(max(at, 0), _CELLS - 1) for at in moved)
         self._step += 1
         picture, info = self._observe()
         return picture, float(self._place == self._goal), False, self._step >= self._length, info

@@ -14,10 +14,17 @@ from rl_lightning.core.contracts import DataNeeds, ReplayNeeds
 from rl_lightning.core.policy import acting_mode
 from rl_lightning.core.schedules import ScheduleLike
 from rl_lightning.core.specs import Spec
-from rl_lightning.modules.actor_critic.shared import add_updates, critic_terms
+from rl_lightning.modules.actor_critic.shared import (
+    actor_parameters,
+    add_updates,
+    critic_terms,
+    critics_encoder,
+    seen_by_critics,
+)
 from rl_lightning.modules.addons.base import Addon
 from rl_lightning.modules.base import RLModule
 from rl_lightning.modules.requirements import require_bounded_box
+from rl_lightning.modules.saved_encoder import EncoderLike
 from rl_lightning.networks.values import Critics
 from rl_lightning.policies.continuous import SquashedActor
 from rl_lightning.updates.targets import target_copy
@@ -66,7 +73,7 @@ class SACModule(RLModule):
         reward_scale: float = 1.0,
         max_grad_norm: float | None = None,
         hidden_sizes: Sequence[int] | None = None,
-        encoder: recipes.FactoryLike | None = None,
+        encoder: EncoderLike | None = None,
         normalize_observations: bool = False,
         normalize_rewards: bool = False,
         addons: Sequence[Addon] = (),
@@ -100,14 +107,19 @@ class SACModule(RLModule):
         self.reward_scale = checks.number("reward_scale", reward_scale)
 
     def data_needs(self) -> DataNeeds:
-        replay = ReplayNeeds(self.batch_size, self.gamma, self.n_step, ratio=self.batch_size)
-        return DataNeeds("Pendulum-v1", num_envs=1, rollout_steps=1, total_steps=20_000, replay=replay)
+        return DataNeeds("Pendulum-v1", 1, rollout_steps=1, total_steps=20_000, replay=self.replay_needs())
 
-    def build_networks(self, spec: Spec) -> None:
+    def replay_needs(self) -> ReplayNeeds:
+        return ReplayNeeds(self.batch_size, self.gamma, self.n_step, ratio=self.batch_size)
+
+    def build_actor_and_critics(self, spec: Spec) -> None:
         require_bounded_box(self, spec)
         sizes = self.layer_sizes(spec, usual=(256, 256), on_images=(256, 256))
         self.policy = SquashedActor(spec, self.make_encoder(spec), sizes)
-        self.critics = Critics(self.make_encoder(spec), self.policy.actions.size, sizes, self.n_critics)
+        self.critics = Critics(critics_encoder(self, spec), self.policy.actions.size, sizes, self.n_critics)
+
+    def build_networks(self, spec: Spec) -> None:
+        self.build_actor_and_critics(spec)
         self.target_critics = target_copy(self.critics)
         if self.tunes_temperature:
             self.log_temperature = torch.nn.Parameter(torch.tensor(math.log(self.ent_coef)))
@@ -116,7 +128,10 @@ class SACModule(RLModule):
 
     def configure_optimizers(self) -> Any:
         critic = [*self.critics.parameters(), *self.addons.parameters()]
-        actor = [*self.policy.parameters(), *([self.log_temperature] if self.tunes_temperature else [])]
+        actor = [
+            *actor_parameters(self.policy, self.critics),
+            *([self.log_temperature] if self.tunes_temperature else []),
+        ]
         return [self.optimization.make(critic), self.optimization.make(actor)]
 
     def make_updates(self) -> None:
@@ -146,15 +161,16 @@ class SACModule(RLModule):
     def actor_losses(self, batch: TensorDict, features: Tensor) -> dict[str, Tensor]:
         """The same for the actor and the temperature. `features` are the actor's."""
         action, log_prob = self.policy.sample(features)
-        with acting_mode(self.critics):
-            seen = self.critics.encoder(batch["observation"])
-        entropy = -log_prob.detach().mean()
-        terms = {
+        seen = seen_by_critics(self.policy, self.critics, batch, features)
+        return {
             "actor": (self.temperature() * log_prob - self.critics.lowest(seen, action)).mean(),
-            "train/entropy": entropy,
+            **self.temperature_terms(-log_prob.detach().mean(), usual_target=-action.shape[-1]),
         }
+
+    def temperature_terms(self, entropy: Tensor, usual_target: Tensor | float) -> dict[str, Tensor]:
+        terms = {"train/entropy": entropy}
         if self.tunes_temperature:
-            wanted = -action.shape[-1] if self.target_entropy is None else self.target_entropy
+            wanted = usual_target if self.target_entropy is None else self.target_entropy
             terms["temperature"] = self.log_temperature * (entropy - wanted)
             terms["train/temperature"] = self.log_temperature.detach().exp()
         return terms

@@ -1,22 +1,30 @@
 """What the actor-critics have in common."""
 
+from collections.abc import Iterable
 from typing import Any
 
+from tensordict import TensorDict
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from rl_lightning.core.policy import acting_mode
+from rl_lightning.core.specs import Spec
 from rl_lightning.modules.base import RLModule
 from rl_lightning.modules.replay_loop import FeatureLosses
-from rl_lightning.networks.values import Critics
+from rl_lightning.networks.observations import ObservationEncoder
 
 
 def add_updates(
-    module: RLModule, critics: Critics, critic_losses: FeatureLosses, actor_losses: FeatureLosses
+    module: RLModule, critics: Any, critic_losses: FeatureLosses, actor_losses: FeatureLosses
 ) -> None:
     """The critics' update and then the actor's, unless either would move the other's parameters."""
     policy: Any = module.policy
     optimizers = module.trainer.optimizers
-    if len(optimizers) != 2 or _holds_any(optimizers[0], policy) or _holds_any(optimizers[1], critics):
+    if (
+        len(optimizers) != 2
+        or _holds_any(optimizers[0], actor_parameters(policy, critics))
+        or _holds_any(optimizers[1], critics.parameters())
+    ):
         raise ValueError(
             f"configure_optimizers of {type(module).__name__} must return two optimisers: first one for "
             "`critics` and the addons, then one for `policy`."
@@ -33,8 +41,29 @@ def add_updates(
     )
 
 
-def _holds_any(optimizer: Optimizer, network: nn.Module) -> bool:
-    return any(_holds(optimizer, parameter) for parameter in network.parameters())
+def critics_encoder(module: RLModule, spec: Spec) -> ObservationEncoder:
+    """The policy's own if an addon trains that, or if it is frozen. Otherwise another like it."""
+    own = module.policy_encoder()
+    is_shared = own.is_frozen or any(addon.trains_encoder for addon in module.addons)
+    return own if is_shared else module.make_encoder(spec)
+
+
+def actor_parameters(policy: nn.Module, critics: nn.Module) -> list[Tensor]:
+    """A shared encoder belongs to the critics."""
+    taken = set(critics.parameters())
+    return [parameter for parameter in policy.parameters() if parameter not in taken]
+
+
+def seen_by_critics(policy: Any, critics: Any, batch: TensorDict, features: Tensor) -> Tensor:
+    """The critics' features, with no gradient, given the actor's."""
+    if critics.encoder is policy.encoder:
+        return features.detach()
+    with acting_mode(critics):
+        return critics.encoder(batch["observation"])
+
+
+def _holds_any(optimizer: Optimizer, parameters: Iterable[Tensor]) -> bool:
+    return any(_holds(optimizer, parameter) for parameter in parameters)
 
 
 def _holds(optimizer: Optimizer, parameter: Tensor) -> bool:

@@ -13,10 +13,17 @@ from rl_lightning.core.contracts import DataNeeds, ReplayNeeds
 from rl_lightning.core.policy import acting_mode
 from rl_lightning.core.schedules import Schedule, ScheduleLike
 from rl_lightning.core.specs import Spec
-from rl_lightning.modules.actor_critic.shared import add_updates, critic_terms
+from rl_lightning.modules.actor_critic.shared import (
+    actor_parameters,
+    add_updates,
+    critic_terms,
+    critics_encoder,
+    seen_by_critics,
+)
 from rl_lightning.modules.addons.base import Addon
 from rl_lightning.modules.base import RLModule
 from rl_lightning.modules.requirements import require_bounded_box
+from rl_lightning.modules.saved_encoder import EncoderLike
 from rl_lightning.networks.values import Critics
 from rl_lightning.policies.continuous import NoisyActor
 from rl_lightning.updates.targets import target_copy
@@ -65,7 +72,7 @@ class TD3Module(RLModule):
         exploration_noise: ScheduleLike = 0.1,
         max_grad_norm: float | None = None,
         hidden_sizes: Sequence[int] | None = None,
-        encoder: recipes.FactoryLike | None = None,
+        encoder: EncoderLike | None = None,
         normalize_observations: bool = False,
         normalize_rewards: bool = False,
         addons: Sequence[Addon] = (),
@@ -103,14 +110,17 @@ class TD3Module(RLModule):
         require_bounded_box(self, spec)
         sizes = self.layer_sizes(spec, usual=(400, 300), on_images=(256, 256))
         self.policy = NoisyActor(spec, self.make_encoder(spec), sizes)
-        self.critics = Critics(self.make_encoder(spec), self.policy.actions.size, sizes, self.n_critics)
+        self.critics = Critics(critics_encoder(self, spec), self.policy.actions.size, sizes, self.n_critics)
         self.target_policy, self.target_critics = target_copy(self.policy), target_copy(self.critics)
         for addon in self.addons:
             addon.build(spec, self.critics.encoder.size)
 
     def configure_optimizers(self) -> Any:
         critic = [*self.critics.parameters(), *self.addons.parameters()]
-        return [self.optimization.make(critic), self.optimization.make(self.policy.parameters())]
+        return [
+            self.optimization.make(critic),
+            self.optimization.make(actor_parameters(self.policy, self.critics)),
+        ]
 
     def schedules(self) -> list[Schedule]:
         return [*super().schedules(), self.exploration_noise]
@@ -146,6 +156,5 @@ class TD3Module(RLModule):
 
     def actor_losses(self, batch: TensorDict, features: Tensor) -> dict[str, Tensor]:
         """The same for the actor. `features` are its own."""
-        with acting_mode(self.critics):
-            seen = self.critics.encoder(batch["observation"])
+        seen = seen_by_critics(self.policy, self.critics, batch, features)
         return {"actor": -self.critics(seen, self.policy(features), count=1)[0].mean()}

@@ -1,10 +1,16 @@
 """The contract for addons."""
 
+from typing import TYPE_CHECKING
+
 from tensordict import TensorDict
 from torch import Tensor, nn
 
 from rl_lightning.core.recipes import RemembersArguments
+from rl_lightning.core.schedules import Schedule
 from rl_lightning.core.specs import Spec
+
+if TYPE_CHECKING:
+    from rl_lightning.modules.base import RLModule
 
 
 class Addon(RemembersArguments, nn.Module):
@@ -13,8 +19,27 @@ class Addon(RemembersArguments, nn.Module):
     Override what you need. An addon's parameters are trained, saved and all-reduced with the module's.
     """
 
+    trains_encoder = False
+    """An actor-critic then has one encoder, which its actor reads without training it."""
+
     def build(self, spec: Spec, feature_size: int) -> None:
         """Make any networks, once `spec.observation_space` and `spec.action_space` are known."""
+
+    def attach(self, module: "RLModule") -> None:
+        """After `build`, for one that needs more of its module, such as `policy_encoder()`."""
+
+    def begin(self, module: "RLModule") -> None:
+        """At the start of training: the place to call `module.add_side_update`."""
+
+    def end(self) -> None:
+        """Drop what belongs to one run."""
+
+    def schedules(self) -> list[Schedule]:
+        """Those that it follows, which need a run of known length."""
+        return []
+
+    def learn(self, module: "RLModule") -> None:
+        """After the module has learned from a collection: the place to step an update of its own."""
 
     def transform_collection(self, batch: TensorDict) -> TensorDict:
         """Change fresh `[T, B]` experience before targets are computed: the place for a reward bonus."""

@@ -11,7 +11,8 @@ from rl_lightning.core.actions import encode_actions
 from rl_lightning.core.policy import acting_mode
 from rl_lightning.core.spaces import Tree
 from rl_lightning.modules.base import RLModule
-from rl_lightning.networks.maps import Grid, is_grid
+from rl_lightning.modules.films import films
+from rl_lightning.networks.maps import is_grid
 from rl_lightning.policies.predict import read_observation
 
 _FILMED_SEQUENCES = 6
@@ -38,8 +39,7 @@ class Forecaster(RLModule):
             observations: a batch of raw ones, in order: from before the first action, the second, and so on.
             actions: a batch of at least as many, in the env's own space.
         """
-        if (spec := self.spec) is None:
-            raise RuntimeError("This module has no networks yet. Fit it, or get one from rl_lightning.load.")
+        spec = self.built_spec()
         known, _ = read_observation(spec, observations)
         taken = encode_actions(spec.actions, actions)
         count, steps = len(known[0]), len(taken[0])
@@ -71,23 +71,8 @@ class Forecaster(RLModule):
         count = max(round(steps * (1 - self.imagined_share)), 1)
         codes = self._encode_actions(batch[:-1]["action"], batch[:-1].shape)
         predicted = self.successors(batch[:count]["observation"], count, codes)
-        films = {}
-        for leaf, *rows in zip(
-            layout.leaves, layout.unnest(batch[1:]["observation"]), layout.unnest(predicted), strict=True
-        ):
-            if is_grid(leaf):
-                films["-".join(["forecast", *leaf.key])] = _film(Grid(leaf.shape), torch.stack(rows).float())
-        return films
+        return films("forecast", layout, batch[1:]["observation"], predicted)
 
     def _encode_actions(self, action: Tree, leading: torch.Size) -> Tensor:
         policy: Any = self.policy
         return policy.action_encoder(action, leading)
-
-
-def _film(grid: Grid, values: Tensor) -> Tensor:
-    """From `[rows, T, columns, *shape]`, on the scale of the first row."""
-    low, high = values[0].min(), values[0].max()
-    maps = grid.to_maps(((values - low) / (high - low).clamp(min=1e-8)).clamp(0, 1).flatten(0, 2))
-    maps = maps[..., -3:] if grid.colours == 3 else maps.mean(-1, keepdim=True).expand(-1, -1, -1, 3)
-    framed = torch.nn.functional.pad(maps, (0, 0, 1, 1, 1, 1), value=0.5).unflatten(0, values.shape[:3])
-    return (255 * framed.permute(1, 0, 3, 2, 4, 5).flatten(3, 4).flatten(1, 2)).round().byte()

@@ -113,6 +113,7 @@ class MuZeroModule(RLModule):
             warmup_steps=1000,
             prioritized=True,
             sequences=SequenceShape(0, self.unroll_steps + 1, stride=1),
+            takes_stored_data=False,
         )
         env, steps = ("CartPole-v1", 60_000) if self.players == 1 else ("rl_lightning/TicTacToe-v0", 200_000)
         return DataNeeds(env, 16, 4, steps, replay, self.players)

@@ -11,6 +11,7 @@ from rl_lightning.core.contracts import DataNeeds
 from rl_lightning.core.schedules import ScheduleLike
 from rl_lightning.modules.addons.base import Addon
 from rl_lightning.modules.policy_gradient.ppo import PPOModule
+from rl_lightning.modules.saved_encoder import EncoderLike
 from rl_lightning.ops.masked import masked_mean
 
 
@@ -28,7 +29,7 @@ class A2CModule(PPOModule):
         max_grad_norm: float | None = 0.5,
         normalize_advantage: bool = False,
         hidden_sizes: Sequence[int] | None = None,
-        encoder: recipes.FactoryLike | None = None,
+        encoder: EncoderLike | None = None,
         recurrent: bool | int = False,
         normalize_observations: bool = False,
         normalize_rewards: bool = False,

@@ -18,6 +18,7 @@ from rl_lightning.modules.addons.base import Addon
 from rl_lightning.modules.base import RLModule
 from rl_lightning.modules.compiling import threads_for_updates
 from rl_lightning.modules.policy_gradient.values import rollout_values, unroll
+from rl_lightning.modules.saved_encoder import EncoderLike
 from rl_lightning.networks.heads import ActionDistribution
 from rl_lightning.networks.layers import mlp
 from rl_lightning.ops.losses import approximate_kl, clipped_surrogate
@@ -82,7 +83,7 @@ class PPOModule(RLModule):
         target_kl: float | None = None,
         normalize_advantage: bool = True,
         hidden_sizes: Sequence[int] | None = None,
-        encoder: recipes.FactoryLike | None = None,
+        encoder: EncoderLike | None = None,
         recurrent: bool | int = False,
         normalize_observations: bool = False,
         normalize_rewards: bool = False,

@@ -15,6 +15,7 @@ from rl_lightning.core.specs import Spec
 from rl_lightning.modules.addons.base import Addon
 from rl_lightning.modules.base import RLModule
 from rl_lightning.modules.requirements import require_discrete
+from rl_lightning.modules.saved_encoder import EncoderLike
 from rl_lightning.networks.values import QHead
 from rl_lightning.ops.losses import huber
 from rl_lightning.ops.values import best_action, value_of
@@ -68,7 +69,7 @@ class DQNModule(RLModule):
         exploration_spread: float = 0.0,
         max_grad_norm: float | None = 10.0,
         hidden_sizes: Sequence[int] | None = None,
-        encoder: recipes.FactoryLike | None = None,
+        encoder: EncoderLike | None = None,
         normalize_observations: bool = False,
         normalize_rewards: bool = False,
         addons: Sequence[Addon] = (),

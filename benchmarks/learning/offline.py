@@ -1,0 +1,70 @@
+"""The checks of BEAR and of the dynamics model."""
+
+import functools
+import os
+
+import gymnasium
+import numpy as np
+
+from benchmarks.learning.checking import Check, Made, collected, held_out_return, preset_data
+
+POINT = {"env": "rl_lightning/PointMass-v0", "env_kwargs": {"dimensions": 6}}
+
+
+@functools.cache
+def timid_play(seed):
+    """10,000 steps of a controller that pushes too softly, with little noise, as D4RL's arrays."""
+    env, generator, rows = (
+        gymnasium.make(POINT["env"], **POINT["env_kwargs"]),
+        np.random.default_rng(seed),
+        [],
+    )
+    observation, _ = env.reset(seed=seed)
+    while len(rows) < 9_990:
+        action = np.clip(-0.5 * observation[:6] + 0.1 * generator.normal(size=6), -1, 1).astype("f")
+        successor, reward, terminated, truncated, _ = env.step(action)
+        rows.append((observation, action, reward, terminated, truncated, successor))
+        observation = env.reset()[0] if truncated else successor
+    names = ("observations", "actions", "rewards", "terminals", "timeouts", "next_observations")
+    np.savez(
+        path := f"timid-{os.getpid()}-{seed}.npz", **dict(zip(names, zip(*rows, strict=True), strict=True))
+    )
+    return path
+
+
+def gain_over_the_data(trainer):
+    with np.load(trainer.datamodule.paths[0]) as data:
+        return held_out_return(trainer) - data["rewards"].sum() / data["timeouts"].sum()
+
+
+def mean_value(trainer):
+    """On held-out steps. Every reward is negative, so a value above 0 is an overestimate."""
+    return trainer.callback_metrics["val/value"]
+
+
+def held_out_error(trainer):
+    return trainer.callback_metrics["val/loss/observation"]
+
+
+ON_NARROW_DATA = {"data.path": Made(timid_play), **{f"data.{name}": value for name, value in POINT.items()}}
+NO_MULTIPLIER = {"model.multiplier": 0}
+MASS_HIDDEN = Made(
+    collected, arguments="--env rl_lightning/PointMass-v0 --env_kwargs.mass_ratio 2 --steps 2e4"
+)
+CHECKS = {
+    "bear": [
+        Check("bear-point", 0, NO_MULTIPLIER, measure=gain_over_the_data, changes=ON_NARROW_DATA),
+        Check("bear-point", 0, NO_MULTIPLIER, measure=mean_value, changes=ON_NARROW_DATA, is_cost=True),
+    ],
+    "dynamics": [
+        Check(
+            "dynamics-point",
+            2e-5,
+            {"data.path": MASS_HIDDEN},
+            measure=held_out_error,
+            ablation_mark=2e-4,
+            changes=preset_data("dynamics-point"),
+            is_cost=True,
+        )
+    ],
+}

@@ -1,0 +1,57 @@
+"""What the DataModules share."""
+
+from typing import Any, TypeVar
+
+from rl_lightning.callbacks import Evaluation
+from rl_lightning.core import checks
+from rl_lightning.core.checks import Count
+from rl_lightning.core.contracts import Learner
+from rl_lightning.envs.making import EnvLike, EnvMaker
+from rl_lightning.fitting.flags import callbacks_of
+from rl_lightning.fitting.lightning import pl
+
+Kind = TypeVar("Kind")
+
+
+class RLDataModule(pl.LightningDataModule):
+    def __init__(
+        self,
+        env: EnvLike | None,
+        env_kwargs: dict[str, Any] | None,
+        total_steps: Count | None,
+        steps_per_epoch: Count | None,
+        seed: int | None,
+    ) -> None:
+        super().__init__()
+        EnvMaker("" if env is None else env, env_kwargs)  # Refuses a wrong type now, not at `fit`.
+        self.env = env
+        self.env_kwargs = env_kwargs
+        self.total_steps = checks.optional_count("total_steps", total_steps)
+        self.steps_per_epoch = checks.optional_count("steps_per_epoch", steps_per_epoch)
+        self.seed = checks.optional_count("seed", seed, 0)
+        self._own_evaluation: Evaluation | None = None
+
+    def parties(self) -> tuple[Any, Learner]:
+        name = type(self).__name__
+        if self.trainer is None:
+            raise RuntimeError(f"A {name} works only inside trainer.fit, validate or test.")
+        learner = self.trainer.lightning_module
+        if not isinstance(learner, Learner):
+            raise TypeError(f"{name} needs a module of rl_lightning, not a {type(learner).__name__}.")
+        return self.trainer, learner
+
+    def callbacks(self, kind: type[Kind]) -> list[Kind]:
+        return [each for each in callbacks_of(self.parties()[0]) if isinstance(each, kind)]
+
+    def evaluate_by_default(self, stage: str) -> None:
+        if stage != "fit" and not self.callbacks(Evaluation):
+            self._own_evaluation = Evaluation()
+            callbacks_of(self.parties()[0]).append(self._own_evaluation)
+
+    def teardown(self, stage: str) -> None:
+        if self._own_evaluation is not None:
+            callbacks_of(self.parties()[0]).remove(self._own_evaluation)
+            self._own_evaluation = None
+
+    def on_exception(self, exception: BaseException) -> None:
+        self.teardown("")  # Lightning does not call it after an error or an interrupt.

@@ -1,0 +1,246 @@
+"""The DataModule for stored data."""
+
+import contextlib
+import math
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+from tensordict import TensorDict
+
+from rl_lightning.callbacks import AsyncThrottle, Evaluation, Snapshot, Transfer
+from rl_lightning.core import checks
+from rl_lightning.core.arrays import Arrays
+from rl_lightning.core.checks import Count
+from rl_lightning.core.contracts import Learner, RunPlan, Statistics
+from rl_lightning.core.notices import logger
+from rl_lightning.core.seeding import fresh_seed, seeded_globals
+from rl_lightning.datamodules.base import RLDataModule
+from rl_lightning.datamodules.budget import Budget, settle_budget
+from rl_lightning.datamodules.offline_stream import OfflineStream, updates_per_training_step
+from rl_lightning.datamodules.replay_plan import ReplayArguments, ReplayPlan
+from rl_lightning.datamodules.stored_blocks import require_stored_data_suits, with_blanks
+from rl_lightning.datasets.corpus import Corpus, Paths, as_paths
+from rl_lightning.envs.making import EnvLike, EnvMaker, maker_of_task
+from rl_lightning.fitting.batches import to_batch
+from rl_lightning.fitting.flags import callbacks_of
+
+_USUAL_VALIDATION = 0.1
+_USUAL_REPLAY_BYTES = 2**30
+_USUAL_REPLAY_RATIO = 16
+_SHORTEST_DEFAULT_EPOCH = 1000
+_VALIDATION_BATCHES = 16
+
+
+class OfflineDataModule(RLDataModule):
+    """Trains on stored episodes. No env is stepped, so each update counts as one of the run's env steps.
+
+    Args:
+        path: a Minari data set's folder or local id; an HDF5 or `.npz` file with D4RL's arrays; saved replay,
+            or the run that saved it; or a list of any of these.
+        env: gives the spaces, and is where `Evaluation` plays. None is the env that the data names, if any.
+        env_kwargs: arguments for making it.
+        validation: the share of episodes that are held out. None is 0.1 for a module with validation losses.
+        total_steps: the budget in updates. None is the module's recommended value.
+        steps_per_epoch: updates between validations, evaluations and snapshots. None is 1,000, or 1% of a
+            longer run.
+        seed: of the weights and the learner. None follows `seed_everything`. The split does not depend on it.
+        replay_capacity: the most steps held in memory, per rank. None is all, up to a gigabyte.
+        replay_ratio: where the data does not fit, the samples trained on per step read. None is 16.
+    """
+
+    def __init__(
+        self,
+        path: Paths,
+        *,
+        env: EnvLike | None = None,
+        env_kwargs: dict[str, Any] | None = None,
+        validation: float | None = None,
+        total_steps: Count | None = None,
+        steps_per_epoch: Count | None = None,
+        seed: int | None = None,
+        replay_capacity: Count | None = None,
+        replay_ratio: float | None = None,
+    ) -> None:
+        super().__init__(env, env_kwargs, total_steps, steps_per_epoch, seed)
+        self.paths = as_paths("path", path)
+        self.validation = None if validation is None else checks.number("validation", validation, 0, 0.99)
+        self.replay_capacity = checks.optional_count("replay_capacity", replay_capacity)
+        self.replay_ratio = checks.optional_positive("replay_ratio", replay_ratio) or _USUAL_REPLAY_RATIO
+        self._corpus: Corpus | None = None
+        self._stream: OfflineStream | None = None
+        self._held_out_batches: list[Arrays] = []
+
+    @property
+    def maker(self) -> EnvMaker:
+        if self.env is not None:
+            return EnvMaker(self.env, self.env_kwargs)
+        if self._corpus is None or self._corpus.task is None:
+            raise ValueError(
+                f"{self.paths[0]} does not name an env to play in. Pass one as the DataModule's env."
+            )
+        return maker_of_task(self._corpus.task, self.env_kwargs)
+
+    def setup(self, stage: str) -> None:
+        trainer, learner = self.parties()
+        require_stored_data_suits(learner, "an OfflineDataModule")
+        self._refuse_callbacks()
+        seed = trainer.strategy.broadcast(fresh_seed() if self.seed is None else self.seed)
+        with seeded_globals(seed):
+            spec = None if self.env is None else self.maker.probe(1).spec
+        self._corpus = corpus = Corpus(self.paths, spec)
+        self._split(corpus, learner)
+        budget, needs = Budget(None, 1, None), learner.data_needs()
+        if stage == "fit":
+            given = trainer, self.total_steps, self.steps_per_epoch, needs.total_steps
+            epoch = settle_budget(*given, 1, _SHORTEST_DEFAULT_EPOCH).steps_per_epoch
+            budget = settle_budget(*given, updates_per_training_step(epoch)[0], epoch)
+        assert needs.replay is not None
+        self.plan = RunPlan(
+            spec=corpus.spec,
+            seed=seed,
+            seed_is_chosen=self.seed is not None,
+            num_envs=1,
+            rollout_steps=1,
+            **budget._asdict(),
+            task=self.maker.task() if self.env is not None or corpus.task else None,
+            replay_ratio=needs.replay.samples_per_update * trainer.world_size,
+            is_offline=True,
+            validates=bool(len(self.held_out_episodes)),
+        )
+        learner.bind(self)
+        self._settle_evaluation(stage, learner)
+        self._stacks = corpus.find_stacks()
+        if stage == "fit":
+            own = self.training_episodes[trainer.global_rank :: trainer.world_size]
+            replay_plan = self._plan_replay(own)
+            if corpus.lengths[own].sum() > replay_plan.capacity:
+                logger.info(f"Checking {corpus.name}, which is then streamed through replay.")
+                for _ in corpus.pieces(own):  # A bad value should show now, and not hours into the run.
+                    pass
+            self._stream = OfflineStream(learner, self.plan, replay_plan, corpus, own, trainer.global_rank)
+        self._held_out_batches = list(self._draw_held_out()) if self.plan.validates else []
+
+    def train_dataloader(self) -> OfflineStream | None:
+        return self._stream
+
+    def val_dataloader(self) -> "_HeldOut | range":
+        return _HeldOut(self._held_out_batches) if self._held_out_batches else range(1)
+
+    def test_dataloader(self) -> "_HeldOut | range":
+        return self.val_dataloader()
+
+    def take_statistics(self) -> Statistics:
+        return Statistics()
+
+    def save_replay(self, file: IO[bytes]) -> None:
+        raise NotImplementedError("setup refuses it")
+
+    def resume_replay(self, path: Path) -> None:
+        """The replay of the online run that a checkpoint is from is not this run's data."""
+
+    def teardown(self, stage: str) -> None:
+        super().teardown(stage)
+        corpus, self._corpus, self._stream, self._held_out_batches = self._corpus, None, None, []
+        if corpus is not None:
+            corpus.close()
+
+    def _refuse_callbacks(self) -> None:
+        for each in callbacks_of(self.parties()[0]):
+            if isinstance(each, AsyncThrottle | Transfer) or (isinstance(each, Snapshot) and each.replay):
+                name = "Snapshot's replay=True" if isinstance(each, Snapshot) else type(each).__name__
+                raise ValueError(
+                    f"An OfflineDataModule collects nothing, so {name} has no work. Leave it out."
+                )
+
+    def _split(self, corpus: Corpus, learner: Learner) -> None:
+        share, ranks = self.validation, self.parties()[0].world_size
+        if share and not learner.validates:
+            raise ValueError(f"{type(learner).__name__} has no validation losses. Leave out validation.")
+        count = len(corpus.episodes)
+        if share is None:
+            share = _USUAL_VALIDATION if learner.validates and count > ranks else 0
+        held = math.ceil(share * count - 1e-9)
+        if count - held < ranks:
+            raise ValueError(
+                f"{corpus.name} has {count} episodes. With {held} held out, that is not one for each of "
+                f"{ranks} ranks to train on. Lower validation, or collect more."
+            )
+        # The same in every run, so that scores compare and a resumed run holds out what it did before.
+        order = np.random.default_rng(0).permutation(corpus.episodes)
+        self.held_out_episodes, self.training_episodes = order[:held], np.sort(order[held:])
+
+    def _settle_evaluation(self, stage: str, learner: Learner) -> None:
+        """An `Evaluation` that nobody asked for plays only a trained policy, and only in a fitting env."""
+        unasked = [each for each in self.callbacks(Evaluation) if each.is_optional]
+        is_wanted = bool(unasked) or (stage != "fit" and not self.callbacks(Evaluation))
+        can_play = is_wanted and not learner.acting_policy().is_random
+        if can_play and self.env is None:
+            can_play = False
+            with contextlib.suppress(Exception), seeded_globals(self.plan.seed):
+                can_play = self.maker.probe(1).spec.fits(self.plan.spec)
+            if not can_play:
+                logger.warning(
+                    f"{self.paths[0]} names no env that can be played in. For scores, pass an env."
+                )
+        if can_play:
+            self.evaluate_by_default(stage)
+        else:
+            for each in unasked:
+                callbacks_of(self.parties()[0]).remove(each)
+
+    def _plan_replay(self, episodes: np.ndarray) -> ReplayPlan:
+        (trainer, learner), corpus = self.parties(), self._corpus
+        needs = learner.data_needs().replay
+        assert corpus is not None and needs is not None
+
+        def planned(capacity: int) -> ReplayPlan:
+            plan = ReplayPlan(ReplayArguments(capacity, 0, self.replay_ratio), needs, 1, trainer.world_size)
+            plan.reserve(
+                corpus.spec,
+                learner.acting_policy(),
+                num_envs=1,
+                horizon=None,
+                stacks=self._stacks,
+                judge=None,
+                ranks_per_machine=trainer.num_devices,
+            )
+            return plan
+
+        # Of the largest share, so that all ranks have one capacity, and read in step.
+        depth = max((stack.depth for stack in self._stacks.values()), default=1)
+        least = sum(needs.sequences or ()) + needs.n_step + 64 * depth
+        own = least + int(corpus.lengths[episodes].sum()) + depth * len(episodes)
+        shares = learner.sum_over_ranks(
+            *(own * (rank == trainer.global_rank) for rank in range(trainer.world_size))
+        )
+        usual = max(_USUAL_REPLAY_BYTES * least // planned(least).nbytes, least)
+        return planned(min(max(shares), self.replay_capacity or usual))
+
+    def _draw_held_out(self) -> Iterator[Arrays]:
+        """The same minibatches on every rank and in every epoch, from as many episodes as replay holds."""
+        corpus, learner = self._corpus, self.parties()[1]
+        assert corpus is not None
+        plan, replay = self._plan_replay(self.held_out_episodes), None
+        for block in with_blanks(
+            corpus.blocks([corpus.pieces(self.held_out_episodes)]), learner, corpus.spec
+        ):
+            replay = plan.open(block) if replay is None else replay
+            replay.add(block)
+        assert replay is not None
+        generator = np.random.default_rng(0)
+        return (replay.sample(plan.batch_size, generator)[0] for _ in range(_VALIDATION_BATCHES))
+
+
+class _HeldOut:
+    """Lightning would take a list for several loaders."""
+
+    def __init__(self, batches: list[Arrays]) -> None:
+        self._batches = batches
+
+    def __len__(self) -> int:
+        return len(self._batches)
+
+    def __iter__(self) -> Iterator[TensorDict]:
+        return map(to_batch, self._batches)

@@ -1,0 +1,1 @@
+"""Stored episodes: reading them a piece at a time, and collecting them."""

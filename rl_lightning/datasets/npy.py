@@ -1,0 +1,62 @@
+"""Rows of the `.npy` arrays in a zip file, read without loading the rest."""
+
+import contextlib
+import math
+import struct
+import tempfile
+import zipfile
+from pathlib import Path
+from typing import IO
+
+import numpy as np
+
+_COPIED_AT_ONCE = 2**22
+_FIXED_PART_OF_A_ZIP_HEADER = struct.Struct("<26xHH")
+
+
+class NpyRows:
+    """Sliced like an array. A memory map would count all that was ever read towards the process's size."""
+
+    def __init__(self, file: IO[bytes], size: int) -> None:
+        """`file` stands at the start of the array, which takes `size` bytes with its header."""
+        end, formats = file.tell() + size, np.lib.format
+        is_first_version = formats.read_magic(file) == (1, 0)
+        read_header = formats.read_array_header_1_0 if is_first_version else formats.read_array_header_2_0
+        self.shape, self._is_by_column, self.dtype = read_header(file)
+        self._file, self._start = file, file.tell()
+        if not self.dtype.hasobject and end - self._start < math.prod(self.shape) * self.dtype.itemsize:
+            raise EOFError(f"it is too short for its shape, {self.shape}")
+
+    def __getitem__(self, rows: slice) -> np.ndarray:
+        start, stop, _ = rows.indices(self.shape[0])
+        count, width = max(stop - start, 0), math.prod(self.shape[1:])
+        if not self._is_by_column:
+            return self.flat(start * width, count * width).reshape(count, *self.shape[1:])
+        columns = [self.flat(column * self.shape[0] + start, count) for column in range(width)]
+        return np.concatenate(columns).reshape(count, *self.shape[1:], order="F")
+
+    def flat(self, start: int, count: int) -> np.ndarray:
+        self._file.seek(self._start + start * self.dtype.itemsize)
+        return np.frombuffer(self._file.read(count * self.dtype.itemsize), self.dtype, count)
+
+
+class NpyArchive:
+    def __init__(self, path: Path, resources: contextlib.ExitStack) -> None:
+        self._resources = resources
+        self._file = resources.enter_context(path.open("rb"))
+        self.zip = resources.enter_context(zipfile.ZipFile(path))
+        self.names = {name.removesuffix(".npy") for name in self.zip.namelist()}
+
+    def rows(self, name: str) -> NpyRows:
+        """This reads the member once, for its checksum. A compressed one is unpacked to a temporary file."""
+        member = self.zip.getinfo(f"{name}.npy")
+        is_packed = member.compress_type != zipfile.ZIP_STORED
+        file = self._resources.enter_context(tempfile.TemporaryFile()) if is_packed else self._file
+        with self.zip.open(member) as entry:
+            while content := entry.read(_COPIED_AT_ONCE):
+                if is_packed:
+                    file.write(content)
+        file.seek(0 if is_packed else member.header_offset)
+        if not is_packed:
+            file.seek(sum(_FIXED_PART_OF_A_ZIP_HEADER.unpack(file.read(_FIXED_PART_OF_A_ZIP_HEADER.size))), 1)
+        return NpyRows(file, member.file_size)

@@ -1,0 +1,31 @@
+"""What the addons that train an agent's encoder share."""
+
+from typing import TYPE_CHECKING
+
+from rl_lightning.core import checks
+from rl_lightning.modules.addons.base import Addon
+from rl_lightning.networks.observations import ObservationEncoder
+
+if TYPE_CHECKING:
+    from rl_lightning.modules.base import RLModule
+
+
+class EncoderAddon(Addon):
+    trains_encoder = True
+
+    def __init__(self, stop_gradient: bool) -> None:
+        super().__init__()
+        self.stop_gradient = checks.flag("stop_gradient", stop_gradient)
+
+    def attach(self, module: "RLModule") -> None:
+        self._encoder = (module.policy_encoder(),)  # In a tuple, its weights do not count as this addon's.
+        if not any(weight.requires_grad for weight in self.encoder.parameters()):
+            raise ValueError(
+                f"{type(self).__name__} trains the encoder, but this one is frozen or has no weights. Pass "
+                "encoder=LatentEncoder, or frozen=False with a saved one."
+            )
+        self.encoder.stops_gradient |= self.stop_gradient
+
+    @property
+    def encoder(self) -> ObservationEncoder:
+        return self._encoder[0]

@@ -1,0 +1,1 @@
+"""Encoders that learn from experience without acting on it."""

@@ -1,0 +1,47 @@
+"""An inverse model (Pathak et al. 2017, arXiv:1705.05363), whose features keep what the agent controls."""
+
+from typing import Any
+
+import torch
+from tensordict import TensorDict
+from torch import Tensor
+
+from rl_lightning.core import checks
+from rl_lightning.core.checks import Count
+from rl_lightning.core.specs import Spec
+from rl_lightning.modules.pretraining.base import PretrainingModule
+from rl_lightning.networks.heads import ActionHead
+from rl_lightning.networks.layers import normed_mlp
+from rl_lightning.networks.observations import ObservationEncoder
+from rl_lightning.ops.masked import masked_mean
+
+
+class InverseModelModule(PretrainingModule):
+    """Predicts the actions between two frames. It takes the arguments of `PretrainingModule` too.
+
+    Args:
+        delta: the steps between the frames.
+    """
+
+    def __init__(self, *, delta: Count = 1, **settings: Any) -> None:
+        super().__init__(**settings)
+        self.sequence_length = checks.count("delta", delta)
+
+    def build_heads(self, spec: Spec, encoder: ObservationEncoder) -> None:
+        self.head = ActionHead(spec.actions)
+        self.mlp = normed_mlp(2 * encoder.size, self.sizes, (self.sequence_length or 1) * self.head.size)
+
+    def losses(self, batch: TensorDict, features: Tensor) -> dict[str, Tensor]:
+        steps, layout = batch[:-1], self.head.layout
+        outputs = self.mlp(torch.cat([features[0], features[-1] - features[0]], -1))
+        outputs = outputs.unflatten(1, (len(steps), -1)).transpose(0, 1)
+        distribution = self.head(outputs, torch.ones_like(steps["action_mask"]))
+        terms = {"inverse": -masked_mean(distribution.log_prob(steps["action"]), steps["valid"])}
+        pairs = zip(
+            layout.leaves, layout.unnest(distribution.mode()), layout.unnest(steps["action"]), strict=True
+        )
+        if hits := [
+            (guess == taken).reshape(*steps.shape, -1) for leaf, guess, taken in pairs if not leaf.is_box
+        ]:
+            terms["train/accuracy"] = masked_mean(torch.cat(hits, -1).float().mean(-1), steps["valid"])
+        return terms

@@ -1,0 +1,11 @@
+# BiGAN on Dot with a random background
+# Its data: rl-lightning collect --env rl_lightning/Dot-v0 --env_kwargs '{random_background: true}' --steps 2e4 --out data/coloured-dot
+model:
+  class_path: rl_lightning.BiGANModule
+  init_args:
+    latent_size: 8
+    channels: 8
+    learning_rate: 3e-4
+data:
+  path: data/coloured-dot
+  total_steps: 3000

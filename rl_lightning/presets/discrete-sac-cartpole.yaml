@@ -1,0 +1,8 @@
+# Discrete SAC on CartPole-v1, in 60k steps
+model:
+  class_path: rl_lightning.DiscreteSACModule
+  init_args:
+    learning_rate: linear:1e-3:0
+data:
+  env: CartPole-v1
+  total_steps: 60000
