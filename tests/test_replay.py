@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from rl_lightning.core import cgroups
 from rl_lightning.core.contracts import SequenceShape
 from rl_lightning.core.shared_memory import anonymous_file
-from rl_lightning.replay import memory
+from rl_lightning.core import memory
 from rl_lightning.replay.buffer import Replay
 from rl_lightning.replay.stacks import Stack, find_stack
 from rl_lightning.replay.storage import Rows

@@ -12,11 +12,20 @@ import tempfile
 from concurrent.futures import ProcessPoolExecutor
 from statistics import median
 
-from benchmarks.learning import model_based, model_free, offline, representation
+from benchmarks.learning import (
+    critics,
+    exploration,
+    model_based,
+    model_free,
+    offline,
+    representation,
+    structure,
+)
 from benchmarks.learning.checking import scores
 
 SEEDS = (0, 1, 2)
-CHECKS = model_free.CHECKS | model_based.CHECKS | offline.CHECKS | representation.CHECKS
+FAMILIES = (model_free, structure, critics, model_based, offline, representation, exploration)
+CHECKS = {name: checks for family in FAMILIES for name, checks in family.CHECKS.items()}
 
 
 def report(name, check, pairs):

@@ -21,6 +21,7 @@ def arena_for(
     training = module.source.maker
     if env is None:
         maker = EnvMaker(training.env, {**training.kwargs, **(env_kwargs or {})})
+        maker.tasks = training.tasks and training.tasks.for_evaluation()
     else:
         maker = EnvMaker(env, env_kwargs)
     transfers = [each for each in callbacks_of(trainer) if isinstance(each, Transfer) and each.evaluation]

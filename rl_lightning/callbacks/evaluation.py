@@ -1,5 +1,7 @@
 """Scores from episodes that training never sees."""
 
+import math
+from statistics import fmean
 from typing import Any
 
 from rl_lightning.callbacks.arenas import arena_for
@@ -22,7 +24,7 @@ class Evaluation(pl.Callback):
     reproduces its own. `trainer.test` uses others, since the best snapshot was chosen on these.
 
     Args:
-        episodes: how many to play.
+        episodes: how many to play. With held-out tasks, it is rounded up so that each gets as many.
         num_envs: how many to play side by side. None is up to 10.
         env: the env to play in. None is the training env.
         env_kwargs: its arguments. Without `env`, they are laid over the training env's.
@@ -67,6 +69,10 @@ class Evaluation(pl.Callback):
                 f"Two Evaluation callbacks would both log {self.prefix}return. Give each a name."
             )
         size = min(self.episodes, self.num_envs or _MOST_DEFAULT_ENVS)
+        self._rounded = self.episodes
+        if self.env is None and (tasks := module.source.maker.tasks) is not None:
+            size = len(tasks.held_out)
+            self._rounded = math.ceil(self.episodes / size) * size
         self._arena = arena_for(trainer, module, self.env, self.env_kwargs, size)
         # Another env is opened now, so that a mistake in it shows before training and not an epoch later.
         if (self.env is not None or self.env_kwargs) and trainer.is_global_zero:
@@ -96,15 +102,17 @@ class Evaluation(pl.Callback):
         metrics.report(trainer, module, scores)
 
     def _play(self, trainer: pl.Trainer, module: Any, stream: Stream) -> dict[str, float]:
-        episodes = 1 if getattr(trainer, "fast_dev_run", False) else self.episodes
+        episodes = 1 if getattr(trainer, "fast_dev_run", False) else self._rounded
         assert self._arena is not None
         seeds = Seeds(module.evaluation_seed, stream, episodes)
         outcomes = self._arena.play(module, seeds, self.max_episode_steps, self.deterministic)
         steps = sum(outcome.length for outcome in outcomes)
+        firsts = [score for outcome in outcomes for score in outcome.earlier_scores[:1]]
         scores = {
             **{name: sum(each.assessed[name] for each in outcomes) / steps for name in outcomes[0].assessed},
             **metrics.with_spread("return", [outcome.score for outcome in outcomes]),
             **metrics.with_spread("length", [outcome.length for outcome in outcomes]),
+            **({"first_return": fmean(firsts)} if firsts else {}),
             "capped": sum(outcome.is_capped for outcome in outcomes) / len(outcomes),
             **{
                 f"info/{key}": total / count for key, (total, count) in self._arena.open().info.take().items()

@@ -8,7 +8,10 @@ from rl_lightning import presets
 from rl_lightning.core import checks, configs
 
 _TEXT_OPTIONS = ("dir", "path", "name", ".env", ".monitor")
-_TELLING_SETTINGS = {"data.path": "OfflineDataModule"}
+_TELLING_SETTINGS = {
+    "data.path": "OfflineDataModule",
+    **dict.fromkeys(("data.tasks", "data.held_out", "data.show_task"), "MultiTaskDataModule"),
+}
 
 
 def take_option(arguments: Sequence[str], option: str) -> tuple[list[str], list[str]]:
@@ -69,7 +72,9 @@ def choose_data(arguments: Sequence[str]) -> tuple[str, list[str]]:
     for argument in arguments:
         option, _, value = argument.partition("=")
         if option == "--data" and (named := value.removeprefix("rl_lightning.")).isidentifier():
-            name = checks.choice("--data", named, ["SamplerDataModule", *_TELLING_SETTINGS.values()])
+            name = checks.choice(
+                "--data", named, ["SamplerDataModule", *dict.fromkeys(_TELLING_SETTINGS.values())]
+            )
             continue
         others.append(argument)
         if option in ("--config", "--data") and value.startswith("{"):

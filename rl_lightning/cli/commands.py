@@ -100,6 +100,7 @@ def play(parser: Parser, arguments: list[str]) -> None:
     parser.add_argument("--fps", help="the env's own pace by default")
     parser.add_argument("--max_episode_steps", type=_count(1), help="cut episodes short")
     parser.add_argument("--seed", type=_count(0), help="the run's held-out seeds by default")
+    parser.add_argument("--skill", type=_count(0), help="of DIAYN or SMM; each episode draws one by default")
     parser.add_argument("--stochastic", action="store_true", help="draw actions, as in training")
     options = _read_with_env(parser, arguments)
     options.fps = checks.optional_positive("--fps", options.fps)

@@ -17,6 +17,10 @@ _MOST_ENVS = 10
 
 
 def play(module: Any, options: Namespace) -> None:
+    if options.skill is not None:
+        if not hasattr(module, "choose_skill"):
+            raise ValueError(f"{type(module).__name__} has no skills. Leave out --skill.")
+        module.choose_skill(options.skill)
     maker = _choose_env(module.task, options.env, options.env_kwargs)
     draws = bool(options.video or options.window)
     episodes = options.episodes or (1 if draws else 10)
@@ -46,7 +50,7 @@ def _choose_env(task: dict[str, Any] | None, env: str | None, kwargs: dict[str, 
 
 
 def _report(outcomes: list[Outcome]) -> None:
-    for number, (score, length, is_capped, _) in enumerate(outcomes, 1):
+    for number, (score, length, is_capped, *_) in enumerate(outcomes, 1):
         print(f"episode {number}: return {score:.6g}, length {length}{' (cut short)' * is_capped}")
     if len(scores := [outcome.score for outcome in outcomes]) > 1:
         print(f"mean return {fmean(scores):.6g}, standard deviation {pstdev(scores):.3g}")

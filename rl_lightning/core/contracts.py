@@ -20,6 +20,16 @@ class SequenceShape(NamedTuple):
     """The steps from the start of one sequence to that of the next."""
 
 
+class TaskShape(NamedTuple):
+    """A minibatch whose columns are grouped by env, and so by task."""
+
+    tasks: int
+    context: int
+    """The steps in a row that each task also gives, under `context`."""
+    recent: int
+    """Those are from this many of the task's latest steps."""
+
+
 @dataclass(frozen=True)
 class ReplayNeeds:
     """What a module samples from replay, and the settings that it recommends for it."""
@@ -34,6 +44,7 @@ class ReplayNeeds:
     priority_alpha: float = 0.6
     priority_beta: float | str = "linear:0.4:1"
     sequences: SequenceShape | None = None
+    per_task: TaskShape | None = None
     first_priorities: Callable[[Arrays], np.ndarray] | None = None
     """Priorities for new samples, from what the policy recorded while acting."""
     stores_state: bool = True
@@ -182,7 +193,12 @@ class Learner(Protocol):
 
     def data_needs(self) -> DataNeeds: ...
 
+    def needed_info(self) -> dict[str, str]:
+        """That of `data_needs`, and the addons'."""
+
     def acting_policy(self) -> Policy: ...
+
+    def playing_policy(self) -> Policy: ...
 
     def sum_over_ranks(self, *counts: int) -> list[int]: ...
 

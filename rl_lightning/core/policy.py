@@ -14,6 +14,15 @@ State = dict[str, Tensor]
 """What a policy remembers, one row per env. Empty for a policy with no memory."""
 
 
+def prefixed(owner: str, state: State) -> State:
+    """The state of a part of a policy, as the whole holds it."""
+    return {f"{owner}_{name}": part for name, part in state.items()}
+
+
+def unprefixed(owner: str, state: State) -> State:
+    return {name[len(owner) + 1 :]: part for name, part in state.items() if name.startswith(f"{owner}_")}
+
+
 class Step(NamedTuple):
     """What a policy sees of B envs at one moment."""
 
@@ -41,6 +50,12 @@ class Policy(nn.Module):
     """For one so slow to run eagerly that even evaluation should compile it."""
     is_random = False
     """For one that is there to gather data, and so explores in evaluation too."""
+    draws_in_evaluation = False
+    """It gets noise even when it does not explore, to draw a skill. `predict` and exports give it none."""
+    outlives_episodes = False
+    """Its state lasts from one episode to the next, and at `first` it is shown the last one's final reward."""
+    adaptation_episodes = 0
+    """Evaluation lets it play this many in an env before the one that counts."""
     is_warming_up: Tensor
     """Set while replay is first filled, when an off-policy method explores uniformly."""
 

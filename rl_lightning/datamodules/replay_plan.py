@@ -90,6 +90,10 @@ class ReplayPlan:
             self.alpha = _first(given.priority_alpha, needs.priority_alpha)
         elif given.priority_alpha is not None or given.priority_beta is not None:
             raise ValueError("priority_alpha and priority_beta do nothing unless prioritized=True.")
+        if needs.per_task and (self.alpha is not None or given.hindsight):
+            raise ValueError(
+                "This module draws its minibatches by task. Leave out prioritized and hindsight."
+            )
         updates = collection * self.ratio / self.samples_per_update
         self.rounds = math.ceil(1 / max(updates / _UPDATES_PER_STEP, collection / _ENV_STEPS_PER_STEP))
         """The collections of one `training_step`."""
@@ -131,6 +135,7 @@ class ReplayPlan:
             "n_step": needs.n_step,
             "stacks": stacks,
             "sequences": needs.sequences,
+            "per_task": needs.per_task,
             "alpha": self.alpha,
             "hindsight": None if judge is None else (judge, self._given.hindsight),
             "first_priorities": needs.first_priorities,

@@ -123,9 +123,9 @@ class SamplerDataModule(RLDataModule):
         self._ahead = throttles[0].collections_ahead(needs.replay is not None) if throttles else 0
         self._sampling = SamplingPlan(self.sampling_arguments, bool(throttles))
         self.maker = self._choose_env(learner, needs.env)
-        self.maker.info = needs.info
+        self.maker.info = learner.needed_info()
         seed = trainer.strategy.broadcast(fresh_seed() if self.seed is None else self.seed)
-        usual_envs = self._sampling.usual_envs(needs.num_envs)
+        usual_envs = self._sampling.usual_envs(self._recommend_envs(needs.num_envs))
         facts = self._probe(functools.partial(self.maker.probe, self.num_envs or usual_envs), seed)
         num_envs = self.num_envs or (
             self._sampling.usual_envs(facts.width, facts.unit) if facts.width else usual_envs
@@ -217,6 +217,9 @@ class SamplerDataModule(RLDataModule):
             return EnvMaker(default, self.env_kwargs)
         return maker_of_task(learner.task, self.env_kwargs)
 
+    def _recommend_envs(self, by_module: int) -> int:
+        return by_module
+
     def _probe(self, probe: Callable[[], Found], seed: int) -> Found:
         assert self._sampling is not None
         if self._sampling.kind not in ("auto", "serial") and not self.maker.is_stock_or_unknown_id():
@@ -265,6 +268,11 @@ class SamplerDataModule(RLDataModule):
             raise ValueError(
                 f"{type(learner).__name__} needs info[{name!r}] from the env's `step`, which does not give it. "
                 f"It must be {self.maker.info[name]}."
+            )
+        if facts.has_macro_steps and "duration" not in self.maker.info:
+            logger.warning(
+                "The env takes macro-steps, which will each be discounted as one step, however long. To "
+                "discount by their duration, pass addons=[DurationDiscount()]."
             )
         if (self.wait_reset or self.max_decorrelation_steps) and not facts.steps_singly:
             raise ValueError(

@@ -24,10 +24,8 @@ def require_stored_data_suits(learner: Learner, setting: str) -> None:
             f"{name} learns from {reason}, so it cannot use {setting}. BEARModule, SACModule, DQNModule, "
             "DreamerModule and the pretraining modules can."
         )
-    if needs.info:
-        raise ValueError(
-            f"{name} reads {next(iter(needs.info))!r} from the env's info, which {setting} lacks."
-        )
+    if info := learner.needed_info():
+        raise ValueError(f"{name} reads {next(iter(info))!r} from the env's info, which {setting} lacks.")
 
 
 def with_blanks(blocks: Iterable[Arrays], learner: Learner, spec: Spec) -> Iterator[Arrays]:

@@ -66,7 +66,7 @@ def collect(
         facts = maker.probe(width := checks.optional_count("num_envs", num_envs) or 1)
         if spec is not None and not spec.fits(facts.spec):
             raise ValueError(f"The module was built for {spec}, but the env has {facts.spec}.")
-        policy = UniformPolicy(facts.spec.actions) if module is None else module.acting_policy()
+        policy = UniformPolicy(facts.spec.actions) if module is None else module.playing_policy()
         width = -(-width // facts.unit) * facts.unit
         explores = policy.is_random or not checks.flag("deterministic", deterministic)
         job = Job(

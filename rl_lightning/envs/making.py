@@ -21,6 +21,7 @@ from rl_lightning.envs.legacy import LegacyEnv
 from rl_lightning.envs.scoring import declared
 from rl_lightning.envs.suites.dm_control import choose_renderer
 from rl_lightning.envs.suites.pools import adopt_pool
+from rl_lightning.envs.task_sets import TaskSet
 
 EnvLike = str | Callable[..., Any]
 
@@ -41,6 +42,7 @@ class EnvFacts(NamedTuple):
     frames_per_step: int = 1
     players: int | None = None
     """How many take turns in it, if it says."""
+    has_macro_steps: bool = False
 
 
 class EnvMaker:
@@ -61,6 +63,7 @@ class EnvMaker:
         self.kwargs = dict(kwargs or {})
         self.info: Mapping[str, str] = {}
         """As in `DataNeeds`."""
+        self.tasks: TaskSet | None = None
         self._registrations: dict[str, bytes] = {}
 
     def __getstate__(self) -> dict[str, Any]:
@@ -68,11 +71,21 @@ class EnvMaker:
 
     def task(self) -> dict[str, Any] | None:
         """The env in a form that a checkpoint can hold, if it has one."""
-        is_plain = is_plain_id(self.env) and recipes.is_plain(self.kwargs)
-        return {"env": self.env, "kwargs": self.kwargs} if is_plain else None
+        task = {"env": self.env, "kwargs": self.kwargs}
+        if self.tasks is not None:
+            task["tasks"] = self.tasks.to_plain()
+        return task if is_plain_id(self.env) and recipes.is_plain(task) else None
 
-    def make(self, wanted: int) -> gymnasium.Env | VectorEnv:
-        """One env. A factory with a `num_envs` parameter is asked for `wanted` envs at once."""
+    def make(self, wanted: int, number: int = 0) -> gymnasium.Env | VectorEnv:
+        """One env. A factory with a `num_envs` parameter is asked for `wanted` envs at once.
+
+        Args:
+            number: its place among the envs of its rank, which picks its task.
+        """
+        env = self._make(wanted)
+        return env if self.tasks is None else self.tasks.assign(env, number)
+
+    def _make(self, wanted: int) -> gymnasium.Env | VectorEnv:
         self._restore_registrations()
         if isinstance(self.env, str):
             env = make_from_id(self.env, self.kwargs, wanted)
@@ -99,7 +112,9 @@ class EnvMaker:
                 point: Any = gymnasium.spec(env).entry_point
                 env = load_env_creator(point) if isinstance(point, str) else point
         is_askable = isinstance(env, str) or _has_parameter(env, "render_mode")
-        return EnvMaker(self.env, self.kwargs | ({"render_mode": "rgb_array"} if is_askable else {}))
+        maker = EnvMaker(self.env, self.kwargs | ({"render_mode": "rgb_array"} if is_askable else {}))
+        maker.tasks = self.tasks
+        return maker
 
     def _takes_width(self) -> bool:
         if "num_envs" in self.kwargs:
@@ -113,7 +128,9 @@ class EnvMaker:
         if not (isinstance(self.env, str) and is_plain_id(self.env)):
             return False
         entry = gymnasium.registry.get(self.env)
-        return entry is None or is_provided(self.env) or _is_stock(entry.entry_point)
+        return (
+            entry is None or is_provided(self.env) or _is_stock(entry.entry_point or entry.vector_entry_point)
+        )
 
     def probe(self, wanted: int) -> EnvFacts:
         with contextlib.closing(self.make(wanted)) as env:
@@ -122,7 +139,8 @@ class EnvMaker:
             unit = 1 if width is None or self._takes_width() else width
             steps_singly = width is None or type(env) is SyncVectorEnv
             frames, players = declared(env, "frames_per_step") or 1, (env.metadata or {}).get("players")
-            return EnvFacts(spec_of(env), width, unit, is_quick, steps_singly, frames, players)
+            is_planned = bool((env.metadata or {}).get("macro_steps"))
+            return EnvFacts(spec_of(env), width, unit, is_quick, steps_singly, frames, players, is_planned)
 
     def _restore_registrations(self) -> None:
         if self._registrations:  # Their packages may yet be imported here, and register them again.
@@ -138,7 +156,9 @@ def maker_of_task(task: Mapping[str, Any] | None, changes: Mapping[str, Any] | N
     """Of the env that a checkpoint names."""
     if task is None or not is_plain_id(task["env"]):
         raise ValueError("The module was trained on an env that a checkpoint cannot name. Pass it as env.")
-    return EnvMaker(task["env"], {**task["kwargs"], **(changes or {})})
+    maker = EnvMaker(task["env"], {**task["kwargs"], **(changes or {})})
+    maker.tasks = TaskSet(**task["tasks"]).for_evaluation() if "tasks" in task else None
+    return maker
 
 
 def is_plain_id(env: Any) -> bool:
@@ -168,7 +188,7 @@ def _foreign_registrations() -> dict[str, bytes]:
     pickled = {}
     for name, entry in gymnasium.registry.items():
         point: Any = entry.entry_point
-        if not (_is_stock(point) or is_provided(name)):
+        if not (_is_stock(point or entry.vector_entry_point) or is_provided(name)):
             with contextlib.suppress(Exception):
                 if isinstance(point, str) and point.startswith("__main__:"):
                     point = load_env_creator(point)

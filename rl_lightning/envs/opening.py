@@ -23,7 +23,7 @@ def open_envs(
     with ExitStack() as stack:
         envs: list[Any] = []
         while sum(env.num_envs if isinstance(env, VectorEnv) else 1 for env in envs) < count:
-            envs.append(maker.make(count))
+            envs.append(maker.make(count, offset + len(envs)))
             stack.callback(envs[-1].close)
             on_progress()
             if not spec_of(envs[-1]).fits(spec_of(envs[0])):

@@ -50,6 +50,7 @@ class Standalone(nn.Module):
         spec, given = self._spec, {port.name: each for port, each in zip(self.inputs, tensors, strict=True)}
         zeros = torch.zeros(tensors[0].shape[0])
         first = given.get("episode_start", zeros == 0)
+        reward = given.get("reward", zeros)
         state = given.get("state", zeros[:, None].expand(-1, sum(self._widths)))
         parts = [
             columns.reshape(zeros.shape[0], *shape).to(dtype)
@@ -63,7 +64,7 @@ class Standalone(nn.Module):
         step = Step(
             spec.observations.nest(observation),
             spec.actions.nest(previous_action),
-            torch.where(first, zeros, given.get("reward", zeros)),
+            reward if self.policy.outlives_episodes else torch.where(first, zeros, reward),
             first,
             given.get("action_mask", (zeros == 0)[:, None].expand(-1, spec.masks.size)),
             zeros[:, None][:, :0],

@@ -36,7 +36,7 @@ def export(
     takes_mask = module.saw_masks if action_mask is None else checks.flag("action_mask", action_mask)
     if takes_mask and not module.spec.masks.size:
         raise ValueError(f"Actions of {module.spec.action_space} have no masks. Leave out action_mask.")
-    graph = Standalone(acting_copy(module.acting_policy()), module.spec, takes_mask).eval()
+    graph = Standalone(acting_copy(module.playing_policy()), module.spec, takes_mask).eval()
     with seeded_globals(0), replacing(path) as partial:
         checking.check(module, graph, write(graph, partial))
     return graph.inputs, graph.outputs

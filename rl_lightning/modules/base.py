@@ -2,6 +2,7 @@
 
 import math
 import os
+from collections import ChainMap
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -243,10 +244,8 @@ class RLModule(recipes.RemembersArguments, pl.LightningModule):
             reward: the last raw reward, which a recurrent policy reads.
             action_mask: the env's `info["action_mask"]`, or one for each observation of a batch.
         """
-        spec = self.built_spec()
-        return predict(
-            self.policy, spec, observation, state, episode_start, deterministic, reward, action_mask
-        )
+        spec, policy = self.built_spec(), self.playing_policy()
+        return predict(policy, spec, observation, state, episode_start, deterministic, reward, action_mask)
 
     @classmethod
     def load_from_checkpoint(cls, checkpoint_path: Any, map_location: Any = None, **overrides: Any) -> Any:  # type: ignore[override]
@@ -264,6 +263,13 @@ class RLModule(recipes.RemembersArguments, pl.LightningModule):
 
     def acting_policy(self) -> Policy:
         return self.policy
+
+    def playing_policy(self) -> Policy:
+        """The one that acts outside training: in evaluation, `predict`, exports and `collect`."""
+        return self.policy
+
+    def needed_info(self) -> dict[str, str]:
+        return dict(ChainMap(dict(self.data_needs().info), *(addon.info for addon in self.addons)))
 
     def sum_over_ranks(self, *counts: int) -> list[int]:
         if self.ranks.size == 1:

@@ -51,10 +51,7 @@ class ReplayLoop:
         module = self._module
 
         def minibatch_losses(batch: TensorDict) -> dict[str, Tensor]:
-            if module.reward_normalizer is not None:
-                batch["reward"] = module.reward_normalizer.scale(batch["reward"])
-            for addon in module.addons:
-                batch = addon.transform_minibatch(batch)
+            batch = self.prepared(batch)
             features = encode(batch)
             terms = dict(losses(batch, features))
             if "priority" in terms:
@@ -63,6 +60,14 @@ class ReplayLoop:
             return module.with_addon_losses(terms, batch, features) if is_main else terms
 
         return module.add_update(minibatch_losses, optimizer)
+
+    def prepared(self, batch: TensorDict) -> TensorDict:
+        """A minibatch as losses get it. This may change the one that it is given."""
+        if (normalizer := self._module.reward_normalizer) is not None:
+            batch["reward"] = normalizer.scale(batch["reward"])
+        for addon in self._module.addons:
+            batch = addon.transform_minibatch(batch)
+        return batch
 
     def add_targets(self, sources: dict[torch.nn.Module, torch.nn.Module], tau: float) -> None:
         """Target networks, each with the network that it follows."""

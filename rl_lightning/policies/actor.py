@@ -11,18 +11,24 @@ from rl_lightning.core.specs import Spec
 from rl_lightning.networks.heads import ActionDistribution, ActionHead
 from rl_lightning.networks.layers import mlp
 from rl_lightning.networks.observations import ObservationEncoder
-from rl_lightning.policies.encoding import EncodingPolicy
+from rl_lightning.policies.encoding import EncodingPolicy, Informant
 
 
 class Actor(EncodingPolicy):
     """Encoder, optional LSTM, MLP and action distribution. A critic can share its `features`."""
 
     def __init__(
-        self, spec: Spec, encoder: ObservationEncoder, hidden_sizes: Sequence[int], memory_size: int
+        self,
+        spec: Spec,
+        encoder: ObservationEncoder,
+        hidden_sizes: Sequence[int],
+        memory_size: int,
+        informants: Sequence[Informant] = (),
+        heads: int = 1,
     ) -> None:
-        super().__init__(spec, encoder, memory_size)
+        super().__init__(spec, encoder, memory_size, informants=informants)
         self.head = ActionHead(spec.actions)
-        self.mlp = mlp(self.feature_size, hidden_sizes, self.head.size, output_gain=0.01)
+        self.mlp = mlp(self.feature_size, hidden_sizes, heads * self.head.size, output_gain=0.01)
 
     def distribution(self, features: Tensor, action_mask: Tensor) -> ActionDistribution:
         return self.head(self.mlp(features), action_mask)

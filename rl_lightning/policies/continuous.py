@@ -17,16 +17,25 @@ from rl_lightning.ops.distributions import squashed_gaussian
 _LOG_STD_RANGE = (-20.0, 2.0)
 
 
+def with_latent(features: Tensor, latent: Tensor | None) -> Tensor:
+    return features if latent is None else torch.cat([features, latent], -1)
+
+
 class BoundedActor(Policy):
     """Encoder and MLP. A subclass says how the MLP's outputs and normal noise make an action."""
 
     outputs_per_action = 1
 
-    def __init__(self, spec: Spec, encoder: ObservationEncoder, hidden_sizes: Sequence[int]) -> None:
+    def __init__(
+        self, spec: Spec, encoder: ObservationEncoder, hidden_sizes: Sequence[int], latent_size: int = 0
+    ) -> None:
+        """A subclass with a `latent_size` appends that many numbers to the features."""
         super().__init__()
         self.encoder = encoder
         self.actions = FlatActions(spec.actions)
-        self.mlp = relu_mlp(encoder.size, hidden_sizes, self.outputs_per_action * self.actions.size)
+        self.mlp = relu_mlp(
+            encoder.size + latent_size, hidden_sizes, self.outputs_per_action * self.actions.size
+        )
 
     def forward(self, features: Tensor) -> Tensor:
         """The flat action without exploration."""
@@ -40,12 +49,15 @@ class BoundedActor(Policy):
         return np.concatenate([generator.normal(size=shape), generator.uniform(-1, 1, shape)], axis=1)
 
     def act(self, step: Step, state: State, explore: bool) -> tuple[Tree, State, dict[str, Tensor]]:
-        features = self.encoder(step.observation)
-        if not explore:
-            return self.actions.to_tree(self(features)), state, {}
-        normal, uniform = step.noise.chunk(2, dim=-1)
-        action = torch.where(self.is_warming_up, uniform, self.explore(features, normal))
+        action = self.choose(self.encoder(step.observation), step.noise if explore else None)
         return self.actions.to_tree(action), state, {}
+
+    def choose(self, features: Tensor, noise: Tensor | None) -> Tensor:
+        """A flat action, which explores if it is given a row of `BoundedActor.draw_noise`."""
+        if noise is None:
+            return self(features)
+        normal, uniform = noise.chunk(2, dim=-1)
+        return torch.where(self.is_warming_up, uniform, self.explore(features, normal))
 
 
 class NoisyActor(BoundedActor):

@@ -50,7 +50,8 @@ def predict(
             "This policy reads the last reward, and takes it as 0 unless `predict` is given reward=.",
             stacklevel=3,
         )
-    rewards = _per_env("reward", 0 if reward is None else reward, count, np.float32) * ~first
+    rewards = _per_env("reward", 0 if reward is None else reward, count, np.float32)
+    rewards = rewards * (policy.outlives_episodes | ~first)
     masks = _read_masks(spec, action_mask, count, is_batch)
     noise = (
         np.zeros((count, 0))

@@ -6,10 +6,10 @@ from contextlib import AbstractContextManager, nullcontext
 import numpy as np
 
 from rl_lightning.core.arrays import Arrays, Forms, Key, bytes_of
-from rl_lightning.core.contracts import SequenceShape
+from rl_lightning.core.contracts import SequenceShape, TaskShape
 from rl_lightning.core.shared_memory import FileLock, map_arrays
 from rl_lightning.replay.hindsight import Hindsight, Judge
-from rl_lightning.replay.selectors import Prioritized, Selector, Uniform
+from rl_lightning.replay.selectors import PerTask, Prioritized, Selector, Uniform
 from rl_lightning.replay.stacks import Stack
 from rl_lightning.replay.storage import Rows, Storage
 from rl_lightning.replay.views import Sequences, Transitions, View
@@ -23,6 +23,7 @@ class Replay:
         capacity: the most transitions held, over all envs.
         stacks: the observations that are stacks of frames.
         sequences: sample sequences of this shape rather than transitions.
+        per_task: group a minibatch's transitions by env, and add a context from each.
         alpha: the exponent of priorities, or None for uniform draws.
         hindsight: the env's rules for goals, and the share of samples that get a new one.
         first_priorities: gives priorities to a minibatch of new samples, which otherwise get the highest.
@@ -38,6 +39,7 @@ class Replay:
         n_step: int = 1,
         stacks: Mapping[Key, Stack] | None = None,
         sequences: SequenceShape | None = None,
+        per_task: TaskShape | None = None,
         alpha: float | None = None,
         hindsight: tuple[Judge, float] | None = None,
         first_priorities: Callable[[Arrays], np.ndarray] | None = None,
@@ -55,6 +57,8 @@ class Replay:
         self._selector: Selector = (
             Uniform(storage) if self._draws_any_row else Prioritized(storage, alpha or 0.0)
         )
+        self._per_task = per_task and PerTask(storage, per_task)
+        self._selector = self._per_task or self._selector
         self._hindsight = hindsight and Hindsight(storage, *hindsight)
         self._first_priorities = first_priorities if self.is_prioritized else None
         self._parts = [storage, self._view, self._selector, *([self._hindsight] if self._hindsight else [])]
@@ -94,6 +98,11 @@ class Replay:
         with self._lock:
             rows, weight = self._selector.draw(count, generator, beta)
             batch = self._view.read(rows, self._hindsight, generator)
+            if self._per_task is not None:
+                context = self._view.read(self._per_task.context(rows, generator), None, generator)
+                each = context["valid",].size // count
+                for key, values in context.items():
+                    batch[("context", *key)] = values.reshape(1, count, each, *values.shape[2:])
         batch["weight",] = weight[None]
         return batch, rows
 

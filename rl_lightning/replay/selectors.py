@@ -5,6 +5,7 @@ from typing import Protocol
 import numpy as np
 
 from rl_lightning.core.arrays import Arrays, Forms
+from rl_lightning.core.contracts import TaskShape
 from rl_lightning.replay.storage import Rows, Storage
 from rl_lightning.replay.sum_tree import SumTree
 
@@ -64,6 +65,35 @@ class Uniform:
 
     def priorities(self, rows: Rows) -> np.ndarray:
         return np.full(len(rows.env), np.nan)
+
+
+class PerTask(Uniform):
+    """Some of the envs, each with as many neighbouring columns as the others, drawn from all its rows."""
+
+    def __init__(self, storage: Storage, shape: TaskShape) -> None:
+        super().__init__(storage)
+        self._shape = shape
+
+    def is_empty(self) -> bool:
+        return not (self._storage.head > self._storage.tail).all()
+
+    def draw(self, count: int, generator: np.random.Generator, beta: float) -> tuple[Rows, np.ndarray]:
+        storage, tasks = self._storage, self._shape.tasks
+        env = np.resize(generator.permutation(storage.num_envs), tasks).repeat(count // tasks)
+        return Rows(env, generator.integers(storage.tail[env], storage.head[env])), np.ones(count, np.float32)
+
+    def context(self, rows: Rows, generator: np.random.Generator) -> Rows:
+        """Recent steps in a row for each task of a draw, padded to a multiple of its columns.
+
+        A task that has too few goes through them again.
+        """
+        columns, wanted = len(rows.env) // self._shape.tasks, self._shape.context
+        env = rows.env[::columns, None]
+        head = self._storage.head[env]
+        oldest = np.maximum(self._storage.tail[env], head - self._shape.recent)
+        start = generator.integers(np.maximum(head - oldest - wanted, 0) + 1)
+        number = oldest + (start + np.arange(-(-wanted // columns) * columns)) % (head - oldest)
+        return Rows(env.repeat(number.shape[1]), number.reshape(-1))
 
 
 class Prioritized:

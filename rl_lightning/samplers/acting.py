@@ -65,8 +65,7 @@ class Acting:
             program.replay or self._act
         )  # Nobody else holds the policy: no guards.
         self.act = self._run if devices.shares_memory(device) else self._act_on_device
-        for name, part in policy.initial_state(envs.size).items():
-            self._state[name].copy_(part)
+        self.forget()
 
         self.action = [outlets.add(leaf) for leaf in self._action]
         self.previous_action = [outlets.add(leaf) for leaf in previous_action]
@@ -74,6 +73,10 @@ class Acting:
         self.state = {name: outlets.add(part) for name, part in self._state.items()}
         self.extras = {name: outlets.add(extra) for name, extra in self._extras.items()}
         outlets.fetch()
+
+    def forget(self) -> None:
+        for name, part in self._policy.initial_state(self._envs.size).items():
+            self._state[name].copy_(part)
 
     @torch.no_grad()
     def assess(self) -> dict[str, torch.Tensor]:
@@ -92,7 +95,9 @@ class Acting:
         step, actions = self._step, self._envs.spec.actions
         for previous, last in zip(actions.unnest(step.previous_action), self._action, strict=True):
             previous.copy_(last).masked_fill_(step.first.view(-1, *[1] * (last.dim() - 1)), 0)
-        step.previous_reward.copy_(self._reward).masked_fill_(step.first, 0)
+        step.previous_reward.copy_(self._reward)
+        if not self._policy.outlives_episodes:
+            step.previous_reward.masked_fill_(step.first, 0)
         action, state, extras = self._policy.act(step, self._state, self._explore)
         for target, leaf in zip(self._action, actions.unnest(action), strict=True):
             target.copy_(leaf)

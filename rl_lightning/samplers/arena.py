@@ -89,7 +89,7 @@ class Arena:
                 envs.reset([each[0]] * envs.size)
                 envs.call(self._calls.pop(0)[1])
             cap = cap or (None if envs.has_time_limit() else _CAP_WITHOUT_TIME_LIMIT)
-            return play_episodes(acting_copy(learner.acting_policy()), envs, each, cap, deterministic, watch)
+            return play_episodes(acting_copy(learner.playing_policy()), envs, each, cap, deterministic, watch)
 
     def close(self) -> None:
         envs, self._envs = self._envs, None

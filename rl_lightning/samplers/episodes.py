@@ -17,6 +17,8 @@ class Outcome(NamedTuple):
     is_capped: bool
     assessed: dict[str, float]
     """The sums of `Policy.assess`."""
+    earlier_scores: list[float]
+    """Those of the episodes in which the policy adapted."""
 
 
 def play_episodes(
@@ -40,24 +42,30 @@ def play_episodes(
         envs.reset(padded)
         envs.episodes.clear()
         acting = acting or Acting(policy, envs, explore=explores, compiled=policy.is_always_compiled)
+        acting.forget()
+        earlier: list[list[float]] = [[] for _ in padded]
         generators = [np.random.default_rng([seed, 1]) for seed in padded]  # Not the env's own stream.
         finished: dict[int, tuple[float, int, bool]] = {}
         assessed: list[dict[str, float]] = [defaultdict(float) for _ in wanted]
         while pending := [index for index in range(len(wanted)) if index not in finished]:
             envs.idle = [index not in pending for index in range(envs.size)]
-            if explores:
+            if explores or policy.draws_in_evaluation:
                 acting.noise[...] = [policy.draw_noise(generator, 1)[0] for generator in generators]
             watch()
             acting.act()
             envs.step(acting.action)
             for name, values in acting.assess().items():
                 for index in filter(envs.valid.__getitem__, pending):
-                    assessed[index][name] += float(values[index])
+                    if len(earlier[index]) == policy.adaptation_episodes:
+                        assessed[index][name] += float(values[index])
             for index, score, length in envs.episodes:
-                finished.setdefault(index, (score, length, False))
+                if len(earlier[index]) < policy.adaptation_episodes:
+                    earlier[index].append(score)
+                else:
+                    finished.setdefault(index, (score, length, False))
             envs.episodes.clear()
             for index in pending:
                 if cap is not None and envs.lengths[index] >= cap:
                     finished.setdefault(index, (envs.score(index), envs.lengths[index], True))
-        outcomes += [Outcome(*finished[index], sums) for index, sums in enumerate(assessed)]
+        outcomes += [Outcome(*finished[index], sums, earlier[index]) for index, sums in enumerate(assessed)]
     return outcomes

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from tensordict import TensorDict
-from torch import Tensor
+from torch import Tensor, nn
 
 from rl_lightning.core import checks, recipes
 from rl_lightning.core.checks import Count
@@ -26,7 +26,7 @@ from rl_lightning.modules.base import RLModule
 from rl_lightning.modules.requirements import require_bounded_box
 from rl_lightning.modules.saved_encoder import EncoderLike
 from rl_lightning.networks.values import Critics
-from rl_lightning.policies.continuous import SquashedActor
+from rl_lightning.policies.continuous import SquashedActor, with_latent
 from rl_lightning.updates.targets import target_copy
 
 
@@ -57,6 +57,7 @@ class SACModule(RLModule):
     """
 
     policy: SquashedActor
+    latent_size = 0
 
     def __init__(
         self,
@@ -115,28 +116,42 @@ class SACModule(RLModule):
     def build_actor_and_critics(self, spec: Spec) -> None:
         require_bounded_box(self, spec)
         sizes = self.layer_sizes(spec, usual=(256, 256), on_images=(256, 256))
-        self.policy = SquashedActor(spec, self.make_encoder(spec), sizes)
-        self.critics = Critics(critics_encoder(self, spec), self.policy.actions.size, sizes, self.n_critics)
+        self.policy = self.make_actor(spec, sizes)
+        inputs = self.latent_size + self.policy.actions.size
+        self.critics = Critics(critics_encoder(self, spec), inputs, sizes, self.n_critics)
+        self.build_beside_critics(spec, sizes)
+
+    def make_actor(self, spec: Spec, sizes: Sequence[int]) -> SquashedActor:
+        return SquashedActor(spec, self.make_encoder(spec), sizes)
+
+    def build_beside_critics(self, spec: Spec, sizes: Sequence[int]) -> None:
+        """A variant's further networks. All but the policy's are trained with the critics."""
+
+    def make_targets(self) -> dict[nn.Module, nn.Module]:
+        """Each target network, with the one that it follows."""
+        self.target_critics = target_copy(self.critics)
+        return {self.target_critics: self.critics}
 
     def build_networks(self, spec: Spec) -> None:
         self.build_actor_and_critics(spec)
-        self.target_critics = target_copy(self.critics)
+        self._targets = self.make_targets()
         if self.tunes_temperature:
             self.log_temperature = torch.nn.Parameter(torch.tensor(math.log(self.ent_coef)))
         for addon in self.addons:
             addon.build(spec, self.critics.encoder.size)
 
+    def actor_parameters(self) -> list[Tensor]:
+        return actor_parameters(self.policy, self.critics)
+
     def configure_optimizers(self) -> Any:
-        critic = [*self.critics.parameters(), *self.addons.parameters()]
-        actor = [
-            *actor_parameters(self.policy, self.critics),
-            *([self.log_temperature] if self.tunes_temperature else []),
-        ]
+        actor = [*self.actor_parameters(), *([self.log_temperature] if self.tunes_temperature else [])]
+        others = {*actor, *(weight for target in self._targets for weight in target.parameters())}
+        critic = [weight for weight in self.parameters() if weight not in others]
         return [self.optimization.make(critic), self.optimization.make(actor)]
 
     def make_updates(self) -> None:
-        add_updates(self, self.critics, self.critic_losses, self.actor_losses)
-        self.replay_loop.add_targets({self.target_critics: self.critics}, self.tau)
+        add_updates(self, self.critics, self.critic_losses, self.actor_losses, self.actor_parameters())
+        self.replay_loop.add_targets(self._targets, self.tau)
 
     def learn(self, batch: TensorDict) -> None:
         for update in self.active_updates:
@@ -147,25 +162,38 @@ class SACModule(RLModule):
     def temperature(self) -> Tensor | float:
         return self.log_temperature.detach().exp() if self.tunes_temperature else self.ent_coef
 
+    def latent(self, batch: TensorDict) -> Tensor | None:
+        """What actor and critics read beside the observation, such as a skill: `latent_size` numbers."""
+        return None
+
+    def rewards(self, batch: TensorDict) -> Tensor:
+        return self.reward_scale * batch["reward"]
+
+    def next_value(self, batch: TensorDict, latent: Tensor | None) -> Tensor:
+        actor, critics = self.policy, self.target_critics
+        own, seen = (
+            with_latent(each.encoder(batch["next_observation"]), latent) for each in (actor, critics)
+        )
+        return soft_value(actor, own, critics, seen, self.temperature())[0]
+
     def critic_losses(self, batch: TensorDict, features: Tensor) -> dict[str, Tensor]:
         """Named scalars for one minibatch, as in `PPOModule.losses`, and a `priority` for each column."""
+        latent = self.latent(batch)
         with acting_mode(self):
-            successor = batch["next_observation"]
-            next_action, log_prob = self.policy.sample(self.policy.encoder(successor))
-            future = self.target_critics.lowest(self.target_critics.encoder(successor), next_action)
-            soft_future = future - self.temperature() * log_prob
-            target = self.reward_scale * batch["reward"] + batch["discount"] * soft_future
-        values = self.critics(features, self.policy.actions.from_tree(batch["action"], batch.shape))
+            target = self.rewards(batch) + batch["discount"] * self.next_value(batch, latent)
+        action = self.policy.actions.from_tree(batch["action"], batch.shape)
+        values = self.critics(with_latent(features, latent), action)
         return critic_terms(values, target, batch["weight"], scale=0.5)
 
     def actor_losses(self, batch: TensorDict, features: Tensor) -> dict[str, Tensor]:
         """The same for the actor and the temperature. `features` are the actor's."""
-        action, log_prob = self.policy.sample(features)
-        seen = seen_by_critics(self.policy, self.critics, batch, features)
-        return {
-            "actor": (self.temperature() * log_prob - self.critics.lowest(seen, action)).mean(),
-            **self.temperature_terms(-log_prob.detach().mean(), usual_target=-action.shape[-1]),
-        }
+        with torch.no_grad():
+            latent = self.latent(batch)
+        own = with_latent(features, latent)
+        seen = with_latent(seen_by_critics(self.policy, self.critics, batch, features), latent)
+        value, log_prob = soft_value(self.policy, own, self.critics, seen, self.temperature())
+        entropy = -log_prob.detach().mean()
+        return {"actor": -value.mean(), **self.temperature_terms(entropy, -self.policy.actions.size)}
 
     def temperature_terms(self, entropy: Tensor, usual_target: Tensor | float) -> dict[str, Tensor]:
         terms = {"train/entropy": entropy}
@@ -174,6 +202,14 @@ class SACModule(RLModule):
             terms["temperature"] = self.log_temperature * (entropy - wanted)
             terms["train/temperature"] = self.log_temperature.detach().exp()
         return terms
+
+
+def soft_value(
+    actor: SquashedActor, own: Tensor, critics: Critics, seen: Tensor, temperature: Tensor | float
+) -> tuple[Tensor, Tensor]:
+    """An estimate from one draw, and that draw's log-probability. Actor and critics have their own features."""
+    action, log_prob = actor.sample(own)
+    return critics.lowest(seen, action) - temperature * log_prob, log_prob
 
 
 def _read_ent_coef(setting: float | str) -> tuple[bool, float]:

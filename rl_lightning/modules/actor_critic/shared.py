@@ -15,14 +15,22 @@ from rl_lightning.networks.observations import ObservationEncoder
 
 
 def add_updates(
-    module: RLModule, critics: Any, critic_losses: FeatureLosses, actor_losses: FeatureLosses
+    module: RLModule,
+    critics: Any,
+    critic_losses: FeatureLosses,
+    actor_losses: FeatureLosses,
+    actors: list[Tensor] | None = None,
 ) -> None:
-    """The critics' update and then the actor's, unless either would move the other's parameters."""
+    """The critics' update and then the actor's, unless either would move the other's parameters.
+
+    Args:
+        actors: the actor's parameters, if they are not all of the policy's own.
+    """
     policy: Any = module.policy
     optimizers = module.trainer.optimizers
     if (
         len(optimizers) != 2
-        or _holds_any(optimizers[0], actor_parameters(policy, critics))
+        or _holds_any(optimizers[0], actors or actor_parameters(policy, critics))
         or _holds_any(optimizers[1], critics.parameters())
     ):
         raise ValueError(

@@ -11,6 +11,7 @@ from rl_lightning.core.specs import Spec
 
 if TYPE_CHECKING:
     from rl_lightning.modules.base import RLModule
+    from rl_lightning.policies.encoding import Informant
 
 
 class Addon(RemembersArguments, nn.Module):
@@ -21,6 +22,10 @@ class Addon(RemembersArguments, nn.Module):
 
     trains_encoder = False
     """An actor-critic then has one encoder, which its actor reads without training it."""
+    has_memory = False
+    """It reads episodes in order, so PPO's minibatches must be sequences."""
+    info: dict[str, str] = {}  # noqa: RUF012
+    """Numbers that each step's `info` must hold, with what each means. Batches have them under `info`."""
 
     def build(self, spec: Spec, feature_size: int) -> None:
         """Make any networks, once `spec.observation_space` and `spec.action_space` are known."""
@@ -38,11 +43,22 @@ class Addon(RemembersArguments, nn.Module):
         """Those that it follows, which need a run of known length."""
         return []
 
+    def is_ready(self) -> bool:
+        """Until it is, PPO only collects. With replay, `warmup_steps` does that."""
+        return True
+
+    def informant(self, module: "RLModule", spec: Spec) -> "Informant | None":
+        """Before `build`: a network whose outputs the policy of PPO is to read beside its features."""
+        return None
+
     def learn(self, module: "RLModule") -> None:
         """After the module has learned from a collection: the place to step an update of its own."""
 
     def transform_collection(self, batch: TensorDict) -> TensorDict:
-        """Change fresh `[T, B]` experience before targets are computed: the place for a reward bonus."""
+        """Change fresh `[T, B]` experience before targets are computed: the place for a reward bonus.
+
+        PPO honours two more fields: a `discount` per step in place of gamma, and an `extra_advantage`.
+        """
         return batch
 
     def transform_minibatch(self, batch: TensorDict) -> TensorDict:

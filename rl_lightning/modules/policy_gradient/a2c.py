@@ -61,7 +61,7 @@ class A2CModule(PPOModule):
 
     def data_needs(self) -> DataNeeds:
         # Gradients reach back only to the start of a rollout, so memory needs longer ones.
-        return DataNeeds("CartPole-v1", 8, 16 if self.memory_size else 5, total_steps=200_000)
+        return DataNeeds("CartPole-v1", 8, 16 if self.has_memory else 5, total_steps=200_000)
 
     def policy_losses(self, batch: TensorDict, log_prob: Tensor, advantage: Tensor) -> dict[str, Tensor]:
         if self._source is not None and self._source.plan.is_async:

@@ -1,8 +1,9 @@
 """Proximal policy optimisation (Schulman et al. 2017, arXiv:1707.06347)."""
 
+import itertools
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from tensordict import TensorDict
@@ -17,24 +18,16 @@ from rl_lightning.core.specs import Spec
 from rl_lightning.modules.addons.base import Addon
 from rl_lightning.modules.base import RLModule
 from rl_lightning.modules.compiling import threads_for_updates
-from rl_lightning.modules.policy_gradient.values import rollout_values, unroll
+from rl_lightning.modules.policy_gradient.values import Outputs, outputs_of, rollout_values
 from rl_lightning.modules.saved_encoder import EncoderLike
-from rl_lightning.networks.heads import ActionDistribution
 from rl_lightning.networks.layers import mlp
 from rl_lightning.ops.losses import approximate_kl, clipped_surrogate
 from rl_lightning.ops.masked import explained_variance, masked_mean, masked_standardize
 from rl_lightning.ops.returns import generalized_advantages
 from rl_lightning.policies.actor import Actor
+from rl_lightning.policies.encoding import Informant
 from rl_lightning.updates.minibatches import shuffled_columns
-
-
-class Outputs(NamedTuple):
-    """What the networks make of a minibatch, with its leading dimensions `[T, B]`."""
-
-    features: Tensor
-    distribution: ActionDistribution
-    log_prob: Tensor
-    value: Tensor
+from rl_lightning.updates.update import Update
 
 
 class PPOModule(RLModule):
@@ -114,24 +107,33 @@ class PPOModule(RLModule):
         self.target_kl = checks.optional_positive("target_kl", target_kl)
         self.normalize_advantage = checks.flag("normalize_advantage", normalize_advantage)
         self.memory_size = checks.memory_size(recurrent)
+        self.has_memory = bool(self.memory_size) or any(addon.has_memory for addon in self.addons)
         self.register_buffer("clip", torch.zeros(()), persistent=False)  # So that annealing never recompiles.
 
+    @property
+    def actor(self) -> Actor:
+        return self.policy
+
     def data_needs(self) -> DataNeeds:
-        num_envs, rollout_steps = (64, 32) if self.memory_size else (8, 256)
+        num_envs, rollout_steps = (64, 32) if self.has_memory else (8, 256)
         return DataNeeds("CartPole-v1", num_envs, rollout_steps, total_steps=100_000)
 
     def build_networks(self, spec: Spec) -> None:
-        hidden_sizes = self.layer_sizes(spec, usual=(64, 64), on_images=())
-        self.policy = Actor(spec, self.make_encoder(spec), hidden_sizes, self.memory_size)
-        self.critic = mlp(self.policy.feature_size, hidden_sizes, 1, output_gain=1.0)
+        sizes = self.layer_sizes(spec, usual=(64, 64), on_images=())
+        informants = [each for addon in self.addons if (each := addon.informant(self, spec))]
+        self.build_actor_and_critic(spec, sizes, informants)
         for addon in self.addons:
-            addon.build(spec, self.policy.feature_size)
+            addon.build(spec, self.actor.feature_size)
+
+    def build_actor_and_critic(self, spec: Spec, sizes: Sequence[int], informants: list[Informant]) -> None:
+        self.policy = Actor(spec, self.make_encoder(spec), sizes, self.memory_size, informants)
+        self.critic = mlp(self.policy.feature_size, sizes, 1, output_gain=1.0)
 
     def schedules(self) -> list[Schedule]:
         return [*super().schedules(), self.clip_range]
 
     def make_updates(self) -> None:
-        self.add_update(self._minibatch_losses, self.only_optimizer())
+        self.add_update(self.minibatch_losses, self.only_optimizer())
 
     def updates_per_collection(self, rollout_steps: int, num_envs: int) -> float:
         width, size = self._minibatch_shape(rollout_steps, num_envs)
@@ -139,63 +141,65 @@ class PPOModule(RLModule):
 
     def learn(self, batch: TensorDict) -> None:
         self.clip.fill_(self.clip_range(self.remaining))
-        with_targets = self._with_targets(batch.copy())
-        with threads_for_updates(self.active_updates):
-            self._optimize(with_targets)
-        # Only now, so that learning has seen the observations exactly as the acting policy saw them.
-        self.policy.encoder.update_statistics(batch["observation"], batch["valid"], self.ranks.sum)
-
-    def _with_targets(self, batch: TensorDict) -> TensorDict:
         with acting_mode(self):
-            value, next_value = rollout_values(self.policy, self.critic, batch)
-            for addon in self.addons:
-                batch = addon.transform_collection(batch)
-            reward, valid = batch["reward"], batch["valid"]
-            if self.reward_normalizer is not None:
-                reward = self.reward_normalizer(reward, batch["first"], valid, self.gamma, self.ranks.sum)
-            advantage = generalized_advantages(
-                reward,
-                value,
-                next_value,
-                batch["terminated"],
-                batch["truncated"],
-                self.gamma,
-                self.gae_lambda,
-            )
-        batch["advantage"], batch["value_target"] = advantage, advantage + value
+            with_targets = self.with_targets(batch.copy())
+        if all(addon.is_ready() for addon in self.addons):
+            self.updates += self.optimize(self.active_updates[0], with_targets)
+        # Only now, so that learning has seen the observations exactly as the acting policy saw them.
+        for reader in (self.actor, *self.actor.informants):
+            reader.encoder.update_statistics(batch["observation"], batch["valid"], self.ranks.sum)
+
+    def values(self, batch: TensorDict) -> tuple[Tensor, Tensor]:
+        """Of each step of a rollout, and of what follows it."""
+        return rollout_values(self.actor, self.critic, batch)
+
+    def with_targets(self, batch: TensorDict) -> TensorDict:
+        """A rollout with its `advantage` and `value_target`."""
+        value, next_value = self.values(batch)
+        for addon in self.addons:
+            batch = addon.transform_collection(batch)
+        reward, valid = batch["reward"], batch["valid"]
+        if self.reward_normalizer is not None:
+            reward = self.reward_normalizer(reward, batch["first"], valid, self.gamma, self.ranks.sum)
+        advantage = self.advantages(batch, reward, value, next_value)
+        batch["value_target"] = advantage + value
+        batch["advantage"] = advantage + batch.pop("extra_advantage", 0)
         if math.isfinite(fit := explained_variance(value, batch["value_target"], valid)):
             self.step_metrics["train/explained_variance"] = fit
         return batch
 
-    def _optimize(self, batch: TensorDict) -> None:
+    def advantages(self, batch: TensorDict, reward: Tensor, value: Tensor, next_value: Tensor) -> Tensor:
+        ends, discount = (batch["terminated"], batch["truncated"]), batch.get("discount", self.gamma)
+        return generalized_advantages(reward, value, next_value, *ends, discount, self.gae_lambda)
+
+    def optimize(self, update: Update, batch: TensorDict) -> int:
+        """All epochs on a rollout. Returns how many steps were taken."""
         width, size = self._minibatch_shape(*batch.shape)
-        (update,) = self.active_updates
-        update.load(batch if self.memory_size else batch.reshape(1, width))
-        for _ in range(self.n_epochs):
-            for columns in shuffled_columns(width, size):
-                if not update.step(columns, unless=self._has_moved_too_far):
-                    return
-                self.updates += 1
+        minibatches = (columns for _ in range(self.n_epochs) for columns in shuffled_columns(width, size))
+        with threads_for_updates(self.active_updates):
+            update.load(batch if self.has_memory else batch.reshape(1, width))
+            steps = (update.step(columns, unless=self._has_moved_too_far) for columns in minibatches)
+            return sum(itertools.takewhile(bool, steps))
 
     def _minibatch_shape(self, rollout_steps: int, num_envs: int) -> tuple[int, int]:
         """The columns in all and in a minibatch. A column is one step, or with memory one env's rollout."""
-        length = rollout_steps if self.memory_size else 1
+        length = rollout_steps if self.has_memory else 1
         width = rollout_steps * num_envs // length
         return width, width if self.batch_size is None else max(1, self.batch_size // length)
 
     def _has_moved_too_far(self, terms: Mapping[str, float]) -> bool:
-        return self.target_kl is not None and terms["approx_kl"] > 1.5 * self.target_kl
+        if self.target_kl is None:
+            return False
+        return any(terms[name] > 1.5 * self.target_kl for name in terms if name.endswith("approx_kl"))
 
-    def _minibatch_losses(self, batch: TensorDict) -> dict[str, Tensor]:
+    def minibatch_losses(self, batch: TensorDict) -> dict[str, Tensor]:
         for addon in self.addons:
             batch = addon.transform_minibatch(batch)
-        features, _ = unroll(self.policy, batch)
-        distribution = self.policy.distribution(features, batch["action_mask"])
-        value = self.critic(features).squeeze(-1)
-        terms = self.losses(
-            batch, Outputs(features, distribution, distribution.log_prob(batch["action"]), value)
-        )
-        return self.with_addon_losses(terms, batch, features)
+        outputs = self.outputs(batch)
+        return self.with_addon_losses(self.losses(batch, outputs), batch, outputs.features)
+
+    def outputs(self, batch: TensorDict) -> Outputs:
+        return outputs_of(self.actor, self.critic, batch)
 
     def losses(self, batch: TensorDict, outputs: Outputs) -> dict[str, Tensor]:
         """Named scalars for one minibatch. Those with a gradient are summed and minimised; all are logged."""

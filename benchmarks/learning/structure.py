@@ -1,0 +1,60 @@
+"""The checks of constraints, hierarchy and partial observation."""
+
+from benchmarks.learning.checking import Check, held_out
+
+
+def distance_from_the_cost_limit(trainer):
+    """Of an episode's mean cost, with the policy's own noise. The limit is 2."""
+    scores = held_out(trainer, episodes=500, deterministic=False)
+    return abs(scores["eval/info/cost"] * scores["eval/length"] - 2)
+
+
+def option_length(trainer):
+    return trainer.callback_metrics["train/option_length"]
+
+
+def reads_of_the_useful_feature(trainer):
+    """Its share of the steps, less that of the most read of the other three."""
+    scores = held_out(trainer, deterministic=False)
+    return scores["eval/reads/2"] - max(scores[f"eval/reads/{index}"] for index in (0, 1, 3))
+
+
+def return_with_noise(trainer):
+    return held_out(trainer, deterministic=False)["eval/return"]
+
+
+def return_of_1000_episodes(trainer):
+    return held_out(trainer, episodes=1000, num_envs=100)["eval/return"]
+
+
+UNCONSTRAINED = {"model.pid_gains": [0, 0, 0]}
+AT_THE_LIMIT = {"measure": distance_from_the_cost_limit, "is_cost": True, "ablation_mark": 2}
+RANDOM_OBSERVER = {"model.observer_learns": False}
+# A macro-step takes under 6 primitive ones on average, so this gives the flat agent more of those.
+FLAT = {"data.env": "Taxi-v4", "model.addons": [], "data.total_steps": 600_000}
+CHECKS = {
+    "constrained-ppo": [
+        Check("constrained-ppo-hazard", 0.5, UNCONSTRAINED, **AT_THE_LIMIT),
+        Check("constrained-ppo-hazard", 0.5, UNCONSTRAINED, **AT_THE_LIMIT, changes={"model.recurrent": 32}),
+    ],
+    "option-critic": [
+        Check("option-critic-rooms", 0.95),
+        Check("option-critic-rooms", None, {"model.deliberation_cost": 0}, measure=option_length),
+    ],
+    "planner": [Check("a2c-planned-taxi", None, FLAT)],
+    "player-observer": [
+        Check("player-observer-features", 0.9, RANDOM_OBSERVER, True, reads_of_the_useful_feature),
+        Check("player-observer-features", None, RANDOM_OBSERVER, measure=return_with_noise),
+    ],
+    "state-inference": [
+        Check(
+            "ppo-inference-opponent",
+            None,
+            {"model.addons": [], "model.recurrent": 32},
+            measure=return_of_1000_episodes,
+        )
+    ],
+    "pomdp": [
+        Check("recurrent-ppo-tiger", None, {"model.recurrent": False}, measure=return_of_1000_episodes)
+    ],
+}

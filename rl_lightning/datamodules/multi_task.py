@@ -1,0 +1,97 @@
+"""The DataModule for a set of tasks."""
+
+import contextlib
+import functools
+import math
+import pickle
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from rl_lightning.core import checks
+from rl_lightning.core.contracts import Learner
+from rl_lightning.datamodules.sampler import SamplerDataModule
+from rl_lightning.envs.making import EnvLike, EnvMaker
+from rl_lightning.envs.task_sets import TaskSet, own_tasks
+
+_USUAL_ENV = "rl_lightning/HiddenGoal-v0"
+
+
+class MultiTaskDataModule(SamplerDataModule):
+    """Each training task has an env, and a part of replay, of its own. `Evaluation` plays the held-out ones.
+
+    The env needs a method `set_task(task)`, and a list `tasks` unless one is passed here. rlkit's
+    `reset_task(index)` works too. Ranks divide the training tasks. It takes every argument of
+    `SamplerDataModule`, and `num_envs=None` is one for each task.
+
+    Args:
+        env: a Gymnasium id, a class, a factory or its import path, of a single env.
+        tasks: whatever `set_task` takes. None is the env's own.
+        held_out: how many tasks, from the end of the list, are never trained on; or below 1, their share.
+            With 0, evaluation plays the training tasks.
+        show_task: append the task's numbers to a vector observation. Any other becomes a Dict with them.
+    """
+
+    def __init__(
+        self,
+        env: EnvLike | None = None,
+        *,
+        tasks: list[Any] | None = None,
+        held_out: float = 0.2,
+        show_task: bool = False,
+        **settings: Any,
+    ) -> None:
+        super().__init__(env, **settings)
+        if tasks is not None and not (isinstance(tasks, list | tuple | np.ndarray) and len(tasks)):
+            raise ValueError(f"tasks must be a list with at least one task, not {tasks!r}.")
+        self.tasks = tasks.tolist() if isinstance(tasks, np.ndarray) else tasks and list(tasks)
+        self.held_out = checks.number("held_out", held_out, 0)
+        if self.held_out >= 1:
+            checks.count("held_out, unless below 1,", held_out)
+        self.show_task = checks.flag("show_task", show_task)
+        if self.wait_reset:
+            raise ValueError(
+                "A policy that adapts would take idle steps for experience. Leave out wait_reset."
+            )
+
+    def _choose_env(self, learner: Learner, default: str) -> EnvMaker:
+        trainer, maker = self.parties()[0], super()._choose_env(learner, _USUAL_ENV)
+        self.maker, stored, maker.tasks = maker, maker.tasks, None
+        tasks = self.tasks or (stored and stored.tasks) or None
+        count = len(tasks) if tasks else self._probe(functools.partial(_count_tasks, maker), 0)
+        held = int(self.held_out) if self.held_out >= 1 else math.ceil(self.held_out * count - 1e-9)
+        if held >= count:
+            raise ValueError(
+                f"With {held} of {count} tasks held out, none is left to train on. Lower held_out."
+            )
+        training = list(range(count - held))
+        self._least_envs = math.ceil(len(training) / trainer.world_size)
+        if self.num_envs is not None and self.num_envs < self._least_envs:
+            raise ValueError(
+                f"num_envs={self.num_envs} is too few for an env per training task. Raise it to "
+                f"{self._least_envs}, or leave it out."
+            )
+        dealt = np.roll(training, -trainer.global_rank * (self.num_envs or self._least_envs)).tolist()
+        maker.tasks = TaskSet(tasks, dealt, list(range(count - held, count)) or training, self.show_task)
+        return maker
+
+    def _recommend_envs(self, by_module: int) -> int:
+        return self._least_envs
+
+
+def _count_tasks(maker: EnvMaker) -> int:
+    lists: list[Sequence[Any]] = []
+    for _ in range(2):
+        with contextlib.closing(maker.make(1)) as env:
+            lists.append(own_tasks(env))
+    try:
+        np.testing.assert_equal(*lists)
+    except AssertionError:
+        # Objects of the user's own may compare by identity.
+        if pickle.dumps(lists[0]) != pickle.dumps(lists[1]):
+            raise ValueError(
+                "Two copies of the env list different tasks, so none could be held out. Draw them with a "
+                "fixed seed, or pass the list as tasks=."
+            ) from None
+    return len(lists[0])

@@ -1,0 +1,1 @@
+"""Tabular POMDPs in Anthony Cassandra's file format."""

@@ -1,0 +1,1 @@
+"""Policies that are conditioned on a latent: a skill, or a belief about the task."""

@@ -1,0 +1,15 @@
+# A2C that picks subgoals for a breadth-first planner in Taxi
+model:
+  class_path: rl_lightning.A2CModule
+  init_args:
+    learning_rate: 1e-3
+    gae_lambda: 0.8
+    ent_coef: 0.01
+    normalize_advantage: true
+    addons:
+      - class_path: rl_lightning.DurationDiscount
+data:
+  env: rl_lightning/PlannedTaxi-v0
+  num_envs: 16
+  rollout_steps: 8
+  total_steps: 100000

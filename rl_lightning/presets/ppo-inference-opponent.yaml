@@ -1,0 +1,15 @@
+# PPO that reads a classifier's belief about its opponent
+model:
+  class_path: rl_lightning.PPOModule
+  init_args:
+    learning_rate: 1e-3
+    n_epochs: 4
+    batch_size: 256
+    addons:
+      - class_path: rl_lightning.StateInference
+        init_args: {classes: 3, recurrent: 32}
+data:
+  env: rl_lightning/Opponent-v0
+  num_envs: 64
+  rollout_steps: 16
+  total_steps: 30000

@@ -1,0 +1,11 @@
+# State marginal matching in a cross-shaped maze
+model:
+  class_path: rl_lightning.SMMModule
+  init_args:
+    learning_rate: 1e-3
+    gamma: 0.95
+    hidden_sizes: [64, 64]
+    density: histogram
+data:
+  env: rl_lightning/Cross-v0
+  total_steps: 40000

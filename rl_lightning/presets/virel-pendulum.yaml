@@ -1,0 +1,9 @@
+# VIREL on Pendulum-v1 in 20k steps, exploring by its Bellman residual
+model:
+  class_path: rl_lightning.VIRELModule
+  init_args:
+    learning_rate: 1e-3
+    residual_scale: 0.05
+data:
+  env: Pendulum-v1
+  total_steps: 20000
