@@ -7,6 +7,7 @@ import pytest
 import torch
 from hypothesis import settings
 
+from rl_lightning.compiler import toolchain
 from rl_lightning.core.notices import logger
 from rl_lightning.placement import machine
 
@@ -71,3 +72,9 @@ def notices():
     logger.addHandler(handler)
     yield messages
     logger.removeHandler(handler)
+
+
+@pytest.fixture
+def quick_builds(monkeypatch):
+    """For a test of what is compiled, and not of the kernels or their speed."""
+    monkeypatch.setattr(toolchain, "_FLAGS", [flag.replace("-O2", "-O0") for flag in toolchain._FLAGS])

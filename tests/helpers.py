@@ -1,4 +1,5 @@
 import gc
+import math
 import os
 import subprocess
 import sys
@@ -91,7 +92,12 @@ class MemoryLogger(Logger):
 
 class NormEncoder(nn.Sequential):
     def __init__(self, space, width=8):
-        super().__init__(nn.Linear(space.shape[0], width, bias=False), nn.BatchNorm1d(width), nn.ReLU())
+        super().__init__(
+            nn.Linear(math.prod(space.shape), width, bias=False), nn.BatchNorm1d(width), nn.ReLU()
+        )
+
+    def forward(self, observation):
+        return super().forward(observation.flatten(1))
 
 
 def tensors(module):

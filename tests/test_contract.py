@@ -1,6 +1,7 @@
 """What every module must do. A new module is covered once it has a line in `MODULES`."""
 
 import copy
+import functools
 import math
 import pickle
 from typing import NamedTuple
@@ -28,10 +29,13 @@ class Entry(NamedTuple):
     """One of the keys of `ACTION_SPACES`."""
     settings: dict
     """Small enough to train in a moment."""
+    observations: str = "any"
+    """Or one of the keys of `NARROW_SPACES`."""
 
 
 SHORT_SEQUENCES = {"recurrent": 8, "sequence_length": 3, "burn_in": 1, "n_step": 2}
 SMALL_MODEL = {"batch_size": 2, "memory_size": 8, "latents": 2, "channels": 2}
+SMALL_CODE = {"batch_size": 4, "latent_size": 4, "channels": 2}
 MODULES = {
     "A2CModule": Entry("any", {}),
     "PPOModule": Entry("any", {"n_epochs": 2, "batch_size": 8}),
@@ -48,9 +52,31 @@ MODULES = {
         "discrete", {"batch_size": 4, "simulations": 2, "unroll_steps": 2, "n_step": 2, "support_size": 2}
     ),
     "WorldModelModule": Entry("bounded", SMALL_MODEL),
+    "DynamicsModule": Entry("bounded", {"batch_size": 8}, "vector"),
+    "BEARModule": Entry("box", {"batch_size": 8, "target_samples": 2, "mmd_samples": 2}),
+    "DiscreteSACModule": Entry("discrete", {"batch_size": 8}),
+    "ATCModule": Entry("any", SMALL_CODE),
+    "ATSModule": Entry("any", SMALL_CODE),
+    "CPCModule": Entry("any", {**SMALL_CODE, "sequence_length": 2, "horizon": 2, "memory_size": 4}),
+    "InverseModelModule": Entry("any", SMALL_CODE),
+    "VAEModule": Entry("any", SMALL_CODE),
+    "PixelControlModule": Entry("discrete", SMALL_CODE, "picture"),
+    "BiGANModule": Entry("any", SMALL_CODE, "picture"),
+    "AttentiveVAEModule": Entry("any", SMALL_CODE, "picture"),
+    "ConstrainedPPOModule": Entry("any", {"n_epochs": 2, "batch_size": 8, "cost_limit": -1}),
+    "OptionCriticModule": Entry("any", {"n_options": 2}),
+    "PlayerObserverModule": Entry("any", {"n_epochs": 2, "batch_size": 8}, "vector"),
+    "SACVModule": Entry("box", {"batch_size": 8}),
+    "VIRELModule": Entry("box", {"batch_size": 8, "residual_scale": 0.01}),
+    "PreQNModule": Entry("box", {"batch_size": 8, "damping": 0.1}),
+    "DIAYNModule": Entry("box", {"batch_size": 8}),
+    "SMMModule": Entry("box", {"batch_size": 8, "history": 1, "history_interval": 7, "success_return": 0}),
+    "PEARLModule": Entry("box", {"batch_size": 8, "tasks_per_batch": 2, "context_size": 6, "explorer": True}),
 }
-VARIANTS = ["A2CModule", "CategoricalDQNModule", "DDPGModule"]
-"""Each differs from another module only in its loss or its settings."""
+FAMILIES = ["PPOModule", "DQNModule", "R2D1Module", "TD3Module", "SACModule", "DreamerModule", "MuZeroModule"]
+FAMILIES += ["WorldModelModule", "VAEModule"]
+"""Every other module reads observations as one of these does."""
+PRIORITISED = [*FAMILIES[1:-2], "BEARModule", "DiscreteSACModule", "SACVModule", "PreQNModule", "SMMModule"]
 COLLECTION = 8
 
 ACTION_SPACES = {
@@ -75,24 +101,38 @@ OBSERVATION_SPACES = {
         ),
     ),
 }
+NARROW_SPACES = {"picture": OBSERVATION_SPACES["pixels"], "vector": spaces.Box(-1, 1, (3,))}
+
+
+class Costly(gymnasium.Wrapper):
+    def step(self, action):
+        *outcome, info = self.env.step(action)
+        return *outcome, info | {"cost": 1}
 
 
 class Subject:
     def __init__(self, name):
-        self.name, (self.actions, self.settings) = name, MODULES[name]
+        self.name, (self.actions, self.settings, self.observations) = name, MODULES[name]
         self.module_class = getattr(rl_lightning, name)
-        self.uses_replay = self.module_class().data_needs().replay is not None
+        needs = self.module_class().data_needs()
+        self.uses_replay, self.reads_cost = needs.replay is not None, "cost" in needs.info
         self.env = "Pendulum-v1" if self.actions == "box" else "CartPole-v1"
+        if self.reads_cost or self.observations == "picture":
+            self.env = needs.env
+        # What keeps it from learning, beside a learning rate of 0.
+        self.still = {"step_size": 0} if name == "PreQNModule" else {}
 
     def module(self, **settings):
-        if self.name == "WorldModelModule":
-            settings.pop("normalize_rewards", None)  # It reads none, and says so.
+        if self.name in ("WorldModelModule", "PEARLModule"):
+            settings.pop("normalize_rewards", None)  # They refuse it.
         return self.module_class(**{"hidden_sizes": [8], "learning_rate": 1e-3} | self.settings | settings)
 
     def data(self, env=None, **settings):
         usual = {"num_envs": 2, "rollout_steps": 4, "total_steps": 96, "steps_per_epoch": 32, "seed": 0}
         if env is None:
             usual["env_kwargs"] = {"max_episode_steps": 7}
+        elif self.reads_cost:
+            env = functools.partial(lambda make, **kwargs: Costly(make(**kwargs)), env)
         if self.uses_replay:
             usual |= {"warmup_steps": 16, "replay_ratio": 2}
         return SamplerDataModule(env or self.env, **usual | settings)
@@ -100,7 +140,18 @@ class Subject:
     def acting_in(self, make_env):
         """The env with an action space that this module takes."""
         space = spaces.Box(-1, 1, (1,)) if self.actions == "box" else spaces.Discrete(2)
-        return lambda: gymnasium.wrappers.TransformAction(make_env(), lambda _: 0, space)
+        return lambda: gymnasium.wrappers.TransformAction(self.seeing(make_env()), lambda _: 0, space)
+
+    def seeing(self, env):
+        if self.observations != "picture":
+            return env
+        picture = NARROW_SPACES["picture"]
+        return gymnasium.wrappers.TransformObservation(
+            env, lambda seen: np.full(picture.shape, seen[-1]), picture
+        )
+
+    def space(self, kind):
+        return copy.deepcopy(NARROW_SPACES.get(self.observations, OBSERVATION_SPACES[kind]))
 
 
 @pytest.fixture(params=MODULES)
@@ -127,7 +178,7 @@ class Watch(Callback):
 
 def test_every_public_module_is_listed():
     public = {name for name in rl_lightning.__all__ if name.endswith("Module") and "Data" not in name}
-    assert public == {"RLModule", *MODULES}
+    assert public == {"RLModule", "PretrainingModule", *MODULES}
 
 
 def test_it_trains_with_no_arguments(subject):
@@ -140,6 +191,11 @@ def test_it_trains_with_no_arguments(subject):
 @pytest.mark.parametrize("kind", OBSERVATION_SPACES)
 def test_any_observations_and_every_action_in_the_envs_space(subject, kind):
     observations, actions = OBSERVATION_SPACES[kind], ACTION_SPACES[subject.actions]
+    if subject.observations != "any" and kind == "nested":
+        with pytest.raises(ValueError, match=f"{subject.name} .* the env"):
+            fit(subject.module(), subject.data(lambda: AnySpaces(observations, actions)))
+        return
+    observations = subject.space(kind)
     data = subject.data(lambda: AnySpaces(observations, actions), total_steps=48)
     module = fit(subject.module(normalize_observations=True), data, Evaluation(episodes=1))
     assert module.updates > 0
@@ -157,14 +213,17 @@ def test_actions_that_it_cannot_take_are_refused_naming_both(subject):
     for space in refused[subject.actions]:
         name = "no fixed shape" if subject.actions == "any" else subject.name
         with pytest.raises(ValueError, match=name) as error:
-            fit(subject.module(), subject.data(lambda space=space: AnySpaces(None, space)))
+            fit(subject.module(), subject.data(lambda space=space: AnySpaces(subject.space("pixels"), space)))
         assert str(space[0] if isinstance(space, spaces.Tuple) else space) in str(error.value)
 
 
 @pytest.mark.parametrize("name", [name for name, entry in MODULES.items() if entry.actions != "box"])
 def test_no_forbidden_action_is_sent(name):
     subject = Subject(name)
-    assert fit(subject.module(), subject.data(Masked), Evaluation(episodes=2)).updates > 0
+    assert (
+        fit(subject.module(), subject.data(lambda: subject.seeing(Masked())), Evaluation(episodes=2)).updates
+        > 0
+    )
 
 
 def test_one_seed_gives_one_run_whether_or_not_it_is_evaluated(subject):
@@ -177,10 +236,9 @@ def test_one_seed_gives_one_run_whether_or_not_it_is_evaluated(subject):
     assert not are_identical(first, run(2))
 
 
-@pytest.mark.parametrize("is_nested", [False, True], ids=["vectors", "nested, with pixels"])
-def test_the_compiled_update_agrees_with_the_eager_one(subject, is_nested, notices):
-    if is_nested and subject.name in VARIANTS:
-        pytest.skip("a relative has the same encoder, which is slow to build")
+@pytest.mark.parametrize(("name", "is_nested"), [(name, name in FAMILIES) for name in MODULES])
+def test_the_compiled_update_agrees_with_the_eager_one(name, is_nested, notices, quick_builds):
+    subject = Subject(name)
 
     def data():
         return subject.data(nested if is_nested else None, total_steps=160)
@@ -202,11 +260,10 @@ def test_asynchronous_workers_give_the_same_steps_and_updates_as_the_serial_samp
     """With a learning rate of 0 it cannot matter which weights act, so the experience must be equal too."""
 
     def run(*callbacks):
-        still = (
-            {"exploration_fraction": 0} if "exploration_fraction" in subject.module().init_arguments else {}
-        )
+        explores = "exploration_fraction" in subject.module().init_arguments
+        still = {"exploration_fraction": 0} if explores else subject.still
         module, logger = subject.module(learning_rate=0, addons=[Tally()], **still), MemoryLogger()
-        data = subject.data(**{"prioritized": True} if subject.uses_replay else {})
+        data = subject.data(**{"prioritized": True} if subject.name in PRIORITISED else {})
         return fit(module, data, *callbacks, logger=logger), logger.series("async/policy_lag")
 
     (serial, no_lags), (overlapped, lags) = run(), run(AsyncThrottle())
@@ -267,7 +324,9 @@ def test_a_checkpoint_holds_the_whole_module_and_reproduces_its_score(subject):
     restored = load("run/last.ckpt")
     assert type(restored) is type(module) and are_identical(restored, module)
     assert (restored.env_steps, restored.updates) == (96, module.updates)
-    assert restored.init_arguments["gamma"] == 0.99  # Defaults are stored, so that they are free to change.
+    assert (
+        restored.init_arguments["gamma"] == module.gamma
+    )  # Defaults are stored, so that they are free to change.
     (scores,) = trainer(Evaluation(episodes=3)).validate(restored, SamplerDataModule(), verbose=False)
     assert scores["eval/return"] == logger.series("eval/return")[96]
     assert are_identical(pickle.loads(pickle.dumps(module)), copy.deepcopy(module))
@@ -301,13 +360,19 @@ def test_a_nan_from_an_env_is_named(subject):
             env, lambda seen: seen / (seen[1] < 3), env.observation_space
         )
 
+    if subject.observations == "picture":
+        pytest.skip("bytes hold no NaN")
     with pytest.raises(ValueError, match="Env 0 returned a NaN"), np.errstate(all="ignore"):
         fit(subject.module(), subject.data(subject.acting_in(broken)))
 
 
 class HalfFrozen(nn.Sequential):
     def __init__(self, space):
-        super().__init__(nn.Linear(space.shape[0], 8).requires_grad_(False), nn.Dropout(0.5), nn.Linear(8, 8))
+        frozen = nn.Linear(math.prod(space.shape), 8).requires_grad_(False)
+        super().__init__(frozen, nn.Dropout(0.5), nn.Linear(8, 8))
+
+    def forward(self, observation):
+        return super().forward(observation.flatten(1))
 
 
 def test_frozen_weights_stay_frozen_and_dropout_is_off_when_acting(subject):
@@ -353,7 +418,7 @@ def test_configure_optimizers_is_honoured_or_refused(subject):
             return [torch.optim.SGD(self.parameters(), lr=0.1) for _ in range(3)]
 
     watch = Watch()
-    module = fit(Still(**subject.settings), subject.data(), watch)
+    module = fit(Still(**subject.settings | subject.still), subject.data(), watch)
     assert module.updates and all(
         torch.equal(after, watch.start[name]) for name, after in module.named_parameters()
     )

@@ -13,7 +13,9 @@ from rl_lightning.callbacks import Snapshot
 from tests.envs import AnySpaces, Masked
 from tests.helpers import NormEncoder, fit, run_script, small_data, small_ppo
 from tests.test_cli import cli
-from tests.test_contract import ACTION_SPACES, MODULES, OBSERVATION_SPACES, Subject
+from tests.test_contract import ACTION_SPACES, FAMILIES, OBSERVATION_SPACES, Subject
+
+OWN_POLICIES = [*FAMILIES, "CategoricalDQNModule", "OptionCriticModule", "SMMModule", "PEARLModule"]
 
 
 def runner(path):
@@ -30,9 +32,8 @@ def runner(path):
     return run
 
 
-@pytest.mark.parametrize("name", [name for name in MODULES if name not in ("A2CModule", "DDPGModule")])
+@pytest.mark.parametrize("name", OWN_POLICIES)
 def test_every_module_exports_from_nested_spaces(name):
-    """A2C has PPO's policy, and DDPG has TD3's."""
     subject = Subject(name)
     spaces = {
         "observation_space": OBSERVATION_SPACES["nested"],

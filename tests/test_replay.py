@@ -14,8 +14,8 @@ from hypothesis import strategies as st
 from rl_lightning.core import cgroups
 from rl_lightning.core.contracts import SequenceShape
 from rl_lightning.core.shared_memory import anonymous_file
-from rl_lightning.core import memory
 from rl_lightning.replay.buffer import Replay
+from rl_lightning.replay.memory import require_memory
 from rl_lightning.replay.stacks import Stack, find_stack
 from rl_lightning.replay.storage import Rows
 from rl_lightning.replay.sum_tree import SumTree
@@ -278,6 +278,6 @@ def test_the_limits_of_a_job_count_as_well_as_the_machines_memory(tmp_path, monk
         (tmp_path / name).write_text(text)
     monkeypatch.setattr(cgroups, "_ROOT", tmp_path)
     monkeypatch.setattr(cgroups, "_OWN", tmp_path / "own")
-    memory.require_memory(7_000_000, 1000, ranks_per_machine=1)
+    require_memory(7_000_000, 1000, ranks_per_machine=1)
     with pytest.raises(ValueError, match=r"needs 7,000,000 bytes .* 3,500,000 bytes .* 2 ranks.* under 500,"):
-        memory.require_memory(7_000_000, 1000, ranks_per_machine=2)
+        require_memory(7_000_000, 1000, ranks_per_machine=2)

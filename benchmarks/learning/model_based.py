@@ -45,9 +45,13 @@ def chance_of_losing(trainer, module=None):
     return (after(0, 0, True) + after(0, 0, False)) / 2
 
 
-def that_of_the_raw_prior(trainer):
+def that_of_the_raw_prior(trainer, simulations=0):
     trainer.save_checkpoint(path := f"muzero-{trainer.datamodule.seed}.ckpt")
-    return chance_of_losing(trainer, load(path, simulations=0))
+    return chance_of_losing(trainer, load(path, simulations=simulations))
+
+
+def that_of_a_longer_search(trainer):
+    return that_of_the_raw_prior(trainer, simulations=64)
 
 
 def error_on_revisited_cells(trainer):
@@ -108,9 +112,9 @@ CHECKS = {
             "muzero-tictactoe",
             None,
             that_of_the_raw_prior,
-            measure=chance_of_losing,
+            measure=that_of_a_longer_search,
             is_cost=True,
-            changes={"data.total_steps": 30_000},
+            changes={"data.total_steps": 60_000},
         ),
     ],
     "world-model": [

@@ -21,7 +21,12 @@ def timid_play(seed):
     )
     observation, _ = env.reset(seed=seed)
     while len(rows) < 9_990:
-        action = np.clip(-0.5 * observation[:6] + 0.1 * generator.normal(size=6), -1, 1).astype("f")
+        action = np.clip(
+            -float(os.environ.get("G", 0.5)) * observation[:6]
+            + float(os.environ.get("S", 0.1)) * generator.normal(size=6),
+            -1,
+            1,
+        ).astype("f")
         successor, reward, terminated, truncated, _ = env.step(action)
         rows.append((observation, action, reward, terminated, truncated, successor))
         observation = env.reset()[0] if truncated else successor

@@ -26,8 +26,10 @@ def fresh_frames(episodes=100, **options):
 
 
 def probe(features, labels):
-    """The accuracy of logistic regression on each column of `[T, B, K]` labels: fitted on half of B, scored on
-    the rest."""
+    """The accuracy of logistic regression on each column of `[T, B, K]` labels.
+
+    It is fitted on half of B, and scored on the rest.
+    """
     half, features = features.shape[1] // 2, features.detach()
     features = (features - features.mean((0, 1))) / (features.std((0, 1)) + 1e-6)
     classes = int(labels.max()) + 1
@@ -143,6 +145,7 @@ def place_less_colour(trainer):
     features, frames = features_of(trainer, episodes=400, random_background=True)
     features, frames = features[::6, :, : trainer.lightning_module.addons[0].tied], frames[::6]
     place, colour = probe(features, frames["place"]), probe(features, (frames["background"] > 63).long())
+    print(place, colour)
     return (place - 1 / 6) / (5 / 6) - (colour - 0.5) / 0.5
 
 

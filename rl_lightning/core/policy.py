@@ -53,7 +53,7 @@ class Policy(nn.Module):
     draws_in_evaluation = False
     """It gets noise even when it does not explore, to draw a skill. `predict` and exports give it none."""
     outlives_episodes = False
-    """Its state lasts from one episode to the next, and at `first` it is shown the last one's final reward."""
+    """Its state lasts across episodes, and at `first` it is shown the last one's final reward."""
     adaptation_episodes = 0
     """Evaluation lets it play this many in an env before the one that counts."""
     is_warming_up: Tensor

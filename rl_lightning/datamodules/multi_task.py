@@ -86,7 +86,7 @@ def _count_tasks(maker: EnvMaker) -> int:
         with contextlib.closing(maker.make(1)) as env:
             lists.append(own_tasks(env))
     try:
-        np.testing.assert_equal(*lists)
+        np.testing.assert_equal(lists[0], lists[1])
     except AssertionError:
         # Objects of the user's own may compare by identity.
         if pickle.dumps(lists[0]) != pickle.dumps(lists[1]):

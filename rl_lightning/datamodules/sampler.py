@@ -59,7 +59,7 @@ class SamplerDataModule(RLDataModule):
         priority_alpha: the exponent of priorities. 0 is uniform.
         priority_beta: how fully the weights make up for priorities, from 0 to 1. A number or a schedule.
         hindsight: the share of samples whose goal is replaced by one reached later. True is 0.8.
-        prefill: stored data that replay starts with, as the path of an `OfflineDataModule`. It replaces the warm-up.
+        prefill: stored data that replay starts with, in place of a warm-up. See `OfflineDataModule`.
     """
 
     def __init__(
@@ -180,7 +180,7 @@ class SamplerDataModule(RLDataModule):
             if self._replay_plan is None:
                 self._rollouts = Rollouts(*common)
             else:
-                stored = self._prefill and self._prefill.blocks(learner, self._replay_plan.capacity)
+                stored = self._prefill.blocks(learner, self._replay_plan.capacity) if self._prefill else None
                 self._rollouts = ReplayStream(
                     *common, self._replay_plan, trainer.global_rank, self._saved_replay, stored
                 )
@@ -266,7 +266,7 @@ class SamplerDataModule(RLDataModule):
             )
         ):
             raise ValueError(
-                f"{type(learner).__name__} needs info[{name!r}] from the env's `step`, which does not give it. "
+                f"{type(learner).__name__} needs info[{name!r}] from the env's `step`, which lacks it. "
                 f"It must be {self.maker.info[name]}."
             )
         if facts.has_macro_steps and "duration" not in self.maker.info:

@@ -54,7 +54,7 @@ class Dataset:
 
     def marked(self, piece: Arrays, is_first: np.ndarray, is_last: np.ndarray) -> Arrays:
         allowed = np.ones((len(is_first), self.spec.masks.size), bool)
-        flags = {("first",): is_first, ("truncated",): is_last & ~piece["terminated",]}
+        flags: Arrays = {("first",): is_first, ("truncated",): is_last & ~piece["terminated",]}
         return {("action_mask",): allowed, ("next_action_mask",): allowed, **piece, **flags}
 
     @contextlib.contextmanager

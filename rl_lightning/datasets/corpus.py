@@ -6,6 +6,7 @@ import os
 import zipfile
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -28,7 +29,7 @@ _HDF5_SIGNATURE = b"\x89HDF"
 
 
 def as_paths(name: str, paths: object) -> list[Path]:
-    listed = list(paths) if isinstance(paths, list | tuple) else [paths]
+    listed: list[Any] = list(paths) if isinstance(paths, list | tuple) else [paths]
     if not (listed and all(isinstance(path, str | os.PathLike) and os.fspath(path) for path in listed)):
         raise TypeError(f"{name} must be the path of a data set, or a list of such, not {paths!r}.")
     return [Path(path).expanduser() for path in listed]

@@ -138,4 +138,4 @@ def _decoded(values: np.ndarray, leaf: Leaf) -> np.ndarray:
     is_picture = leaf.dtype == np.uint8 and len(leaf.shape) > 1
     if not (is_picture and values.ndim <= 2 and bytes(values[0][:2]) == b"\xff\xd8"):
         return values
-    return np.stack([Image.open(io.BytesIO(row.tobytes()), formats=["JPEG"]) for row in values])
+    return np.stack([np.asarray(Image.open(io.BytesIO(row.tobytes()), formats=["JPEG"])) for row in values])

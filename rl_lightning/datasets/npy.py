@@ -51,7 +51,9 @@ class NpyArchive:
         """This reads the member once, for its checksum. A compressed one is unpacked to a temporary file."""
         member = self.zip.getinfo(f"{name}.npy")
         is_packed = member.compress_type != zipfile.ZIP_STORED
-        file = self._resources.enter_context(tempfile.TemporaryFile()) if is_packed else self._file
+        file: IO[bytes] = self._file
+        if is_packed:
+            file = self._resources.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
         with self.zip.open(member) as entry:
             while content := entry.read(_COPIED_AT_ONCE):
                 if is_packed:

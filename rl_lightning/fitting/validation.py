@@ -26,4 +26,5 @@ class HeldOutLosses(pl.Callback):
         others = {f"val/{name.partition('/')[2]}": mean for name, mean in means.items() if "/" in name}
         metrics.report(trainer, module, {"val/loss": sum(losses.values()), **losses, **others})
 
-    on_test_batch_end, on_test_epoch_end = on_validation_batch_end, on_validation_epoch_end
+    on_test_batch_end: Any = on_validation_batch_end
+    on_test_epoch_end = on_validation_epoch_end

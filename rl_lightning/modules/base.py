@@ -84,10 +84,11 @@ class RLModule(recipes.RemembersArguments, pl.LightningModule):
         self.reward_normalizer = (
             RewardNormalizer() if checks.flag("normalize_rewards", normalize_rewards) else None
         )
+        self.encoder_factory: Any = encoder
         if names_a_checkpoint(encoder):
-            encoder = SavedEncoder.read(encoder, load)
-        is_ready = encoder is None or isinstance(encoder, SavedEncoder)
-        self.encoder_factory: Any = encoder if is_ready else recipes.import_factory("encoder", encoder)
+            self.encoder_factory = SavedEncoder.read(encoder, load)
+        elif not isinstance(encoder, SavedEncoder | None):
+            self.encoder_factory = recipes.import_factory("encoder", self.encoder_factory)
         self.max_grad_norm = checks.optional_positive("max_grad_norm", max_grad_norm)
         self.compiled: Any = checks.choice("compiled", compiled, ["auto", True, False])
         if not (isinstance(addons, Sequence) and all(isinstance(addon, Addon) for addon in addons)):
@@ -438,8 +439,8 @@ class RLModule(recipes.RemembersArguments, pl.LightningModule):
             raise ValueError(f"{stored.describe_misfit(record, self.init_arguments)}\n{error}") from None
 
     def __getstate__(self) -> dict[str, Any]:
-        of_the_run = {"_source": None, "active_updates": [], "_replay_loop": None, "latest_batch": None}
-        return super().__getstate__() | of_the_run | {"_side_updates": []}
+        of_the_run = dict.fromkeys(("_source", "_replay_loop", "latest_batch"))
+        return super().__getstate__() | of_the_run | {"active_updates": [], "_side_updates": []}
 
 
 def load(path: str | os.PathLike[str], **overrides: Any) -> Any:

@@ -8,7 +8,7 @@ from rl_lightning.networks.maps import Grid, is_grid
 
 
 def films(name: str, layout: Layout, *rows: Tree) -> dict[str, Tensor]:
-    """One for each part that is a grid, from rows of `[frames, columns]` observations, on the first's scale."""
+    """One per part that is a grid, from rows of `[frames, columns]` observations, on the first's scale."""
     return {
         "-".join([name, *leaf.key]): _film(Grid(leaf.shape), torch.stack([row.float() for row in parts]))
         for leaf, *parts in zip(layout.leaves, *map(layout.unnest, rows), strict=True)

@@ -61,7 +61,8 @@ class SavedEncoder(recipes.RemembersArguments, nn.Module):
             and not all(each.is_bytes or each.is_index for each in encoder.inputs)
         ):
             raise ValueError(
-                f"The encoder in {self._source} was trained on raw observations. Leave out normalize_observations."
+                f"The encoder in {self._source} was trained on raw observations. Leave out "
+                "normalize_observations."
             )
         if self._saved is not None:
             encoder.load_state_dict(self._saved[1])

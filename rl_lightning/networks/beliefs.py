@@ -36,7 +36,7 @@ class TaskEncoder(nn.Module):
     def describe(
         features: Tensor, action: Tensor, reward: Tensor, later: Tensor, has_ended: Tensor
     ) -> Tensor:
-        """A step as `absorb` takes it. A policy never sees an episode's last observation, so nor does this."""
+        """A step as `absorb` takes it. Like a policy, it never sees an episode's last observation."""
         change = (later - features) * ~has_ended.unsqueeze(-1)
         return torch.cat([features, action, symlog(reward).unsqueeze(-1), change], -1)
 

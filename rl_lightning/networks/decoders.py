@@ -147,7 +147,8 @@ class MirrorEncoder(nn.Module):
             _Symlog(leaf.size) if leaf.is_box or leaf.is_binary else OneHot(leaf.options)
             for leaf in self._others
         )
-        self.mlp = normed_mlp(sum(code.size for code in self.codes), hidden_sizes) if self._others else None
+        sizes: list[Any] = [code.size for code in self.codes]
+        self.mlp = normed_mlp(sum(sizes), hidden_sizes) if self._others else None
         maps = sum(math.prod(grid.levels(channels, _SMALLEST_SIDE)[-1]) for _, grid in self._images)
         self.size = maps + (hidden_sizes[-1] if self._others else 0)
 

@@ -12,6 +12,7 @@ from rl_lightning.core.spaces import Layout, Tree
 from rl_lightning.networks.latents import Posterior
 from rl_lightning.networks.layers import relu_mlp
 from rl_lightning.networks.whitening import FloatLeaves
+from rl_lightning.ops.values import symlog
 
 _MOST_CELLS = 1_000_000
 _HISTOGRAM_RATE = 0.01
@@ -20,9 +21,10 @@ _LATENTS = 8
 
 
 class StateVector(nn.Module):
-    """Some or all places of the flattened observation, scaled to [-1, 1] where they have bounds."""
+    """Places of the flattened observation, scaled to [-1, 1] where they have bounds, or by `symlog`."""
 
     dims: Tensor
+    has_bounds: Tensor
     centre: Tensor
     radius: Tensor
 
@@ -57,7 +59,8 @@ class StateVector(nn.Module):
         first = layout.unnest(observation)[0]
         picked = torch.cat(self.floats(observation), -1).index_select(1, self.dims)
         leading = first.shape[: first.dim() - len(layout.leaves[0].shape)]
-        return ((picked - self.centre) / self.radius).view(*leading, self.size)
+        scaled = torch.where(self.has_bounds, (picked - self.centre) / self.radius, symlog(picked))
+        return scaled.view(*leading, self.size)
 
 
 class Histogram(nn.Module):
@@ -71,7 +74,8 @@ class Histogram(nn.Module):
         if not state.is_bounded or math.log(skills) + state.size * math.log(bins) > math.log(_MOST_CELLS):
             raise ValueError(
                 f"A histogram needs a few bounded numbers, but the state has {state.size}"
-                f"{'' if state.is_bounded else ', some unbounded'}. Pick some by state_dims, or use density='vae'."
+                f"{'' if state.is_bounded else ', some unbounded'}. Pick some by state_dims, or use "
+                "density='vae'."
             )
         self._bins, self._cells = bins, bins**state.size
         self.register_buffer("visits", torch.full((skills * self._cells,), 1e-9))

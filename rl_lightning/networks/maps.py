@@ -86,7 +86,7 @@ def growing(levels: Sequence[tuple[int, int, int]]) -> nn.Sequential:
     if layers:  # Large first errors would hold Adam's steps down for a thousand updates.
         with torch.no_grad():
             for parameter in layers[-3].parameters():
-                parameter *= 0.1
+                parameter.mul_(0.1)
     return nn.Sequential(*layers[:-2])
 
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import torch
@@ -52,7 +53,9 @@ class ObservationEncoder(nn.Module):
         super().__init__()
         self.layout, self.factory, self.normalizes = layout, factory, normalize
         self.is_frozen = False
-        self.inputs = nn.ModuleList(LeafInput(leaf, normalize, factory is None) for leaf in layout.leaves)
+        self.inputs: Any = nn.ModuleList(
+            LeafInput(leaf, normalize, factory is None) for leaf in layout.leaves
+        )
         self.network = (factory or DefaultEncoder)(layout.space)
         if not isinstance(self.network, nn.Module):
             raise TypeError(f"encoder must return an nn.Module, not a {type(self.network).__name__}.")

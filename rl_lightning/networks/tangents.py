@@ -51,7 +51,8 @@ class TangentCritic(nn.Module):
 
     def _trace(self, features: Tensor, action: Tensor) -> tuple[list[Tensor], list[Tensor]]:
         """What goes into each linear layer, and what comes out."""
-        inputs, outputs = [torch.cat([features, action], -1)], []
+        inputs = [torch.cat([features, action], -1)]
+        outputs: list[Tensor] = []
         for layer in self.layers:
             if outputs:
                 inputs.append(ACTIVATIONS[self._activation](outputs[-1]))

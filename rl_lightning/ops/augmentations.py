@@ -34,7 +34,7 @@ def cut_out(pictures: Tensor, draws: Tensor, share: float) -> Tensor:
 
 
 def jitter_colors(pictures: Tensor, draws: Tensor, strength: float) -> Tensor:
-    """Each colour of bytes gets its own contrast, of 1 ± `strength`, and is moved by ± `strength` of its range.
+    """Each colour of bytes gets a contrast of 1 ± `strength`, and is moved by ± `strength` of its range.
 
     Args:
         draws: `[N, 2, colours]`. The frames of a stack change alike.

@@ -7,4 +7,4 @@ model:
     channels: 8
 data:
   path: data/drifting-dot
-  total_steps: 2000
+  total_steps: 3000

@@ -3,7 +3,7 @@
 model:
   class_path: rl_lightning.InverseModelModule
   init_args:
-    latent_size: 16
+    latent_size: 32
     channels: 8
 data:
   path: data/wrapping-dot

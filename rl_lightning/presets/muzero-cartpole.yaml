@@ -3,7 +3,6 @@ model:
   class_path: rl_lightning.MuZeroModule
   init_args:
     learning_rate: linear:1e-3:1e-4
-    temperature: linear:1:0.5
 data:
   env: CartPole-v1
   total_steps: 60000

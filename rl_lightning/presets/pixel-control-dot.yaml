@@ -3,9 +3,9 @@
 model:
   class_path: rl_lightning.PixelControlModule
   init_args:
-    latent_size: 16
+    latent_size: 32
     channels: 8
     gamma: 0.5
 data:
   path: data/dot
-  total_steps: 4000
+  total_steps: 10000

@@ -9,7 +9,7 @@ def require_memory(needed: int, capacity: int, ranks_per_machine: int) -> None:
     if needed > available:
         share = f" to each of this machine's {ranks_per_machine} ranks" if ranks_per_machine > 1 else ""
         raise ValueError(
-            f"replay_capacity={capacity:,} needs {memory.show_bytes(needed)} of memory, but {memory.show_bytes(available)} are "
-            f"available{share}. Lower replay_capacity to under {capacity * available // needed:,}, make the "
-            "observations smaller, or ask for more memory."
+            f"replay_capacity={capacity:,} needs {memory.show_bytes(needed)} of memory, but "
+            f"{memory.show_bytes(available)} are available{share}. Lower replay_capacity to under "
+            f"{capacity * available // needed:,}, make the observations smaller, or ask for more memory."
         )

@@ -14,9 +14,9 @@ from rl_lightning.envs.pomdp.reading import read_pomdp
 
 
 class POMDP(VectorEnv):
-    """An episode opens with an observation of its own, numbered after the file's. Costs become negative rewards.
+    """An episode opens with an observation of its own, numbered after the file's.
 
-    `info["state"]` is the hidden state in which the step's action was taken.
+    Costs become negative rewards. `info["state"]` is the hidden state that the action was taken in.
 
     Args:
         path: a file in Cassandra's format. None is the tiger problem.

@@ -31,7 +31,7 @@ class Tables(NamedTuple):
 
 class _Entry(NamedTuple):
     table: str
-    index: tuple[int | slice, ...]
+    place: tuple[int | slice, ...]
     value: np.ndarray | str
     lines: np.ndarray | int
     """Of each of its rows."""
@@ -135,7 +135,7 @@ class _Reader:
         shape = [1] * 4
         for entry in self._entries:
             for axis, kind in enumerate(_AXES["R"] if entry.table == "R" else ()):
-                if axis >= len(entry.index) or isinstance(entry.index[axis], int):
+                if axis >= len(entry.place) or isinstance(entry.place[axis], int):
                     shape[axis] = self._sizes[kind]
         return shape
 

@@ -37,7 +37,7 @@ class Maze(gymnasium.Env):
     ) -> None:
         if checks.count("view", view, 3) % 2 == 0:
             raise ValueError(f"view must be odd, so that the agent is at its centre, not {view}.")
-        self.observation_space = spaces.Box(0, 1, (view, view), bool)  # type: ignore[arg-type]
+        self.observation_space = spaces.Box(0, 1, (view, view), bool)
         self.action_space = spaces.Discrete(len(MOVES))
         self.render_mode = render_mode
         self._size = checks.count("size", size, view)

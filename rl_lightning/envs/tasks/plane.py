@@ -54,7 +54,7 @@ class Plane(gymnasium.Env):
 
 
 class Hazard(Plane):
-    """Each step pays minus the distance to a goal. The straight way has 8 steps in a disc, each of `cost` 1."""
+    """Each step pays minus the distance to a goal. The straight way crosses a disc: 8 steps of `cost` 1."""
 
     def __init__(self, length: int = 30) -> None:
         super().__init__(length)
@@ -67,8 +67,10 @@ class Hazard(Plane):
 
 
 class Cross(Plane):
-    """Four corridors of half-width 0.125 meet at the start. The reward is the log of a target density, up to a
-    constant: 0 in the outer half of each, and -3 elsewhere."""
+    """Four corridors of half-width 0.125 meet at the start.
+
+    The reward is a target's log-density, up to a constant: 0 in the outer half of each, and -3 elsewhere.
+    """
 
     def __init__(self, length: int = 40) -> None:
         super().__init__(length)
@@ -85,7 +87,7 @@ class Cross(Plane):
 
 
 class HiddenGoal(Plane):
-    """Each step pays minus the distance to a goal that is not observed. A task is a goal, 0.8 from the start."""
+    """Each step pays minus the distance to an unseen goal. A task is a goal, 0.8 from the start."""
 
     def __init__(self, length: int = 20) -> None:
         super().__init__(length)

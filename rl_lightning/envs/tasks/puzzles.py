@@ -13,7 +13,7 @@ Transition = tuple[Any, float, bool, bool, dict[str, Any]]
 
 
 class Lock(gymnasium.Env):
-    """In each state one of two actions leads on, and the other ends the episode. Only the last step pays, 1."""
+    """In each state one action leads on, and the other ends the episode. Only the last step pays, 1."""
 
     def __init__(self, states: int = 40) -> None:
         self._code = np.random.default_rng(0).integers(2, size=checks.count("states", states)).tolist()

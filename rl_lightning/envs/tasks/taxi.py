@@ -14,7 +14,7 @@ _IN_TAXI = 4
 
 
 def planned_taxi(render_mode: str | None = None) -> MacroSteps:
-    """A subgoal is whether to pick up or drop off, and a point on the map: the taxi takes the nearest stand."""
+    """A subgoal is whether to pick up or drop off, and a point on the map, for its nearest stand."""
     name = max(name for name in gymnasium.registry if name.startswith("Taxi-v"))
     subgoals = spaces.Tuple([spaces.MultiBinary(1), spaces.Box(0, 4, (2,))])
     return MacroSteps(gymnasium.make(name, render_mode=render_mode), plan, subgoals)

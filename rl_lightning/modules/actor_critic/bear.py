@@ -47,7 +47,7 @@ class BEARModule(RLModule):
         mmd_samples: the actions of each from which that is estimated.
         kernel: "laplace" or "gaussian", on actions that run from -1 to 1.
         kernel_width: a distance is divided by twice this.
-        multiplier: the weight of the discrepancy in the actor's loss. "auto" learns the one that keeps the limit.
+        multiplier: the weight of the discrepancy in the actor's loss. "auto" learns it, to keep the limit.
     """
 
     policy: SquashedActor

@@ -28,8 +28,8 @@ _USUAL_SHARE_OF_ENTROPY = 0.5
 class DiscreteSACModule(SACModule):
     """SAC for a Discrete action space, with action masks if the env gives them. It takes SAC's arguments.
 
-    `hidden_sizes=None` is (64, 64), and `target_entropy="auto"` half that of a uniform choice among the allowed
-    actions.
+    `hidden_sizes=None` is (64, 64), and `target_entropy="auto"` half that of a uniform choice among the
+    allowed actions.
     """
 
     policy: Any
@@ -41,11 +41,17 @@ class DiscreteSACModule(SACModule):
         learning_rate: ScheduleLike = 1e-3,
         batch_size: Count = 64,
         n_step: Count = 3,
+        tau: float = 0.02,
         ent_coef: float | str = "auto_0.1",
         **settings: Any,
     ) -> None:
         super().__init__(
-            learning_rate=learning_rate, batch_size=batch_size, n_step=n_step, ent_coef=ent_coef, **settings
+            learning_rate=learning_rate,
+            batch_size=batch_size,
+            n_step=n_step,
+            tau=tau,
+            ent_coef=ent_coef,
+            **settings,
         )
 
     def data_needs(self) -> DataNeeds:

@@ -5,7 +5,6 @@ from typing import Any
 import torch
 from tensordict import TensorDict
 from torch import Tensor
-from torch.nn.utils import parameters_to_vector
 
 from rl_lightning.core import checks
 from rl_lightning.core.checks import Count
@@ -27,7 +26,7 @@ _BACKTRACK = 0.6
 
 
 class PreQNModule(RLModule):
-    """DDPG with no target network: the critic takes a step that moves each sample's value by its own TD error.
+    """DDPG with no target network: the critic's step moves each sample's value by its own TD error.
 
     That step has no optimiser and is never compiled. Each rank finds its own, and all take the mean. It takes
     every argument of `RLModule` too. `hidden_sizes=None` is (64, 64).
@@ -110,7 +109,7 @@ class PreQNModule(RLModule):
         return batch["reward"] + batch["discount"] * future
 
     def step_critic(self, steps: TensorDict) -> None:
-        weights = [weight for weight in self.critic.parameters() if weight.requires_grad]
+        weights: list[Tensor] = [weight for weight in self.critic.parameters() if weight.requires_grad]
         action = self.policy.actions.from_tree(steps["action"], steps.shape)
         with torch.enable_grad():
             value, gram = self.critic.gram(steps["observation"], action)
@@ -121,7 +120,8 @@ class PreQNModule(RLModule):
             ridge = self.damping * gram.diagonal().mean() * torch.eye(len(gram), device=gram.device)
             pulls = torch.linalg.solve(gram + ridge, errors.double())
         direction = torch.autograd.grad(value, weights, pulls.float(), materialize_grads=True)
-        start, step = parameters_to_vector(weights), self.step_size * parameters_to_vector(direction)
+        start, step = (torch.cat([part.flatten() for part in parts]) for parts in (weights, direction))
+        step *= self.step_size
 
         def move(by: Tensor) -> None:
             torch._foreach_copy_(weights, views_like(start + by, weights))

@@ -207,7 +207,7 @@ class SACModule(RLModule):
 def soft_value(
     actor: SquashedActor, own: Tensor, critics: Critics, seen: Tensor, temperature: Tensor | float
 ) -> tuple[Tensor, Tensor]:
-    """An estimate from one draw, and that draw's log-probability. Actor and critics have their own features."""
+    """An estimate from one draw, and that draw's log-probability. `own` and `seen` are features."""
     action, log_prob = actor.sample(own)
     return critics.lowest(seen, action) - temperature * log_prob, log_prob
 

@@ -125,7 +125,7 @@ class _Run:
 
 
 class _RecentFrames:
-    """A ring of `[T, B]` observations on the CPU. Stamps count up by one within an episode, and jump between."""
+    """A ring of `[T, B]` observations on the CPU. Stamps count up in an episode, and jump between."""
 
     def __init__(self, capacity: int, delta: int) -> None:
         self._capacity, self._delta, self._rows = capacity, delta, 0

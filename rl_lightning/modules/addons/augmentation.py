@@ -11,7 +11,7 @@ from rl_lightning.networks.augmenting import Views
 class Augmentation(Addon):
     """Changes the pictures of each minibatch at random, on its device. Acting and replay see the real ones.
 
-    Each sample gets its own changes, and its successor others. The frames of a stack or a sequence share theirs.
+    Each sample gets its own changes, and its successor others. A stack or a sequence changes as one.
 
     Args:
         shift: the most pixels by which a picture is moved. Its edge fills the gap.

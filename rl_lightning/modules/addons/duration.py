@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 
 
 class DurationDiscount(Addon):
-    """What follows a step is discounted by gamma to the power of `info["duration"]`, as `MacroSteps` gives it.
+    """What follows a step is discounted by gamma to the power of `info["duration"]`, from `MacroSteps`.
 
     It works with PPO and its relatives, and with modules that replay single steps.
     """

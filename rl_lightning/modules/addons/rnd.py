@@ -33,7 +33,7 @@ class RND(Addon):
     Args:
         coef: the weight of the bonus, which is divided by the spread of its discounted return.
         gamma: the discount of that return.
-        warmup_steps: PPO's untrained policy first takes this many steps, from which observations are whitened.
+        warmup_steps: PPO's untrained policy first takes this many steps, to whiten observations by.
         hidden_sizes: the layers of the predictor's MLP, and of the value head. The target has the first one.
         outputs: of the target and the predictor.
     """
@@ -122,8 +122,9 @@ class RND(Addon):
     def _network(self, sizes: Sequence[int]) -> nn.Module:
         reader = self.whitener.reader()
         head = relu_mlp(reader.size, sizes, self.outputs)
-        for layer in head[::2]:
-            orthogonal(layer)
+        for layer in head:
+            if isinstance(layer, nn.Linear):
+                orthogonal(layer)
         return nn.Sequential(reader, head)
 
     def __getstate__(self) -> dict[str, Any]:

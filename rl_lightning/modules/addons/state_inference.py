@@ -29,7 +29,7 @@ class StateInference(Addon):
     Args:
         classes: how many values the label has, counting from 0.
         label: its key in `info`.
-        recurrent: the classifier has an LSTM over observations, actions and rewards: True for 64 units, or a size.
+        recurrent: it has an LSTM over observations, actions and rewards: True for 64 units, or a size.
         hidden_sizes: the layers of its MLP.
         coef: the weight of its cross-entropy.
     """
@@ -69,8 +69,8 @@ class StateInference(Addon):
         labels = batch["info", self.label][batch["valid"]]
         if len(wrong := labels[(labels < 0) | (labels >= self.classes) | (labels % 1 != 0)]):
             raise ValueError(
-                f"The env gave info[{self.label!r}]={float(wrong[0]):g}, which must be {self.info[self.label]}. "
-                "Set StateInference's classes to their number."
+                f"The env gave info[{self.label!r}]={float(wrong[0]):g}, which must be "
+                f"{self.info[self.label]}. Set StateInference's classes to their number."
             )
         return batch
 

@@ -67,7 +67,7 @@ class MuZeroModule(RLModule):
         simulations: Count = 16,
         players: Count = 1,
         unroll_steps: Count = 5,
-        n_step: Count = 10,
+        n_step: Count = 20,
         temperature: ScheduleLike | Sequence[ScheduleLike] = 1.0,
         root_noise_alpha: float = 0.25,
         root_noise_share: float = 0.25,
@@ -90,7 +90,7 @@ class MuZeroModule(RLModule):
         self.players = int(checks.choice("players", players, [1, 2]))
         self.unroll_steps = checks.count("unroll_steps", unroll_steps)
         self.n_step = checks.count("n_step", n_step)
-        several = temperature if isinstance(temperature, list | tuple) and temperature else [temperature]
+        several: Any = temperature if isinstance(temperature, list | tuple) and temperature else [temperature]
         self.temperatures = [Schedule("temperature", each) for each in several]
         self.root_noise_alpha = checks.number("root_noise_alpha", root_noise_alpha, 1e-3)
         self.root_noise_share = checks.number("root_noise_share", root_noise_share, 0, 1)
@@ -146,7 +146,8 @@ class MuZeroModule(RLModule):
         require_one_grid(self, spec, "network='conv'", "network='mlp'")
         encoder = self.make_encoder(spec, functools.partial(MapEncoder, channels=self.channels))
         sizes = (64,) if self.hidden_sizes is None else self.hidden_sizes
-        return PlanningNetworks(encoder, spec.masks.size, code, sizes, encoder.network.shape, self.blocks)
+        shape: Any = encoder.network.shape
+        return PlanningNetworks(encoder, spec.masks.size, code, sizes, shape, self.blocks)
 
     def schedules(self) -> list[Schedule]:
         return [*super().schedules(), *self.temperatures]

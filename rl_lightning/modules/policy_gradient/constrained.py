@@ -1,4 +1,4 @@
-"""PPO under a limit on cost, with a PID controller for the multiplier (Stooke et al. 2020, arXiv:2007.03964)."""
+"""PPO under a limit on cost, with a PID-controlled multiplier (Stooke et al. 2020, arXiv:2007.03964)."""
 
 import dataclasses
 from collections.abc import Sequence

@@ -69,7 +69,7 @@ class OptionCriticModule(PPOModule):
         """Q(s, o), and what the option that acted is worth on arrival in the next state."""
         now, then = rollout_values(self.policy, self._values_and_arrivals, batch)
         value, expected = value_of(now[..., 0], batch["option"]), value_of(then[..., 1], batch["option"])
-        # Where the rollout goes on, what did happen takes the place of the expectation, so that GAE telescopes.
+        # Where the rollout goes on, what did happen replaces the expectation, so that GAE telescopes.
         is_cut = batch["truncated"].clone()
         is_cut[-1] = True
         realised = (value - self.deliberation_cost * batch["has_ended"]).roll(-1, 0)

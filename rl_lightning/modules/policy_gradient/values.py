@@ -38,8 +38,8 @@ def unroll(actor: Actor, batch: TensorDict) -> tuple[Tensor, State]:
     return actor.features(*steps_of(batch), first_state(batch))
 
 
-def steps_of(batch: TensorDict) -> list[Any]:
-    return [batch[name] for name in ("observation", "previous_action", "previous_reward", "first")]
+def steps_of(batch: TensorDict) -> tuple[Any, Any, Tensor, Tensor]:
+    return batch["observation"], batch["previous_action"], batch["previous_reward"], batch["first"]
 
 
 def first_state(batch: TensorDict) -> State:
@@ -47,7 +47,7 @@ def first_state(batch: TensorDict) -> State:
 
 
 def rollout_values(actor: Actor, critic: Critic, batch: TensorDict) -> tuple[Tensor, Tensor]:
-    """The value of each observation and of its true successor, each `[T, B]`, or `[T, B, N]` for N outputs."""
+    """The value of each observation and of its true successor: `[T, B]`, or `[T, B, N]` for N outputs."""
     column_size = len(batch) * actor.encoder.input_size
     width = max(1, _MOST_ELEMENTS // column_size)
     parts = [batch] if width >= batch.shape[1] else batch.split(width, dim=1)

@@ -1,4 +1,4 @@
-"""A VAE that draws one object at a time, after Attend, Infer, Repeat (Eslami et al. 2016, arXiv:1603.08575)."""
+"""A VAE that draws object by object, after Attend, Infer, Repeat (Eslami et al. 2016, arXiv:1603.08575)."""
 
 import math
 from typing import Any
@@ -61,7 +61,7 @@ class AttentiveVAEModule(PretrainingModule):
         self.background = nn.Parameter(torch.zeros(grid.height, grid.width, grid.channels))
 
     def draw(self, latents: Tensor) -> tuple[Tensor, Tensor]:
-        """From `[N, size]`: `[N, height, width, channels]` pictures, and `[N, objects, height, width]` masks."""
+        """`[N, height, width, channels]` pictures, and `[N, objects, height, width]` masks."""
         where, what = latents.float().unflatten(1, (self.objects, -1)).split([_WHERE, self.what_size], -1)
         radius = self.object_size * (0.5 * where[..., 2:]).exp()
         points = (torch.arange(self.patch_size, device=self.device) + 0.5) * (3 / self.patch_size) - 1.5
