@@ -11,9 +11,12 @@ import psutil
 import torch
 from pytorch_lightning import Callback, Trainer
 from pytorch_lightning.loggers import Logger
+from tensordict import TensorDict
 from torch import nn
 
+import rl_lightning
 from rl_lightning import PPOModule, SamplerDataModule
+from rl_lightning.core.specs import Spec
 
 
 def trainer(*callbacks, **flags):
@@ -148,3 +151,27 @@ def eventually(condition, seconds=60):
     while not condition() and time.monotonic() < deadline:
         time.sleep(0.05)
     return condition()
+
+
+def built(name, observations, actions, **settings):
+    """A module with its networks, each of one linear layer where it can be."""
+    module = getattr(rl_lightning, name)(**{"hidden_sizes": []} | settings)
+    module.build(Spec(observations, actions))
+    return module
+
+
+def constant(network, outputs):
+    last = [layer for layer in network.modules() if isinstance(layer, nn.Linear)][-1]
+    last.weight.data.zero_()
+    last.bias.data[:] = torch.tensor(outputs)
+
+
+def one_step(**fields):
+    """A `[1, 1]` batch, by default of one number observed and one taken."""
+    usual = {name: [0.0] for name in ("observation", "next_observation", "action")}
+    usual |= {"weight": 1.0, "valid": True, "first": False, "terminated": False, "truncated": False}
+    return TensorDict({name: torch.tensor([[value]]) for name, value in (usual | fields).items()}, [1, 1])
+
+
+def values(terms):
+    return {name: term.item() for name, term in terms.items() if name != "priority"}

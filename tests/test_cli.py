@@ -1,6 +1,7 @@
 import csv
 import json
 import os
+import re
 import shlex
 import shutil
 import subprocess
@@ -66,8 +67,12 @@ def test_every_preset_is_listed_and_runs(name, capsys):
     assert f"\n{name} " in "\n" + capsys.readouterr().out
     small = "--data.num_envs 2 --data.rollout_steps 50 --evaluation.max_episode_steps 5"
     small *= "GPU" in presets.paths()[name].read_text()
-    cli(f"fit --preset={name} {SHORT} {small} --data.total_steps 150 --model.compiled false")
-    assert load(last(0)).env_steps >= 150
+    steps = 150
+    if collecting := re.search("Its data: rl-lightning (.*)", presets.paths()[name].read_text()):
+        cli(f"{collecting[1]} --steps 100")
+        steps = 2
+    cli(f"fit --preset={name} {SHORT} {small} --data.total_steps {steps} --model.compiled false")
+    assert load(last(0)).env_steps >= steps
 
 
 @pytest.mark.parametrize("choice", ["--model A2CModule", "--preset a2c-cartpole"])

@@ -20,3 +20,4 @@ gymnasium.register("rl_lightning/Features-v0", "rl_lightning.envs.tasks:Features
 gymnasium.register("rl_lightning/Opponent-v0", "rl_lightning.envs.tasks:Opponent")
 gymnasium.register("rl_lightning/PlannedTaxi-v0", "rl_lightning.envs.tasks.taxi:planned_taxi")
 gymnasium.register("rl_lightning/POMDP-v0", vector_entry_point="rl_lightning.envs.pomdp.env:POMDP")
+gymnasium.register("rl_lightning/CartPoleNoVelocity-v0", "rl_lightning.envs.tasks.probes:blind_cart_pole")

@@ -48,6 +48,7 @@ class StateVector(nn.Module):
         low, high = np.where(has_bounds, low[places], -1), np.where(has_bounds, high[places], 1)
         self.size, self.is_bounded = len(places), bool(has_bounds.all())
         self.register_buffer("dims", torch.tensor(places), persistent=False)
+        self.register_buffer("has_bounds", torch.tensor(has_bounds), persistent=False)
         for name, values in {
             "centre": (high + low) / 2,
             "radius": np.maximum((high - low) / 2, 1e-6),

@@ -1,5 +1,5 @@
-# BEAR on a point mass, from the play of a half-trained agent
-# Its data: rl-lightning collect RUN --steps 1e4 --out data/point
+# BEAR on a point mass, from random pushes
+# Its data: rl-lightning collect --env rl_lightning/PointMass-v0 --steps 1e4 --out data/point
 model:
   class_path: rl_lightning.BEARModule
   init_args:

@@ -78,3 +78,10 @@ class Recall(gymnasium.Env):
 
     def _observe(self) -> np.ndarray:
         return np.array([(2 * self._cue - 1) * (self._step == 0), self._step in self._delays], np.float32)
+
+
+def blind_cart_pole(render_mode: str | None = None) -> gymnasium.Env:
+    """CartPole-v1 that shows the cart's place and the pole's angle, and not their velocities."""
+    env: Any = gymnasium.make("CartPole-v1", render_mode=render_mode, disable_env_checker=True)
+    shown = spaces.Box(env.observation_space.low[::2], env.observation_space.high[::2])
+    return gymnasium.wrappers.TransformObservation(env, lambda seen: seen[::2], shown)

@@ -1,0 +1,15 @@
+# DQN on Acrobot-v1, in 100k steps
+model:
+  class_path: rl_lightning.DQNModule
+  init_args:
+    learning_rate: linear:1e-3:0
+    batch_size: 128
+    double: true
+    hidden_sizes: [128, 128]
+    target_update_interval: 250
+    n_step: 3
+    normalize_observations: true
+data:
+  env: Acrobot-v1
+  replay_ratio: 64
+  total_steps: 100000

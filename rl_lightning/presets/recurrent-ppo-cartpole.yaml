@@ -1,0 +1,18 @@
+# Recurrent PPO on CartPole without velocities, in 100k steps
+model:
+  class_path: rl_lightning.PPOModule
+  init_args:
+    learning_rate: linear:1e-3:0
+    gamma: 0.98
+    gae_lambda: 0.8
+    n_epochs: 10
+    batch_size: 128
+    recurrent: true
+    hidden_sizes: [64]
+    normalize_observations: true
+    normalize_rewards: true
+data:
+  env: rl_lightning/CartPoleNoVelocity-v0
+  num_envs: 16
+  rollout_steps: 16
+  total_steps: 100000

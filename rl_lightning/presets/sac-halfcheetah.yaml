@@ -1,0 +1,7 @@
+# SAC on HalfCheetah-v5, in 200k steps (needs the mujoco extra)
+model:
+  class_path: rl_lightning.SACModule
+data:
+  env: HalfCheetah-v5
+  warmup_steps: 10000
+  total_steps: 200000
