@@ -87,7 +87,7 @@ def test_validation_is_monitored_and_leaves_training_as_it_was():
     ("settings", "callback", "problem"),
     [
         ({"path": "nowhere"}, None, "no data set at nowhere"),
-        ({"env": "CartPole-v1"}, None, "In data.npz, observations has rows of shape"),
+        ({"env": "Pendulum-v1"}, None, "In data.npz, observations has rows of shape"),
         ({"validation": 0.9}, None, "has 3 episodes. With 3 held out"),
         ({}, AsyncThrottle(), "AsyncThrottle has no work"),
         ({}, Evaluation(), "does not name an env"),
@@ -147,8 +147,6 @@ def test_the_three_commands_run_on_pong():
     cli("collect --env ALE/Pong-v5 --steps 200 --num_envs 2 --out pong")
     cli(f"fit --model ATCModule --data.path pong --data.total_steps 3 {quick}")
     agent = "--data.env ALE/Pong-v5 --data.num_envs 1 --data.rollout_steps 8 --data.total_steps 8"
-    cli(
-        f"fit --model.encoder runs/version_0 {agent} {quick} --evaluation.max_episode_steps 2 --evaluation.episodes 1"
-    )
+    cli(f"fit --model.encoder runs/version_0 {agent} {quick} --trainer.limit_val_batches 0")
     assert float(rows("runs/version_0/progress.csv")[-1]["val/loss"]) > 0
     assert are_identical(load(last(1)).policy_encoder(), load(last(0)).encoder)

@@ -28,7 +28,7 @@ def written(random):
         )
         for kind, size in sizes.items()
     }
-    sign, (states, actions, observations) = random.choice([1, -1]), sizes.values()
+    sign, (states, _, observations) = random.choice([1, -1]), sizes.values()
     words = [[kind, ":", *(names[kind] or [size])] for kind, size in sizes.items()]
     words += [["values", ":", "reward" if sign > 0 else "cost"], ["discount", ":", ".5"]]
     random.shuffle(words)

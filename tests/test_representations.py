@@ -1,4 +1,4 @@
-"""The losses of BEAR and of pretraining against hand-worked values, augmentations, and the addons for pixels."""
+"""The losses of BEAR and of pretraining against hand-worked values, and the addons for pixels."""
 
 import math
 
@@ -158,9 +158,9 @@ def test_generative_modules_log_pictures(name, tmp_path):
 
 def test_augmentations():
     picture = torch.arange(1, 17, dtype=torch.uint8).view(1, 4, 4, 1)
-    shifted = shift_and_crop(picture, torch.tensor([[0, 0, 0.9, 0.1]]), shift=1, crop=1)
+    shifted = shift_and_crop(picture, torch.tensor([[0, 0.9, 0, 0.1]]), shift=1, crop=1)
     assert shifted[0, :, :, 0].tolist() == [[5, 5, 6, 7], [9, 9, 10, 11], [13, 13, 14, 15], [13, 13, 14, 15]]
-    cropped = shift_and_crop(picture, torch.tensor([[0, 0.999, 0, 0]]), shift=0, crop=0.5)
+    cropped = shift_and_crop(picture, torch.tensor([[0, 0, 0.999, 0]]), shift=0, crop=0.5)
     assert cropped[0, :, :, 0].tolist() == [[3, 3, 4, 4]] * 2 + [[7, 7, 8, 8]] * 2
     assert picture[cut_out(picture, torch.tensor([[0.9, 0]]), 0.5) == 0].tolist() == [9, 10, 13, 14]
     pixel, draws = (

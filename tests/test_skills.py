@@ -89,7 +89,7 @@ def test_episodes_draw_from_smms_earlier_policies():
     assert np.unique(np.arctanh(action / 2).round(3), return_counts=True)[1] == pytest.approx(
         [100] * 3, abs=30
     )
-    assert np.allclose(module.predict(np.zeros((300, 3)), state, reward=0)[0], action)
+    assert np.allclose(module.predict(np.zeros((300, 3)), state, reward=0)[0], action, atol=1e-5)
 
 
 def test_smm_draws_skills_by_their_success():

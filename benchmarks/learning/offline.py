@@ -5,6 +5,7 @@ import os
 
 import gymnasium
 import numpy as np
+import torch
 
 from benchmarks.learning.checking import Check, Made, collected, held_out_return, preset_data
 
@@ -42,9 +43,17 @@ def gain_over_the_data(trainer):
         return held_out_return(trainer) - data["rewards"].sum() / data["timeouts"].sum()
 
 
-def mean_value(trainer):
-    """On held-out steps. Every reward is negative, so a value above 0 is an overestimate."""
-    return trainer.callback_metrics["val/value"]
+def overestimate(trainer):
+    """The critics' value of the policy's first action, less the discounted return that follows."""
+    module, env, gaps = trainer.lightning_module, gymnasium.make(POINT["env"], **POINT["env_kwargs"]), []
+    for episode in range(20):
+        observation = env.reset(seed=1000 + episode)[0]
+        gap = module.critics.lowest(seen := torch.tensor(observation), module.policy(seen)).item()
+        for step in range(300):  # The critics bootstrap through time limits.
+            observation, reward, *_ = env.step(module.predict(observation)[0])
+            gap -= module.gamma**step * reward
+        gaps.append(gap)
+    return np.mean(gaps)
 
 
 def held_out_error(trainer):
@@ -59,7 +68,7 @@ MASS_HIDDEN = Made(
 CHECKS = {
     "bear": [
         Check("bear-point", 0, NO_MULTIPLIER, measure=gain_over_the_data, changes=ON_NARROW_DATA),
-        Check("bear-point", 0, NO_MULTIPLIER, measure=mean_value, changes=ON_NARROW_DATA, is_cost=True),
+        Check("bear-point", 2, NO_MULTIPLIER, measure=overestimate, changes=ON_NARROW_DATA, is_cost=True),
     ],
     "dynamics": [
         Check(

@@ -6,6 +6,7 @@ model:
     gae_lambda: 0.8
     ent_coef: 0.01
     normalize_advantage: true
+    normalize_rewards: true
     addons:
       - class_path: rl_lightning.DurationDiscount
 data:

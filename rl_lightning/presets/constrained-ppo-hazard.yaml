@@ -4,6 +4,7 @@ model:
   init_args:
     learning_rate: linear:5e-4:0
     gamma: 0.95
+    ent_coef: 0.02
     cost_limit: 2
 data:
   env: rl_lightning/Hazard-v0

@@ -7,7 +7,10 @@ model:
     ent_coef: auto_0.1
     hidden_sizes: [64, 64]
     reward_scale: 5
+    batch_size: 128
+    tasks_per_batch: 8
 data:
   env: rl_lightning/HiddenGoal-v0
   held_out: 10
-  total_steps: 60000
+  replay_ratio: 48
+  total_steps: 100000

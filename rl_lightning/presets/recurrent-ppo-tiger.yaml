@@ -1,4 +1,5 @@
 # Recurrent PPO on the tiger problem. Add --data.env_kwargs.path FILE.pomdp for another
+# With less entropy it learns never to open a door, before it learns when to.
 model:
   class_path: rl_lightning.PPOModule
   init_args:
@@ -7,7 +8,7 @@ model:
     gae_lambda: 0.7
     n_epochs: 4
     batch_size: 640
-    ent_coef: 0.05
+    ent_coef: 0.3
     recurrent: 32
     normalize_rewards: true
 data:

@@ -3,7 +3,8 @@
 model:
   class_path: rl_lightning.VAEModule
   init_args:
-    latent_size: 32
+    learning_rate: 3e-3
+    kl_coef: 0.02
     channels: 8
 data:
   path: data/dot

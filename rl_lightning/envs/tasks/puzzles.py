@@ -91,8 +91,8 @@ class Features(gymnasium.Env):
 class Opponent(gymnasium.Env):
     """Rock, paper, scissors against one of three hidden types, which `info["label"]` names.
 
-    The observation is its last move, or 3 at the start. Half of the time it plays its type, and otherwise any
-    move. The first 15 rounds are practice, and the 16th pays 1 for a win and -1 for a loss.
+    The observation is its last move, or 3 at the start. It plays its type in the first 3 rounds and in the
+    16th, and any move in between. Only the 16th counts: 1 for a win, and -1 for a loss.
     """
 
     def __init__(self) -> None:
@@ -104,7 +104,7 @@ class Opponent(gymnasium.Env):
         return 3, {}
 
     def step(self, action: int) -> Transition:
-        drawn = int(self.np_random.integers(6))
-        move, self._step = drawn if drawn < 3 else self._type, self._step + 1
+        self._step += 1
+        move = int(self.np_random.integers(3)) if 3 < self._step < 16 else self._type
         is_over = self._step >= 16
         return move, float(is_over * ((action - move + 1) % 3 - 1)), is_over, False, {"label": self._type}

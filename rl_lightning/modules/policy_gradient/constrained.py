@@ -33,7 +33,7 @@ class ConstrainedPPOModule(PPOModule):
     """
 
     def __init__(
-        self, *, cost_limit: float = 2.0, pid_gains: Sequence[float] = (0.1, 0.03, 0.1), **settings: Any
+        self, *, cost_limit: float = 2.0, pid_gains: Sequence[float] = (0.1, 0.1, 0.1), **settings: Any
     ) -> None:
         super().__init__(**settings)
         self.cost_limit = checks.number("cost_limit", cost_limit)
@@ -92,7 +92,7 @@ class PIDController(nn.Module):
     def __init__(self, gains: Sequence[float]) -> None:
         super().__init__()
         if not isinstance(gains, list | tuple) or len(gains) != 3:
-            raise ValueError(f"pid_gains must be three numbers, such as [0.1, 0.03, 0.1], not {gains!r}.")
+            raise ValueError(f"pid_gains must be three numbers, such as [0.1, 0.1, 0.1], not {gains!r}.")
         self._gains = [checks.number("Each of pid_gains", gain, 0) for gain in gains]
         for name, start in {"output": 0.0, "integral": 0.0, "last_error": torch.finfo().max / 2}.items():
             self.register_buffer(name, torch.tensor(start))
