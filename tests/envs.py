@@ -160,3 +160,20 @@ class Reporting(Counter):
             time.sleep(0.05)
         observation, _, *rest = super().step(action)
         return observation, self.pay, *rest
+
+
+class Tasks(Counter):
+    """Observes its task, which is also the reward of each step."""
+
+    tasks = (10, 11, 12, 13, 14)
+
+    def __init__(self, length=3):
+        super().__init__(length)
+        self.action_space = spaces.Box(-1, 1, (1,))
+
+    def reset_task(self, index):
+        self._label = self.tasks[index]
+
+    def step(self, action):
+        observation, _, *rest = super().step(action)
+        return observation, float(self._label), *rest

@@ -8,6 +8,8 @@ import sys
 import pytest
 import torch
 
+from rl_lightning import collect
+from rl_lightning.envs.tasks import Counter
 from tests.helpers import are_identical, run_script, write_script
 from tests.test_contract import MODULES
 
@@ -15,6 +17,8 @@ SCRIPT = """
     import os, sys, torch
     from pytorch_lightning import Callback
     from rl_lightning import A2CModule, DQNModule, PPOModule, R2D1Module, SACModule
+    from rl_lightning import RND, MultiTaskDataModule, OfflineDataModule
+    from tests.envs import Tasks
     from rl_lightning.callbacks import AsyncThrottle, Evaluation, LearningCurve, Snapshot, Video
     from rl_lightning.envs.tasks import Counter
     from tests.helpers import NormEncoder, small_data, small_ppo, tensors, trainer
@@ -79,10 +83,20 @@ SCRIPT = """
     for subject in map(Subject, MODULES):
         RUNS[subject.name] = subject.module, {"env": subject.env, **(REPLAY if subject.uses_replay else {})}
 
+    RUNS["offline"] = keeping_minibatches(DQNModule, normalize_observations=True), {}
+    RUNS["prefill"] = keeping_minibatches(DQNModule), {"env": by_rank, "prefill": "set", **REPLAY}
+    RUNS["tasks"] = keeping_minibatches(SACModule), {}
+    RUNS["rnd"] = lambda: small_ppo(addons=[RND(warmup_steps=0)]), {}
+    OWN_DATA = {
+        "offline": lambda: OfflineDataModule("set", env=Counter, total_steps=256),
+        "tasks": lambda: MultiTaskDataModule(Tasks, held_out=1, total_steps=256, **REPLAY),
+    }
+
     if __name__ == "__main__":
         strategy, *names = sys.argv[1:]
         for name in names:
             module, data = RUNS[name][0](), small_data(**{"total_steps": 256, "seed": None} | RUNS[name][1])
+            data = OWN_DATA[name]() if name in OWN_DATA else data
             callbacks = Report(name), Evaluation(episodes=2), Snapshot(dirpath=name, mode="best")
             callbacks += (AsyncThrottle(),) * (name == "async")
             callbacks += (Video(max_frames=2), LearningCurve()) if name == "lstm" else ()
@@ -94,7 +108,7 @@ SCRIPT = """
                 torch.save({"weights": tensors(module), "steps": module.env_steps}, f"{name}-parent.pt")
 """
 NAMES = ["eager", "lstm", "batchnorm", "two", "moments", "kl", "stop"]
-OTHER_NAMES = ["resumed", *MODULES]
+OTHER_NAMES = ["resumed", "offline", "prefill", "tasks", "rnd", *MODULES]
 REPLAY_NAMES = ["sac", "dqn", "late", "async"]
 pytestmark = [
     pytest.mark.xdist_group("ddp"),
@@ -107,6 +121,7 @@ def reports(tmp_path_factory):
     folder = tmp_path_factory.mktemp("ddp")
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(folder)
+        collect("set", env=Counter, env_kwargs={"label": 5}, episodes=7)
         run_script(SCRIPT, "ddp", *NAMES, *REPLAY_NAMES, *OTHER_NAMES)
         assert len(list(folder.glob("videos/*.mp4"))) == 1 and (folder / "curve.png").exists()
         return {name: reports_of(name) for name in NAMES + REPLAY_NAMES + OTHER_NAMES}
@@ -122,16 +137,26 @@ def require_agreement(first, second):
     assert first["counts"] == second["counts"] and first["counts"][0] == 256
 
 
-@pytest.mark.parametrize("name", MODULES)
+@pytest.mark.parametrize("name", OTHER_NAMES[1:])
 def test_every_module_ends_equal_on_both_ranks(reports, name):
     require_agreement(*reports[name])
+
+
+@pytest.mark.parametrize(
+    ("name", "column", "shares"),
+    [("offline", 1, [{0, 2, 4, 6}, {1, 3, 5}]), ("tasks", 0, [{10, 11}, {12, 13}])],
+)
+def test_ranks_divide_stored_episodes_and_tasks(reports, name, column, shares):
+    for report, share in zip(reports[name], shares, strict=True):
+        seen = torch.cat([batch["observation"][0, :, column] for batch in report["batches"]])
+        assert set(seen.tolist()) == share
 
 
 def test_ranks_are_pinned_to_different_cpus_in_every_fit(reports):
     if len(os.sched_getaffinity(0)) < 2:
         pytest.skip("needs two CPUs")
-    for first, second in reports.values():
-        assert not set(first["cpus"]) & set(second["cpus"])
+    for name, (first, second) in reports.items():
+        assert name == "offline" or not set(first["cpus"]) & set(second["cpus"])
 
 
 @pytest.mark.parametrize("name", NAMES)

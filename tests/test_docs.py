@@ -24,6 +24,10 @@ OUTCOMES = {
     "docs/customising.md": "{'loss/reward', 'loss/small_values'} <= set(module.step_metrics)",
     "docs/from-rlpyt.md": "module.updates == (2016 - 500) * 8 // 32",
     "docs/from-stable-baselines3.md": "mean > 30",
+    "docs/model-based.md": "views.shape == (3, 5, 5)",
+    "docs/offline.md": "{'val/loss', 'eval/return'} <= set(trainer.callback_metrics)",
+    "docs/skills.md": "action.shape == (2,) and 'eval/first_return' in trainer.callback_metrics",
+    "docs/structure.md": "'train/state_accuracy' in module.step_metrics",
     "docs/replay.md": "'loss/conservative' in module.step_metrics",
     "docs/results.md": "len(figure.axes[0].lines) == 1 and '3.0' in open('scores.csv').read()",
     "docs/scale.md": "data.plan.is_async",
@@ -71,6 +75,9 @@ def test_commands(monkeypatch, capsys):
 
     def parse_only(self, *_):
         started.append(self.subcommand)
+        if self.config[self.subcommand].data.get("path"):  # A later command needs its encoder.
+            self.datamodule.total_steps = 1
+            self.trainer.fit(self.model, self.datamodule)
 
     for page in PAGES:
         for text in blocks("yaml", page):
@@ -94,6 +101,7 @@ def test_commands(monkeypatch, capsys):
     ]
     commands = [shlex.split(line, comments=True)[1:] for line in lines if line.startswith("rl-lightning")]
     for command in commands:
+        command += ["--steps=50"] * (command[0] == "collect")
         main(command + ["--dry_run"] * (command[0] == "sweep") + ["--folder=new"] * (command[0] == "sweep"))
     assert len(started) == sum(command[0] in ("fit", "validate", "test") for command in commands) > 0
     assert all(Path(name).exists() for name in ("agent.mp4", "policy.onnx", "policy.pt2", "scores.tex"))

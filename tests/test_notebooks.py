@@ -69,3 +69,7 @@ def test_comparing_seeds(execute):
     done = execute("4-comparing-seeds")
     assert done.printed.count(": finished, best return") == 4 and "image/png" in done.kinds
     assert "| learning\\_rate=1e-05 | 2 |" in dict(done.shown)["text/markdown"]
+
+
+def test_pretraining(execute):
+    assert number_after("return:", execute("5-pretraining").printed) > 18

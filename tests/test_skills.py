@@ -14,8 +14,8 @@ from torch.testing import assert_close
 from rl_lightning import Addon, MultiTaskDataModule, SACModule, load
 from rl_lightning.callbacks import Evaluation, Snapshot
 from rl_lightning.core.contracts import TaskShape
-from rl_lightning.envs.tasks import Counter
 from rl_lightning.replay.buffer import Replay
+from tests.envs import Tasks
 from tests.helpers import MemoryLogger, built, constant, fit, one_step, trainer, values
 from tests.test_cli import cli
 from tests.test_contract import Subject
@@ -99,23 +99,6 @@ def test_smm_draws_skills_by_their_success():
         _, state = module.predict(np.zeros((400, 1)), state, True, deterministic=False, reward=reward)
         shares.append((reward := state[1] == 2).mean())
     assert shares[0] == pytest.approx(0.25, abs=0.07) and shares[-1] > 0.8
-
-
-class Tasks(Counter):
-    """Observes its task, which is also the reward of each step."""
-
-    tasks = (10, 11, 12, 13, 14)
-
-    def __init__(self, length=3):
-        super().__init__(length)
-        self.action_space = BOX
-
-    def reset_task(self, index):
-        self._label = self.tasks[index]
-
-    def step(self, action):
-        observation, _, *rest = super().step(action)
-        return observation, float(self._label), *rest
 
 
 class Settable(Tasks):

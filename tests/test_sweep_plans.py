@@ -184,3 +184,9 @@ def test_a_folder_that_no_sweep_made_is_left_alone():
     with pytest.raises(ValueError, match="no sweep made"):
         sweep(preset="ppo-cartpole")
     assert Path("runs/sweep/seed=0/config.yaml").read_text() == "mine"
+
+
+def test_each_run_gets_the_encoder_of_its_seed():
+    found = trials(preset="ppo-dot", settings={"model.encoder": "runs/atc/seed={seed}"}, seeds=[3, 4])
+    encoders = [trial.config["model"]["init_args"]["encoder"] for trial in found]
+    assert encoders == ["runs/atc/seed=3", "runs/atc/seed=4"]

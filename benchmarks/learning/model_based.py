@@ -100,6 +100,8 @@ def share_of_the_rarer_side(trainer):
 NO_ACTIONS = {"model": ActionsHidden}
 NO_MEMORY = {"model.remembers": False}
 REVISITS = {"measure": error_on_revisited_cells, "is_cost": True, "ablation_mark": 0.2}
+# With no map to shift, an LSTM needs far more data.
+LARGE_LSTM = {"model.core": "lstm", "model.memory_size": 256, "data.total_steps": 1_800_000}
 CHECKS = {
     "dreamer": [
         Check("dreamer-dot", 20, NO_ACTIONS),
@@ -119,7 +121,7 @@ CHECKS = {
     ],
     "world-model": [
         Check("world-model-maze", 0.1, NO_MEMORY, **REVISITS),
-        Check("world-model-maze", 0.1, NO_MEMORY, **REVISITS, changes={"model.core": "conv-gru"}),
+        Check("world-model-maze", 0.1, NO_MEMORY, **REVISITS, changes=LARGE_LSTM),
         Check(
             "world-model-maze",
             0.4,

@@ -180,7 +180,6 @@ CHECKS = {
     "pixel-control": [
         on_its_data("pixel-control-dot", 0.8, {"model": ActionBlind}, control_of_neighbouring_cells)
     ],
-    "vae": [on_its_data("vae-dot", None)],
     "bigan": [on_its_data("bigan-dot", 0.8, measure=reconstructions_nearer_their_own_frame)],
     "attentive-vae": [on_its_data("attentive-vae-dot", 0.8, measure=masks_on_different_glyphs)],
     "rl-with-ul": [Check("ppo-atc-dot", 18, {"addon.updates_per_step": 0})],
@@ -193,7 +192,7 @@ CHECKS = {
         )
     ],
     "rad": [Check("ppo-rad-dot", None, {"model.addons": []}, measure=return_on_unseen_backgrounds)],
-    "discrete-sac": [Check("discrete-sac-cartpole", 475)],
     "discrete-sac-ae": [Check("discrete-sac-ae-dot", 18, {"addon.coef": 0})],
     "ppo-vae": [Check("ppo-vae-dot", 0.5, {"addon.tie_coef": 0}, measure=place_less_colour)],
 }
+NAMED_CHECKS = {"vae": [on_its_data("vae-dot", None)], "discrete-sac": [Check("discrete-sac-cartpole", 475)]}

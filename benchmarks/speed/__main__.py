@@ -12,7 +12,7 @@ import time
 from pathlib import Path
 from statistics import median
 
-from benchmarks.speed import memory
+from benchmarks.speed import memory, stored
 from benchmarks.speed.work import WORK
 
 ROUNDS = 3
@@ -174,6 +174,13 @@ def replay():
     return verdicts
 
 
+def data_sets():
+    small, large = (trial("stored", steps=steps)["megabytes"] for steps in stored.STEPS)
+    fits = large <= 1.5 * small
+    print(f"  {small:.0f} MB, and {large:.0f} MB for ten times the data: {large / small:.2f}x, at most 1.5x")
+    return [fits]
+
+
 TARGETS = {
     "ppo-cartpole": {"SB3": 5, "SBX": 2.5},
     "ppo-cheetah": {"SB3": 4, "SBX": 2.5},
@@ -191,6 +198,7 @@ WORKLOADS = {
     "search": search,
     "dreamer": dreamer,
     "memory": replay,
+    "data-sets": data_sets,
 }
 
 

@@ -5,7 +5,7 @@ import json
 import sys
 import time
 
-from benchmarks.speed import models, scaling
+from benchmarks.speed import models, scaling, stored
 from benchmarks.speed.bare import bare
 from benchmarks.speed.memory import replay_memory
 from benchmarks.speed.work import WARMUP_STEPS, WORK
@@ -112,5 +112,5 @@ def _peer_updates(library, work, model):
 if __name__ == "__main__":
     kinds = {"ours": ours, "peer": peer, "bare": bare, "memory": replay_memory}
     kinds |= {"overlap": scaling.overlap, "ranks": scaling.ranks, "serving": scaling.serving}
-    kinds |= {"search": models.search, "dreamer": models.dreamer}
+    kinds |= {"search": models.search, "dreamer": models.dreamer, "stored": stored.stored_memory}
     print("\n" + json.dumps(kinds[sys.argv[1]](**json.loads(sys.argv[2]))))

@@ -2,6 +2,7 @@
 model:
   class_path: rl_lightning.WorldModelModule
   init_args:
+    core: conv-gru
     learning_rate: linear:4e-3:0
 data:
   env: rl_lightning/Maze-v0
