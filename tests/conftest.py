@@ -1,15 +1,16 @@
 import gc
 import logging
 import os
+import sys
 from pathlib import Path
 
 import pytest
 import torch
 from hypothesis import settings
 
-from rl_lightning.compiler import toolchain
 from rl_lightning.core.notices import logger
 from rl_lightning.placement import machine
+from tests import shortcuts
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=30)
 settings.load_profile("seeded")
@@ -74,7 +75,9 @@ def notices():
     logger.removeHandler(handler)
 
 
-@pytest.fixture
-def quick_builds(monkeypatch):
-    """For a test of what is compiled, and not of the kernels or their speed."""
-    monkeypatch.setattr(toolchain, "_FLAGS", [flag.replace("-O2", "-O0") for flag in toolchain._FLAGS])
+@pytest.fixture(autouse=True)
+def _shortcuts(request, monkeypatch):
+    if not request.node.get_closest_marker("optimised"):
+        shortcuts.build_without_optimising(monkeypatch)
+    if not request.node.get_closest_marker("fresh_workers") and sys.platform == "linux":
+        shortcuts.fork_workers(monkeypatch)

@@ -136,7 +136,10 @@ def leftovers():
 
 
 def workers():
-    return [child for child in psutil.Process().children() if "rl_lightning" in " ".join(child.cmdline())]
+    own = psutil.Process()
+    return [
+        each for each in own.children() if each.cmdline() == own.cmdline() or "serving" in str(each.cmdline())
+    ]
 
 
 def is_running(process):

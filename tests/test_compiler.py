@@ -20,6 +20,8 @@ from rl_lightning.compiler.recording import record
 from rl_lightning.compiler.replay import Replay
 from rl_lightning.compiler.team import team_of
 
+pytestmark = pytest.mark.optimised
+
 
 def replayed(function, inputs, refill):
     """Record on one set of values and replay on another. Returns both results and the replay."""

@@ -237,7 +237,7 @@ def test_one_seed_gives_one_run_whether_or_not_it_is_evaluated(subject):
 
 
 @pytest.mark.parametrize(("name", "is_nested"), [(name, name in FAMILIES) for name in MODULES])
-def test_the_compiled_update_agrees_with_the_eager_one(name, is_nested, notices, quick_builds):
+def test_the_compiled_update_agrees_with_the_eager_one(name, is_nested, notices):
     subject = Subject(name)
 
     def data():

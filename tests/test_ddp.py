@@ -24,6 +24,10 @@ SCRIPT = """
     from tests.helpers import NormEncoder, small_data, small_ppo, tensors, trainer
     from tests.test_contract import MODULES, Subject
     from tests.two_optimizers import TwoOptimizers
+    from tests.shortcuts import build_without_optimising
+    import pytest
+
+    build_without_optimising(pytest.MonkeyPatch())
 
     class Report(Callback):
         def __init__(self, name):

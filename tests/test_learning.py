@@ -13,6 +13,8 @@ from rl_lightning import (
 from rl_lightning.callbacks import Evaluation
 from tests.helpers import fit, trainer
 
+pytestmark = pytest.mark.optimised
+
 
 def scores(module, **data):
     data = SamplerDataModule(seed=0, **data)

@@ -103,12 +103,22 @@ def require_the_contract(make, ahead, compiled=False):
     [
         pytest.param(SerialSampler, 0, False, id="serial"),
         pytest.param(SerialSampler, 0, True, id="serial, compiled"),
-        pytest.param(lambda job: ParallelSampler(job, [None] * 2), 0, True, id="parallel"),
+        pytest.param(
+            lambda job: ParallelSampler(job, [None] * 2),
+            0,
+            True,
+            id="parallel",
+            marks=pytest.mark.fresh_workers,
+        ),
         pytest.param(lambda job: ParallelSampler(job, [None] * 2), 2, False, id="parallel, ahead"),
         pytest.param(lambda job: SerialSampler(job, served(False)), 0, False, id="batched"),
         pytest.param(lambda job: SerialSampler(job, served(True)), 0, True, id="alternating"),
         pytest.param(
-            lambda job: ParallelSampler(job, [None], None, served(True)), 1, False, id="served, ahead"
+            lambda job: ParallelSampler(job, [None], None, served(True)),
+            1,
+            False,
+            id="served, ahead",
+            marks=pytest.mark.fresh_workers,
         ),
     ],
 )

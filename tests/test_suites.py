@@ -15,7 +15,7 @@ from rl_lightning.envs.opening import open_envs
 from tests.helpers import KeepReplay, MemoryLogger, collect, fit, small_ppo
 
 # Each of these packages takes seconds to load.
-pytestmark = pytest.mark.xdist_group("suites")
+pytestmark = [pytest.mark.xdist_group("suites"), pytest.mark.fresh_workers]
 needs_a_renderer = pytest.mark.skipif(not ctypes.util.find_library("OSMesa"), reason="needs libosmesa6")
 
 

@@ -39,6 +39,7 @@ from tests.helpers import (
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc and pins processes")
 
 
+@pytest.mark.fresh_workers
 def test_workers_are_pinned_single_threaded_and_light_and_leave_the_parent_as_it_was(monkeypatch):
     monkeypatch.setenv("OMP_NUM_THREADS", "2")
 
@@ -154,6 +155,7 @@ def test_a_slow_env_is_not_a_hung_one():
     )
 
 
+@pytest.mark.fresh_workers
 def test_workers_outlive_stop_signals_but_a_killed_one_is_reported():
     class Signal(Callback):
         def on_train_batch_end(self, trainer, module, *_):
@@ -197,6 +199,7 @@ def test_nothing_outlives_the_parent_even_with_a_hung_env_that_has_children(numb
     assert {Path(file.path).name for file in held} & set(os.listdir("/dev/shm")) <= named_memory
 
 
+@pytest.mark.fresh_workers
 def test_an_env_may_start_and_terminate_children_of_its_own(tmp_path):
     class Parent(Counter):
         def __init__(self):
@@ -215,6 +218,7 @@ def test_an_env_may_start_and_terminate_children_of_its_own(tmp_path):
     assert not leftovers()
 
 
+@pytest.mark.fresh_workers
 def test_ids_registered_by_the_user_and_vector_envs_reach_workers():
     gymnasium.register("Mine-v0", lambda: Counter(4, label=9), max_episode_steps=2)
     try:

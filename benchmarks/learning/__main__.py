@@ -49,7 +49,7 @@ def words(value):
 
 
 def main():
-    checks = CHECKS | model_free.LONG_CHECKS | representation.NAMED_CHECKS
+    checks = CHECKS | model_free.LONG_CHECKS | model_based.LONG_CHECKS | representation.NAMED_CHECKS
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"any of {', '.join(checks)}")
     parser.add_argument("--list", action="store_true", help="print the checks that run by default")

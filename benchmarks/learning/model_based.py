@@ -121,7 +121,6 @@ CHECKS = {
     ],
     "world-model": [
         Check("world-model-maze", 0.1, NO_MEMORY, **REVISITS),
-        Check("world-model-maze", 0.1, NO_MEMORY, **REVISITS, changes=LARGE_LSTM),
         Check(
             "world-model-maze",
             0.4,
@@ -130,4 +129,7 @@ CHECKS = {
             changes={"model.core": "variational", "data.env": CoinFlips, "data.total_steps": 100_000},
         ),
     ],
+}
+LONG_CHECKS = {
+    "world-model-lstm": [Check("world-model-maze", 0.1, NO_MEMORY, **REVISITS, changes=LARGE_LSTM)]
 }

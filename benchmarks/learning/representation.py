@@ -145,7 +145,6 @@ def place_less_colour(trainer):
     features, frames = features_of(trainer, episodes=400, random_background=True)
     features, frames = features[::6, :, : trainer.lightning_module.addons[0].tied], frames[::6]
     place, colour = probe(features, frames["place"]), probe(features, (frames["background"] > 63).long())
-    print(place, colour)
     return (place - 1 / 6) / (5 / 6) - (colour - 0.5) / 0.5
 
 

@@ -52,20 +52,21 @@ def _remembering(owner: type, init: Callable[..., None]) -> Callable[..., None]:
     return remember
 
 
-def _parameters(owner: Any) -> dict[str, inspect.Parameter]:
+def parameters_of(owner: Any) -> dict[str, inspect.Parameter]:
+    """Those of its constructor, with those that `**settings` hands on."""
     parameters = dict(inspect.signature(owner.__init__).parameters)
     named = {name: each for name, each in parameters.items() if each.kind is not each.VAR_KEYWORD}
     # Our own variants hand `**settings` to their parent. What a user's class does with them is unknown.
     is_ours = owner.__module__.startswith("rl_lightning.")
-    return _parameters(owner.__base__) | named if is_ours and named != parameters else parameters
+    return parameters_of(owner.__base__) | named if is_ours and named != parameters else parameters
 
 
 def _defaults(owner: type) -> dict[str, Any]:
-    return {name: each.default for name, each in _parameters(owner).items() if is_plain(each.default)}
+    return {name: each.default for name, each in parameters_of(owner).items() if is_plain(each.default)}
 
 
 def _refuse_unknown(owner: type, given: Mapping[str, Any]) -> None:
-    known = _parameters(owner)
+    known = parameters_of(owner)
     if not any(each.kind is each.VAR_KEYWORD for each in known.values()):
         for name in given.keys() - known.keys():
             raise TypeError(f"{owner.__name__} has no argument {name!r}.{checks.suggestion(name, known)}")

@@ -14,7 +14,7 @@ FORMAT_VERSION = 1
 RECORD_KEY = "_extra_state"  # Where `state_dict` puts what `get_extra_state` returns.
 
 # Acting does not need these, so a checkpoint that cannot hold them still loads.
-_ONLY_FOR_TRAINING = ("learning_rate", "clip_range", "optimizer")
+_ONLY_FOR_TRAINING = ("learning_rate", "clip_range", "exploration_noise", "temperature", "optimizer")
 _FLAG = " (play and export take --import MODULE)"
 
 

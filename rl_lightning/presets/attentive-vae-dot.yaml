@@ -3,8 +3,7 @@
 model:
   class_path: rl_lightning.AttentiveVAEModule
   init_args:
-    latent_size: 32
-    channels: 8
+    batch_size: 32
 data:
   path: data/two-dots
-  total_steps: 3000
+  total_steps: 8000

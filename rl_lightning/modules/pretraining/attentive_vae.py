@@ -39,8 +39,8 @@ class AttentiveVAEModule(PretrainingModule):
         *,
         objects: Count = 2,
         what_size: Count = 4,
-        patch_size: Count = 4,
-        object_size: float = 0.15,
+        patch_size: Count = 2,
+        object_size: float = 0.25,
         kl_coef: float = 0.1,
         **settings: Any,
     ) -> None:
