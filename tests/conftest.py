@@ -1,6 +1,7 @@
 import gc
 import logging
 import os
+import signal
 import sys
 from pathlib import Path
 
@@ -15,6 +16,7 @@ from tests import shortcuts
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=30)
 settings.load_profile("seeded")
 torch.set_num_threads(1)
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell has its background jobs ignore it.
 os.environ["OMP_NUM_THREADS"] = "1"  # Tests run side by side.
 # For the processes that tests start.
 os.environ["PYTHONPATH"] = os.pathsep.join(

@@ -214,12 +214,12 @@ def test_large_operations_stay_with_torch_where_its_threads_are_needed(monkeypat
     weight = torch.randn(600, 600)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 4)
     assert Replay(record(large)).left_to_torch == []
-    assert Replay(record(lambda: large()[0][:9].cumsum(0))).left_to_torch == ["cumsum"]
-    assert Replay(record(lambda: large()[0].cumsum(0))).left_to_torch == [
+    assert Replay(record(lambda: large()[0][:9].cumprod(0))).left_to_torch == ["cumprod"]
+    assert Replay(record(lambda: large()[0].cumprod(0))).left_to_torch == [
         "relu",
         "mm",
         "convolution",
-        "cumsum",
+        "cumprod",
     ]
     monkeypatch.setattr(torch, "get_num_threads", lambda: 32)
     replay = Replay(record(large))

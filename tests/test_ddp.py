@@ -51,8 +51,11 @@ SCRIPT = """
             torch.save(report, f"{self.name}-{trainer.global_rank}.pt")
 
     class RankOneTrips(PPOModule):
+        minibatches = 0
+
         def losses(self, batch, outputs):
-            trips = self.global_rank == 1 and self.updates >= 3
+            self.minibatches += 1
+            trips = self.global_rank == 1 and self.minibatches > 3
             return {**super().losses(batch, outputs), "approx_kl": torch.tensor(float(trips))}
 
     def by_rank():

@@ -175,17 +175,21 @@ def test_a_minibatch_by_task_has_each_tasks_own_steps_and_recent_context(steps, 
     assert (own % 100 >= steps - 20).all() and (np.diff(around[:, : min(context, steps)]) == 1).all()
 
 
+def belief_from(module, steps, counts):
+    encoder = module.policy.task_encoder
+    return encoder.belief(encoder.absorb(encoder.initial_state(steps.shape[1]), steps, counts))
+
+
 def test_the_belief_is_a_product_of_gaussians_over_the_steps_that_count():
     module = built("PEARLModule", BOX, BOX, latent_size=1)
     constant(module.policy.task_encoder.mlp, [2, math.log(1.5)])
-    mean, log_std, divergence = module.believe(torch.zeros(3, 1, 4), torch.tensor([[True], [False], [True]]))
+    mean, log_std = belief_from(module, torch.zeros(3, 1, 4), torch.tensor([[True], [False], [True]]))
     assert (mean.item(), log_std.exp().item()) == pytest.approx((1.5, 0.5))
-    assert divergence.item() == pytest.approx(0.5 * (0.25 + 2.25 - 1) + math.log(2))
 
 
 def test_the_explorer_is_paid_for_information_and_only_critics_and_kl_train_the_belief():
     subject = Subject("PEARLModule")
-    module = fit(subject.module(latent_size=1, kl_coef=0), task_data())
+    module = fit(subject.module(latent_size=1), task_data())
     batch = one_step(
         observation=[0.0] * 3, next_observation=[0.0] * 3, reward=9.0, discount=0, is_adapting=True
     )
@@ -193,15 +197,16 @@ def test_the_explorer_is_paid_for_information_and_only_critics_and_kl_train_the_
     batch["context"] = batch.apply(lambda field: field.unsqueeze(2).expand(1, 8, 2, *field.shape[2:]).clone())
     inferring = list(module.policy.task_encoder.parameters())
     for losses, moves_it in ((module.critic_losses, True), (module.actor_losses, False)):
-        loss = sum(term.sum() for term in losses(batch, batch["observation"]).values())
+        loss = sum(term.sum() for name, term in losses(batch, batch["observation"]).items() if name != "kl")
         assert (torch.autograd.grad(loss, inferring, allow_unused=True)[-1] is not None) == moves_it
     constant(module.policy.task_encoder.mlp, [2, math.log(3)])
     for mlp in module.explorer_critics.mlps:
         constant(mlp, 0)
-    gain = 0.5 * (0.25 + 2.25 - 1) + math.log(2)
-    assert values(module.critic_losses(batch, batch["observation"]))["explorer_critic"] == pytest.approx(
-        gain**2
-    )
+    # Six steps of context leave a precision of 19 and a mean of 36 / 19, and a seventh makes it 22.
+    gain = 0.5 * math.log(22 / 19)
+    terms = values(module.critic_losses(batch, batch["observation"]))
+    assert terms["explorer_critic"] == pytest.approx(gain**2, rel=1e-3)
+    assert terms["kl"] == pytest.approx(0.01 * 0.5 * (1 / 19 + (36 / 19) ** 2 - 1 + math.log(19)))
 
 
 @pytest.mark.parametrize("recurrent", [False, 4])
@@ -216,5 +221,5 @@ def test_acting_gathers_the_same_belief_as_learning_and_evaluation_adapts_first(
         _, state = module.predict(step["observation"], state, step["first"], reward=reward)
         reward, state = step["reward"], (*state[:4], step["action"].numpy(), *state[5:])
     acted = module.policy.task_encoder.belief({"evidence": torch.tensor(state[5])})
-    assert_close(acted, module.believe(module.describe(batch[:9], (9, 3)), batch["is_adapting"][:9])[:2])
+    assert_close(acted, belief_from(module, module.describe(batch[:9], (9, 3)), batch["is_adapting"][:9]))
     assert logger.series("eval/first_return")[60] == 40.5 and logger.series("eval/length")[60] == 3

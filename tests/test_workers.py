@@ -127,7 +127,7 @@ def test_the_choice_of_workers(env, settings, expected, fake_cpus):
         ("sys.exit", 20, "SystemExit: 3.*go_wrong"),
         ("os._exit", 0, "exited with code 7"),
         ("os._exit", 20, "exited with code 7"),
-        ("segfault", 20, "SIGSEGV.*go_wrong"),
+        pytest.param("segfault", 20, "SIGSEGV.*go_wrong", marks=pytest.mark.fresh_workers),
         ("hang", 0, "hangs.*worker_timeout.*go_wrong"),
         ("hang", 20, "hangs.*worker_timeout.*go_wrong"),
     ],

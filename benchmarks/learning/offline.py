@@ -7,27 +7,23 @@ import gymnasium
 import numpy as np
 import torch
 
-from benchmarks.learning.checking import Check, Made, collected, held_out_return, preset_data
+from benchmarks.learning.checking import EPISODES, Check, Made, collected, preset_data
 
 POINT = {"env": "rl_lightning/PointMass-v0", "env_kwargs": {"dimensions": 6}}
 
 
+def timid_push(observation, generator):
+    """A controller that pushes too softly, with very little noise."""
+    return np.clip(-0.5 * observation[:6] + 0.01 * generator.normal(size=6), -1, 1).astype("f")
+
+
 @functools.cache
 def timid_play(seed):
-    """10,000 steps of a controller that pushes too softly, with little noise, as D4RL's arrays."""
-    env, generator, rows = (
-        gymnasium.make(POINT["env"], **POINT["env_kwargs"]),
-        np.random.default_rng(seed),
-        [],
-    )
-    observation, _ = env.reset(seed=seed)
+    """10,000 of its steps, as D4RL's arrays."""
+    env, rows = gymnasium.make(POINT["env"], **POINT["env_kwargs"]), []
+    generator, observation = np.random.default_rng(seed), env.reset(seed=seed)[0]
     while len(rows) < 9_990:
-        action = np.clip(
-            -float(os.environ.get("G", 0.5)) * observation[:6]
-            + float(os.environ.get("S", 0.1)) * generator.normal(size=6),
-            -1,
-            1,
-        ).astype("f")
+        action = timid_push(observation, generator)
         successor, reward, terminated, truncated, _ = env.step(action)
         rows.append((observation, action, reward, terminated, truncated, successor))
         observation = env.reset()[0] if truncated else successor
@@ -39,8 +35,20 @@ def timid_play(seed):
 
 
 def gain_over_the_data(trainer):
-    with np.load(trainer.datamodule.paths[0]) as data:
-        return held_out_return(trainer) - data["rewards"].sum() / data["timeouts"].sum()
+    """Over the controller that made it, from the same 100 fresh starts."""
+    env, generator = gymnasium.make(POINT["env"], **POINT["env_kwargs"]), np.random.default_rng(1000)
+
+    def mean_return(act):
+        total = 0
+        for episode in range(EPISODES):
+            observation, is_over = env.reset(seed=1000 + episode)[0], False
+            while not is_over:
+                observation, reward, _, is_over, _ = env.step(act(observation))
+                total += reward
+        return total / EPISODES
+
+    ours = mean_return(lambda observation: trainer.lightning_module.predict(observation)[0])
+    return ours - mean_return(lambda observation: timid_push(observation, generator))
 
 
 def overestimate(trainer):

@@ -7,4 +7,4 @@ model:
     hidden_sizes: [64, 64]
 data:
   path: data/point
-  total_steps: 8000
+  total_steps: 20000

@@ -3,9 +3,11 @@
 model:
   class_path: rl_lightning.BiGANModule
   init_args:
-    latent_size: 8
+    latent_size: 4
     channels: 8
     learning_rate: 3e-4
+    batch_size: 32
+    input_noise: 0.3
 data:
   path: data/coloured-dot
   total_steps: 3000

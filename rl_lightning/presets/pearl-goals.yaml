@@ -2,10 +2,11 @@
 model:
   class_path: rl_lightning.PEARLModule
   init_args:
-    learning_rate: 1e-3
-    gamma: 0.9
+    learning_rate: linear:2e-3:0
+    gamma: 0.7
     ent_coef: auto_0.1
-    hidden_sizes: [64, 64]
+    hidden_sizes: [128, 128]
+    latent_size: 8
     reward_scale: 5
     batch_size: 128
     tasks_per_batch: 8

@@ -4,6 +4,7 @@ model:
   init_args:
     learning_rate: 1e-3
     n_epochs: 4
+    ent_coef: 0.03
     batch_size: 256
     addons:
       - class_path: rl_lightning.StateInference
@@ -12,4 +13,4 @@ data:
   env: rl_lightning/Opponent-v0
   num_envs: 64
   rollout_steps: 16
-  total_steps: 30000
+  total_steps: 50000

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from rl_lightning.core import checks
 from rl_lightning.core.checks import Count
 from rl_lightning.core.contracts import DataNeeds, TaskShape
-from rl_lightning.core.policy import acting_mode
+from rl_lightning.core.policy import State, acting_mode
 from rl_lightning.core.specs import Spec
 from rl_lightning.modules.actor_critic.sac import SACModule, soft_value
 from rl_lightning.modules.actor_critic.shared import critic_terms
@@ -39,8 +39,8 @@ class PEARLModule(SACModule):
             what the policy gathers now.
         kl_coef: the weight of the belief's KL from a standard normal. Only that and the critics train it.
         recurrent: an LSTM reads the context, not a product of Gaussians: True for 64 units, or a size.
-        explorer: a second SAC gathers the context. It sees no latent, and is paid for the information in
-            each step: the KL of the belief from that step alone.
+        explorer: a second SAC gathers the context. It sees no latent, and is paid for what each step adds
+            to the context: how far it lowers the belief's entropy.
     """
 
     policy: AdaptingActor
@@ -112,30 +112,40 @@ class PEARLModule(SACModule):
         seen, later = (tasks.encoder(steps[name]) for name in ("observation", "next_observation"))
         return tasks.describe(seen, action, steps["reward"], later, steps["terminated"] | steps["truncated"])
 
-    def believe(self, steps: Tensor, counts: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """From `[T, B]` described steps: the mean, the log of the deviation, and the KL from the prior."""
-        tasks = self.policy.task_encoder
-        mean, log_std = tasks.belief(tasks.absorb(tasks.initial_state(steps.shape[1]), steps, counts))
-        zeros = torch.zeros_like(mean)
-        return mean, log_std, gaussian_kl(mean, log_std, zeros, zeros).sum(-1)
+    def information_gain(self, batch: TensorDict, known: State) -> Tensor:
+        """Of each step of a minibatch, over what is `known` of its task."""
+        encoder = self.policy.task_encoder
+        after = encoder.absorb(known, self.describe(batch, batch.shape), batch["valid"])
+        return (encoder.belief(known)[1] - encoder.belief(after)[1]).sum(-1).unsqueeze(0)
 
     def latent(self, batch: TensorDict) -> Tensor:
-        """One draw for each task, repeated over its columns. The KL is left in the batch."""
+        """One draw for each task, repeated over its columns. The KL and the gain are left in the batch."""
         (tasks, length, _), counts = self.task_shape, batch["context", "is_adapting"]
         steps = self.describe(batch["context"], counts.shape)
         steps, counts = steps.view(tasks, -1, steps.shape[-1]), counts.view(tasks, -1)
-        mean, log_std, divergence = self.believe(steps[:, :length].transpose(0, 1), counts[:, :length].T)
-        latent = mean + log_std.exp() * torch.randn_like(mean)
-        batch["kl"] = divergence.mean().expand(batch.shape)
-        return latent.unsqueeze(1).expand(-1, batch.shape[1] // tasks, -1).reshape(*batch.shape, -1)
+        encoder = self.policy.task_encoder
+        known = encoder.absorb(
+            encoder.initial_state(tasks), steps[:, :length].transpose(0, 1), counts[:, :length].T
+        )
+        mean, log_std = encoder.belief(known)
+        zeros = torch.zeros_like(mean)
+        batch["kl"] = gaussian_kl(mean, log_std, zeros, zeros).sum(-1).mean().expand(batch.shape)
+
+        def by_column(each: Tensor) -> Tensor:
+            return each.unsqueeze(1).expand(-1, batch.shape[1] // tasks, -1).flatten(0, 1)
+
+        if self.has_explorer:
+            with acting_mode(self):
+                batch["gain"] = self.information_gain(batch, {name: by_column(known[name]) for name in known})
+        return by_column(mean + log_std.exp() * torch.randn_like(mean)).unsqueeze(0)
 
     def critic_losses(self, batch: TensorDict, features: Tensor) -> dict[str, Tensor]:
         terms = super().critic_losses(batch, features)
         terms["kl"] = self.kl_coef * batch["kl"][0, 0]
         if (explorer := self.policy.explorer) is not None:
             critics, targets = self.explorer_critics, self.target_explorer_critics
+            gain = batch["gain"]
             with acting_mode(self):
-                gain = self.believe(self.describe(batch, batch.shape), batch["valid"])[2]
                 own, seen = (each.encoder(batch["next_observation"]) for each in (explorer, targets))
                 target = (
                     gain + batch["discount"] * soft_value(explorer, own, targets, seen, self.temperature())[0]
