@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import logging
+import math
 import os
 import pydoc
 import shlex
@@ -122,7 +123,10 @@ def scores(checks, seed):
     def score(check, changes, measure):
         changes = (check.changes or {}) | changes
         if (key := (check.preset, repr(changes))) not in runs:
-            runs[key] = train(check.preset, seed, changes)
+            try:
+                runs[key] = train(check.preset, seed, changes)
+            except FloatingPointError:  # It has diverged.
+                return math.inf if check.is_cost else -math.inf
         return float(measure(runs[key]))
 
     return [

@@ -1,5 +1,7 @@
 """The checks of exploration, skills and meta-learning."""
 
+import functools
+
 import numpy as np
 import torch
 
@@ -56,6 +58,8 @@ def return_with_another_tasks_context(trainer):
 
 PLAIN_SAC = {"model.density_coef": 0, "model.skill_coef": 0, "model.n_skills": 1, "model.history": 0}
 MATCHING = {"measure": distance_from_the_target, "is_cost": True}
+# A policy that knows the goal gets -2.8, and one that stays put -16.
+ADAPTING = functools.partial(Check, "pearl-goals", -8, ablation_mark=-15)
 CHECKS = {
     "rnd": [Check("ppo-rnd-lock", 1, {"addon.coef": 0}, ablation_mark=0.01)],
     "diayn": [Check("diayn-plane", 0.9, {"model.skill_coef": 0}, True, skills_told_apart, ablation_mark=0.4)],
@@ -65,9 +69,9 @@ CHECKS = {
     ],
     "meta-sac": [Check("meta-sac-sign", -2.5, {"data.show_task": False})],
     "pearl": [
-        Check("pearl-goals", -6, return_before_adapting),
-        Check("pearl-goals", -6, return_with_another_tasks_context),
-        Check("pearl-goals", -6, return_with_another_tasks_context, changes={"model.explorer": True}),
-        Check("pearl-goals", -6, return_with_another_tasks_context, changes={"model.recurrent": 32}),
+        ADAPTING(return_before_adapting),
+        ADAPTING(return_with_another_tasks_context),
+        ADAPTING(return_with_another_tasks_context, changes={"model.explorer": True}),
+        ADAPTING(return_with_another_tasks_context, changes={"model.recurrent": 32}),
     ],
 }

@@ -27,4 +27,4 @@ class HeldOutLosses(pl.Callback):
         metrics.report(trainer, module, {"val/loss": sum(losses.values()), **losses, **others})
 
     on_test_batch_end: Any = on_validation_batch_end
-    on_test_epoch_end = on_validation_epoch_end
+    on_test_epoch_end: Any = on_validation_epoch_end
