@@ -34,7 +34,7 @@ class Entry(NamedTuple):
 
 
 SHORT_SEQUENCES = {"recurrent": 8, "sequence_length": 3, "burn_in": 1, "n_step": 2}
-SMALL_MODEL = {"batch_size": 2, "memory_size": 8, "latents": 2, "channels": 2}
+SMALL_MODEL = {"batch_size": 2, "memory_size": 8, "channels": 2}
 SMALL_CODE = {"batch_size": 4, "latent_size": 4, "channels": 2}
 MODULES = {
     "A2CModule": Entry("any", {}),
@@ -46,12 +46,13 @@ MODULES = {
     "TD3Module": Entry("box", {"batch_size": 8}),
     "SACModule": Entry("box", {"batch_size": 8}),
     "DreamerModule": Entry(
-        "bounded", {**SMALL_MODEL, "sequence_length": 2, "horizon": 2, "classes": 3, "n_bins": 5}
+        "bounded",
+        {**SMALL_MODEL, "sequence_length": 2, "horizon": 2, "latents": 2, "classes": 3, "n_bins": 5},
     ),
     "MuZeroModule": Entry(
         "discrete", {"batch_size": 4, "simulations": 2, "unroll_steps": 2, "n_step": 2, "support_size": 2}
     ),
-    "WorldModelModule": Entry("bounded", SMALL_MODEL),
+    "WorldModelModule": Entry("bounded", {**SMALL_MODEL, "latent_size": 2}),
     "DynamicsModule": Entry("bounded", {"batch_size": 8}, "vector"),
     "BEARModule": Entry("box", {"batch_size": 8, "target_samples": 2, "mmd_samples": 2}),
     "DiscreteSACModule": Entry("discrete", {"batch_size": 8}),

@@ -244,7 +244,7 @@ def test_refusals(module, env, message):
 
 
 def test_the_variational_world_models_losses():
-    module = built(WorldModelModule(core="variational", latents=1, kl_coef=0.5), spaces.MultiBinary(2))
+    module = built(WorldModelModule(core="variational", latent_size=1, kl_coef=0.5), spaces.MultiBinary(2))
     predictor = module.policy.predictor
     replace(
         predictor,

@@ -45,7 +45,7 @@ def test_diayns_reward_is_the_gain_in_log_probability():
 
 def test_smms_reward_takes_away_the_log_density_of_its_own_skill():
     module = built(
-        "SMMModule", spaces.Box(0, 4, (2,)), BOX, n_skills=2, density="histogram", bins=2, state_dims=[1]
+        "SMMModule", spaces.Box(0, 4, (2,)), BOX, n_skills=2, density="histogram", n_bins=2, state_dims=[1]
     )
     constant(module.discriminator, 0)
     states = module.state_vector(torch.tensor([[0, 1.0], [0, 3], [0, 4], [0, 3], [4, 1]]))
@@ -55,7 +55,7 @@ def test_smms_reward_takes_away_the_log_density_of_its_own_skill():
 
 
 def test_the_vaes_density_is_its_lower_bound():
-    density = built("SMMModule", BOX, BOX, n_skills=1, bins=4).density
+    density = built("SMMModule", BOX, BOX, n_skills=1, n_bins=4).density
     constant(density.encoder, 0), constant(density.decoder, 0.5)
     kl = 8 * (0.5 * (math.exp(-4) - 1) + 2)
     assert density(torch.tensor([[-0.5]]), torch.ones(1, 1)).item() == pytest.approx(-2 - kl)

@@ -3,14 +3,13 @@
 import itertools
 import os
 import shutil
-import tempfile
 from pathlib import Path
 from typing import Any
 
 from rl_lightning.callbacks.evaluation import Evaluation
 from rl_lightning.core import checks
 from rl_lightning.core.checks import Count
-from rl_lightning.core.files import remove_partials, replacing
+from rl_lightning.core.files import make_writable_folder, remove_partials, replacing
 from rl_lightning.core.notices import logger
 from rl_lightning.fitting import saved_replay
 from rl_lightning.fitting.checkpoints import is_local, read_checkpoint
@@ -82,10 +81,8 @@ class Snapshot(pl.Callback):
         is_logged = self.monitor.rpartition("/")[0] + "/" in prefixes or "/info/" in self.monitor
         if "best" in self._kinds and self.monitor.startswith("eval/") and not is_logged:
             raise ValueError(f"Snapshot's best mode needs {self.monitor}. Add an Evaluation, or set monitor.")
-        # A folder that cannot be written should fail before training, not after.
         if trainer.is_global_zero or self.replay:
-            self.folder.mkdir(parents=True, exist_ok=True)
-            tempfile.TemporaryFile(dir=self.folder).close()
+            make_writable_folder(self.folder)
             remove_partials(self.folder)
 
     def on_train_start(self, trainer: pl.Trainer, module: Any) -> None:

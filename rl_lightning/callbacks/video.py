@@ -1,7 +1,6 @@
 """Films of the policy as it learns."""
 
 import contextlib
-import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +9,7 @@ import numpy as np
 from rl_lightning.callbacks.arenas import arena_for
 from rl_lightning.core import checks
 from rl_lightning.core.checks import Count
+from rl_lightning.core.files import make_writable_folder
 from rl_lightning.core.notices import logger
 from rl_lightning.core.seeding import Stream
 from rl_lightning.envs.making import EnvLike, EnvMaker
@@ -77,8 +77,7 @@ class Video(pl.Callback):
         if getattr(trainer, "fast_dev_run", False):
             self.teardown()
         else:
-            self._folder.mkdir(parents=True, exist_ok=True)
-            tempfile.TemporaryFile(dir=self._folder).close()
+            make_writable_folder(self._folder)
 
     def on_train_epoch_end(self, trainer: pl.Trainer, module: Any) -> None:
         if (trainer.current_epoch + 1) % self.gap == 0:

@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import os
+import tempfile
 import time
 import uuid
 from collections.abc import Iterator
@@ -91,3 +92,9 @@ def find_checkpoint(path: str | os.PathLike[str]) -> Path:
         if place.is_file():
             return place
     raise FileNotFoundError(f"There is no checkpoint file at {path}.")
+
+
+def make_writable_folder(folder: Path) -> None:
+    """So that one that cannot be written fails before training, not after."""
+    folder.mkdir(parents=True, exist_ok=True)
+    tempfile.TemporaryFile(dir=folder).close()

@@ -87,7 +87,7 @@ class RLModule(recipes.RemembersArguments, pl.LightningModule):
         self.encoder_factory: Any = encoder
         if names_a_checkpoint(encoder):
             self.encoder_factory = SavedEncoder.read(encoder, load)
-        elif not isinstance(encoder, SavedEncoder | None):
+        elif not isinstance(self.encoder_factory, SavedEncoder | None):
             self.encoder_factory = recipes.import_factory("encoder", self.encoder_factory)
         self.max_grad_norm = checks.optional_positive("max_grad_norm", max_grad_norm)
         self.compiled: Any = checks.choice("compiled", compiled, ["auto", True, False])

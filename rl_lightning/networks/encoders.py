@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from rl_lightning.core.spaces import Layout, Leaf
 from rl_lightning.networks.layers import Flatten, OneHot, orthogonal
+from rl_lightning.networks.maps import Grid
 
 # Output channels, kernel size and stride. The first is the network of Mnih et al. 2015.
 _NATURE_LAYERS = [(32, 8, 4), (64, 4, 2), (64, 3, 1)]
@@ -22,22 +23,15 @@ def is_image(leaf: Leaf) -> bool:
     is_bytes = leaf.dtype == np.uint8 and len(leaf.shape) in (2, 4)
     if not leaf.is_box or not (len(leaf.shape) == 3 or is_bytes):
         return False
-    return min(_channels_first(torch.empty(0, *leaf.shape)).shape[2:]) >= _SMALLEST_IMAGE_SIDE
-
-
-def _channels_first(images: Tensor) -> Tensor:
-    """`[N, C, H, W]` from HW, CHW, HWC, or a stack of either of those."""
-    if images.dim() == 3:
-        return images.unsqueeze(1)
-    if images.shape[-1] < images.shape[-3]:
-        images = images.movedim(-1, -3)
-    return images.flatten(1, -3)
+    grid = Grid(leaf.shape)
+    return min(grid.height, grid.width) >= _SMALLEST_IMAGE_SIDE
 
 
 class ConvEncoder(nn.Module):
     def __init__(self, shape: tuple[int, ...]) -> None:
         super().__init__()
-        channels, height, width = _channels_first(torch.empty(0, *shape)).shape[1:]
+        self._grid = Grid(shape)
+        channels, height, width = self._grid.channels, self._grid.height, self._grid.width
         is_large = min(height, width) >= _SMALLEST_NATURE_SIDE
         layers: list[nn.Module] = []
         for outputs, kernel, stride in _NATURE_LAYERS if is_large else _SMALL_LAYERS:
@@ -55,7 +49,7 @@ class ConvEncoder(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         # With channels last in memory, a CPU convolves in about 0.6 of the time.
-        maps = self.convolutions(_channels_first(images).contiguous(memory_format=torch.channels_last))
+        maps = self.convolutions(self._grid.to_maps(images).permute(0, 3, 1, 2))
         return self.dense(maps.permute(0, 2, 3, 1).flatten(1))
 
 

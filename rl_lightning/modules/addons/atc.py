@@ -29,7 +29,7 @@ class ATC(EncoderAddon):
         stop_gradient: only this trains the encoder, and no loss of the agent's does.
         learning_rate: Adam's.
         batch_size: pairs in a minibatch, per rank.
-        capacity: the most observations that it keeps, per rank. A resumed run starts with none.
+        replay_capacity: the most observations that it keeps, per rank. A resumed run starts with none.
         delta: the steps between a pair's frames, which are always of one episode.
         shift: the most pixels by which each picture is moved at random.
         tau: how far each update moves the momentum encoder.
@@ -42,7 +42,7 @@ class ATC(EncoderAddon):
         stop_gradient: bool = False,
         learning_rate: float = 1e-3,
         batch_size: Count = 128,
-        capacity: Count = 10_000,
+        replay_capacity: Count = 10_000,
         delta: Count = 3,
         shift: Count = 4,
         tau: float = 0.01,
@@ -51,7 +51,7 @@ class ATC(EncoderAddon):
         self.updates_per_step = Schedule("updates_per_step", updates_per_step)
         self.learning_rate = checks.number("learning_rate", learning_rate, 0)
         self.batch_size = checks.count("batch_size", batch_size, 2)
-        self.capacity = checks.count("capacity", capacity)
+        self.replay_capacity = checks.count("replay_capacity", replay_capacity)
         self.delta = checks.count("delta", delta)
         self.views = Views(shift)
         self.tau = checks.number("tau", tau, 0, 1)
@@ -120,7 +120,7 @@ class _Run:
         self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": state or {}})
         self.update = module.add_side_update(addon.pair_losses, self.optimizer)
         self.follow = TargetUpdate({addon.contrast.target_encoder: addon.encoder}, addon.tau, module.compiles)
-        self.frames = _RecentFrames(addon.capacity, addon.delta)
+        self.frames = _RecentFrames(addon.replay_capacity, addon.delta)
         self.env_steps, self.owed = module.env_steps, 0.0
 
 

@@ -35,7 +35,7 @@ class RND(Addon):
         gamma: the discount of that return.
         warmup_steps: PPO's untrained policy first takes this many steps, to whiten observations by.
         hidden_sizes: the layers of the predictor's MLP, and of the value head. The target has the first one.
-        outputs: of the target and the predictor.
+        latent_size: of the outputs of the target and the predictor.
     """
 
     def __init__(
@@ -45,14 +45,14 @@ class RND(Addon):
         gamma: float = 0.99,
         warmup_steps: Count = 1000,
         hidden_sizes: Sequence[int] = (64, 64),
-        outputs: Count = 32,
+        latent_size: Count = 32,
     ) -> None:
         super().__init__()
         self.coef = checks.number("coef", coef, 0)
         self.gamma = checks.number("gamma", gamma, 0, 1)
         self.warmup_steps = checks.count("warmup_steps", warmup_steps, 0)
         self.hidden_sizes = checks.sizes("hidden_sizes", hidden_sizes)
-        self.outputs = checks.count("outputs", outputs)
+        self.latent_size = checks.count("latent_size", latent_size)
         self.scaler = RewardNormalizer()
         self.end()
 
@@ -121,7 +121,7 @@ class RND(Addon):
 
     def _network(self, sizes: Sequence[int]) -> nn.Module:
         reader = self.whitener.reader()
-        head = relu_mlp(reader.size, sizes, self.outputs)
+        head = relu_mlp(reader.size, sizes, self.latent_size)
         for layer in head:
             if isinstance(layer, nn.Linear):
                 orthogonal(layer)

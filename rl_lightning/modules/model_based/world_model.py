@@ -42,7 +42,7 @@ class WorldModelModule(Forecaster):
         batch_size: envs whose rollouts make a minibatch, per rank.
         n_epochs: passes over each rollout.
         memory_size: the size of the LSTM.
-        latents: the size of the variational latent.
+        latent_size: the size of the variational latent.
         kl_coef: the weight of its KL from the prior.
         hidden_sizes: the layers of each MLP. None is (128,).
         channels: of the conv-GRU's memory. With an LSTM, of the first convolution on an image.
@@ -61,7 +61,7 @@ class WorldModelModule(Forecaster):
         batch_size: Count = 8,
         n_epochs: Count = 1,
         memory_size: Count = 128,
-        latents: Count = 8,
+        latent_size: Count = 8,
         kl_coef: float = 1.0,
         hidden_sizes: Sequence[int] | None = None,
         channels: Count = 16,
@@ -78,7 +78,7 @@ class WorldModelModule(Forecaster):
         self.batch_size = checks.count("batch_size", batch_size)
         self.n_epochs = checks.count("n_epochs", n_epochs)
         self.memory_size = checks.count("memory_size", memory_size)
-        self.latents = checks.count("latents", latents)
+        self.latent_size = checks.count("latent_size", latent_size)
         self.kl_coef = checks.number("kl_coef", kl_coef, 0)
         self.channels = checks.count("channels", channels, 2)
 
@@ -94,7 +94,7 @@ class WorldModelModule(Forecaster):
             predictor = convolutional_predictor(encoder, actions.size)
         else:
             usual = functools.partial(MirrorEncoder, hidden_sizes=sizes, channels=self.channels)
-            latents = self.latents if self.core == "variational" else 0
+            latents = self.latent_size if self.core == "variational" else 0
             predictor = lstm_predictor(
                 self.make_encoder(spec, usual), actions.size, self.memory_size, latents, sizes, self.channels
             )

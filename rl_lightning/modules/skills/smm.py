@@ -24,7 +24,7 @@ class SMMModule(DIAYNModule):
 
     Args:
         density: the model q: "vae", or "histogram" for a few bounded numbers.
-        bins: how finely it resolves each of the state's numbers.
+        n_bins: how finely it resolves each of the state's numbers.
         density_coef: the weight of its reward.
         history: outside training, each episode draws from the policy and this many earlier copies. One
             policy chases the gaps that the last ones left, so it is their mixture that matches the target.
@@ -38,7 +38,7 @@ class SMMModule(DIAYNModule):
         self,
         *,
         density: str = "vae",
-        bins: Count = 16,
+        n_bins: Count = 16,
         density_coef: float = 1.0,
         history: Count = 9,
         history_interval: Count = 500,
@@ -49,7 +49,7 @@ class SMMModule(DIAYNModule):
     ) -> None:
         super().__init__(reward_scale=reward_scale, **settings)
         self.density_kind = checks.choice("density", density, ["vae", "histogram"])
-        self.bins = checks.count("bins", bins, 2)
+        self.n_bins = checks.count("n_bins", n_bins, 2)
         self.density_coef = checks.number("density_coef", density_coef, 0)
         self.history = checks.count("history", history, 0)
         self.history_interval = checks.count("history_interval", history_interval)
@@ -66,7 +66,7 @@ class SMMModule(DIAYNModule):
     def build_beside_critics(self, spec: Spec, sizes: Sequence[int]) -> None:
         super().build_beside_critics(spec, sizes)
         self.state_vector = StateVector(spec.observations, self.state_dims)
-        shared = self.state_vector, self.n_skills, self.bins
+        shared = self.state_vector, self.n_skills, self.n_bins
         self.density = DensityVAE(*shared, sizes) if self.density_kind == "vae" else Histogram(*shared)
         earlier = [target_copy(self.policy) for _ in range(self.history)]
         for actor in earlier:
