@@ -1,6 +1,9 @@
 """The checks of constraints, hierarchy and partial observation."""
 
+import gymnasium
+
 from benchmarks.learning.checking import Check, held_out
+from rl_lightning import MacroSteps
 
 
 def distance_from_the_cost_limit(trainer):
@@ -27,11 +30,17 @@ def return_of_1000_episodes(trainer):
     return held_out(trainer, episodes=1000, num_envs=100)["eval/return"]
 
 
+def taxi_with_no_planner():
+    """A subgoal is one primitive action. Like the planned env, it gives no action masks."""
+    taxi = gymnasium.make("Taxi-v4")
+    return MacroSteps(taxi, lambda env, observation, action: [action], taxi.action_space)
+
+
 UNCONSTRAINED = {"model.pid_gains": [0, 0, 0]}
 AT_THE_LIMIT = {"measure": distance_from_the_cost_limit, "is_cost": True, "ablation_mark": 2}
 RANDOM_OBSERVER = {"model.observer_learns": False}
 # A macro-step takes under 6 primitive ones on average, so this gives the flat agent more of those.
-FLAT = {"data.env": "Taxi-v4", "model.addons": [], "data.total_steps": 600_000}
+FLAT = {"data.env": taxi_with_no_planner, "model.addons": [], "data.total_steps": 600_000}
 CHECKS = {
     "constrained-ppo": [
         Check("constrained-ppo-hazard", 0.5, UNCONSTRAINED, **AT_THE_LIMIT),
