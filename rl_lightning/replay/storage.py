@@ -117,6 +117,8 @@ class Storage:
 
     def add(self, piece: Arrays) -> Rows:
         """Append the valid steps of one of `pieces`, and return their rows in the order of `valid`."""
+        if self.num_envs == 1 and not self.stacks and (rows := self._extend(piece)) is not None:
+            return rows
         valid = piece["valid",]
         number = valid.cumsum(0) + (self.head - 1)
         opening = np.maximum.accumulate(np.where(valid & piece["first",], number, self._opening))
@@ -136,6 +138,27 @@ class Storage:
         self._opening[:], self._frames_head[:] = opening[-1], newest[-1] + 1
         self.head[:] = number[-1] + 1
         return rows
+
+    def _extend(self, piece: Arrays) -> Rows | None:
+        """`add` by slices, in a fifth of the time, if a lone env's episode goes on and no ring wraps."""
+        head, tail, frames_head = self.head.item(), self.tail.item(), self._frames_head.item()
+        count, slot, place = len(piece["valid",]), head % self.length, frames_head % self._frames_length
+        if head == tail or slot + count > self.length or place + count > self._frames_length:
+            return None
+        if b"\0" in piece["valid",].tobytes() or b"\1" in piece["first",].tobytes():
+            return None
+        tail = max(tail, head + count - self.length)
+        if tail >= head or self._frame[tail % self.length] < frames_head + count - self._frames_length:
+            return None
+        self.tail[0], number, slots = tail, np.arange(head, head + count), slice(slot, slot + count)
+        self.step[slots], self._hop[slots] = number - self._opening, 1
+        self._frame[slots] = number + (frames_head - 1 - head)
+        for key, ring in self.fields.items():
+            ring[slots] = piece[key][:, 0]
+        for key, ring in self._frames.items():
+            ring[place : place + count] = piece[successor_key(key)][:, 0]
+        self._frames_head[0], self.head[0] = frames_head + count, head + count
+        return Rows(np.zeros(count, np.int64), number)
 
     def _hops(self, piece: Arrays) -> np.ndarray:
         """The frames that each step's next observation needs: one, or all where a stack has not slid."""
