@@ -43,7 +43,10 @@ def words(value):
     if isinstance(value, dict):
         return ", ".join(f"{path.rpartition('.')[2]}={words(each)}" for path, each in value.items())
     if isinstance(value, list):
-        return " and ".join(words(each["class_path"]) for each in value) or "none"
+        return (
+            " ".join(words(each["class_path"] if isinstance(each, dict) else each) for each in value)
+            or "none"
+        )
     value = getattr(value, "func", value)
     return value.__name__.replace("_", " ") if callable(value) else str(value)
 

@@ -93,7 +93,8 @@ class OptionCriticModule(PPOModule):
         values, valid = self.critic(outputs.features).detach().float(), batch["valid"]
         (choice, ending), previous = self.policy.manage(outputs.features), batch["previous_option"]
         afresh = (choice.exp() * values).sum(-1)
-        loss_by_ending = value_of(values, previous) - afresh.detach() + self.deliberation_cost
+        # Against the best option. Against the mean, the noise in the choice would be a hidden cost of ending.
+        loss_by_ending = value_of(values, previous) - values.amax(-1) + self.deliberation_cost
         return super().losses(batch, outputs) | {
             "choice": masked_mean(self.ent_coef * (choice.exp() * choice).sum(-1) - afresh, valid),
             "ending": masked_mean(
