@@ -277,6 +277,7 @@ def final_return(module, data):
     return trainer(Evaluation(episodes=50)).test(module, data, verbose=False)[0]["eval/return"]
 
 
+@pytest.mark.optimised
 def test_the_default_call_solves_cartpole_by_stable_baselines_own_measure():
     module = fit(PPOModule(), SamplerDataModule())
     assert 100_000 <= module.env_steps < 102_048
@@ -284,6 +285,7 @@ def test_the_default_call_solves_cartpole_by_stable_baselines_own_measure():
     assert final_return(PPOModule(learning_rate=0), SamplerDataModule(total_steps=1)) < 200
 
 
+@pytest.mark.optimised
 def test_memory_solves_recall_and_nothing_else_does():
     def score(recurrent):
         data = SamplerDataModule("rl_lightning/Recall-v0", env_kwargs={"delay": 3}, total_steps=30_000)

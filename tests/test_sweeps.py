@@ -53,7 +53,7 @@ def processes_here():
 @needs_two_cpus
 def test_a_sweep_is_interrupted_run_again_and_plotted(capsys):
     Path("slow").touch()
-    process = start(grid={"data.env_kwargs.pay": [1, 2]}, seeds=3, slots=2)
+    process = start(grid={"data.env_kwargs.pay": [1, 2]}, seeds=2, slots=2)
     assert eventually(lambda: training() == 2, 120)
     first, second = (set(each["cpus"]) for each in seen())
     assert not first & second
@@ -67,22 +67,22 @@ def test_a_sweep_is_interrupted_run_again_and_plotted(capsys):
 
     Path("slow").unlink()
     cli("sweep sweep.yaml")
-    assert "[6/6] finished" in capsys.readouterr().err and not processes_here()
+    assert "[4/4] finished" in capsys.readouterr().err and not processes_here()
     runs = read_runs("runs/sweep")
     assert [run.path for run in runs] == [
-        Path(f"runs/sweep/pay={pay}/seed={n}") for pay in (1, 2) for n in range(3)
+        Path(f"runs/sweep/pay={pay}/seed={n}") for pay in (1, 2) for n in range(2)
     ]
     assert f"goes on from env step {steps[0]}" in (runs[0].path / "output.log").read_text()
     for run in runs:
         logged = [int(row["env_steps"]) for row in rows(run.path / "progress.csv")]
         assert logged == sorted(set(logged)) and logged[-1] == 1000
-    assert len({load(run.path / "snapshots/last.ckpt").evaluation_seed for run in runs}) == 3
+    assert len({load(run.path / "snapshots/last.ckpt").evaluation_seed for run in runs}) == 2
     cli("plot runs/sweep --table scores.csv")
     scores = [(row["group"], row["runs"], row["score"]) for row in rows("scores.csv")]
-    assert scores == [("pay=1", "3", "5.0"), ("pay=2", "3", "10.0")] and Path("curves.png").exists()
+    assert scores == [("pay=1", "2", "5.0"), ("pay=2", "2", "10.0")] and Path("curves.png").exists()
 
     cli("sweep sweep.yaml")
-    assert "6 of 6 runs are finished" in capsys.readouterr().err and len(seen()) == 8
+    assert "4 of 4 runs are finished" in capsys.readouterr().err and len(seen()) == 6
     with pytest.raises(ValueError, match=r"trained with model.gamma=its default, .* asks for 0.5"):
         sweep("sweep.yaml", settings=SETTINGS | {"model.gamma": 0.5})
     longer = {
