@@ -85,12 +85,14 @@ def test_atc_and_ats_train_through_the_earlier_frame_only():
         built(name, spaces.Box(-9, 9, (2,)), BOX, encoder=torch.nn.Identity)
         for name in ("ATCModule", "ATSModule")
     )
-    constant(atc.contrast.predictor, [0, 1]), constant(ats.predictor, [3, 4])
+    constant(atc.contrast.predictor, [0, 1])
+    ats.predictor = torch.nn.Identity()
     atc.contrast.bilinear.weight.data = torch.eye(2)
     features = torch.tensor([[[1.0, -1], [0, 0]]])
     contrast = (math.log(1 + math.exp(-1)) + math.log(1 + math.exp(-2))) / 2
     assert values(atc.losses(batch, features))["contrast"] == pytest.approx(contrast)
-    assert values(ats.losses(batch, features))["similarity"] == pytest.approx(2 - 0.6 - 0.8)
+    # Less their mean, the later codes are (0.5, -1) and its opposite.
+    assert values(ats.losses(batch, features))["similarity"] == pytest.approx(2 - 1.5 / math.sqrt(2 * 1.25))
     for name in ("ATCModule", "ATSModule"):
         assert not any(each.requires_grad for each in built(name, BOX, BOX).momentum_encoder().parameters())
 

@@ -58,7 +58,8 @@ class ATSModule(ATCModule):
 
     Args:
         predictor: put an MLP between the two codes.
-        stop_gradient: take the later code from the momentum encoder. With neither, all codes become one.
+        stop_gradient: take the later code from the momentum encoder, less its mean over the minibatch. With
+            neither, all codes become one.
     """
 
     def __init__(self, *, predictor: bool = True, stop_gradient: bool = True, **settings: Any) -> None:
@@ -79,6 +80,10 @@ class ATSModule(ATCModule):
         later = (self.target_encoder if self.stop_gradient else self.encoder)(
             self.view(batch["next_observation"])
         )
+        if (
+            self.stop_gradient
+        ):  # A fresh encoder's codes are nearly alike, and one constant would predict them.
+            later = later - later.mean(1, keepdim=True)
         codes = features.detach().float()
         directions = codes / (codes.square().sum(-1, keepdim=True) + 1e-12).sqrt()
         return {
