@@ -1,4 +1,4 @@
-# MuZero by self-play at tic-tac-toe, in 150k steps, scored against a random player
+# MuZero by self-play at tic-tac-toe, in 250k steps, scored against a random player
 # Random openings show it the positions that a good player would never get into.
 model:
   class_path: rl_lightning.MuZeroModule
@@ -20,7 +20,7 @@ data:
   num_envs: 32
   replay_capacity: 50000
   replay_ratio: 24
-  total_steps: 150000
+  total_steps: 250000
 evaluation:
   episodes: 100
   env_kwargs:
