@@ -60,7 +60,6 @@ PLAIN_SAC = {"model.density_coef": 0, "model.skill_coef": 0, "model.n_skills": 1
 MATCHING = {"measure": distance_from_the_target, "is_cost": True}
 # A policy that knows the goal gets -2.8, and one that stays put -16.
 ADAPTING = functools.partial(Check, "pearl-goals", -8, ablation_mark=-15)
-RECURRENT = {"model.recurrent": True, "data.total_steps": 150_000}  # An LSTM learns to infer more slowly.
 CHECKS = {
     "rnd": [Check("ppo-rnd-lock", 1, {"addon.coef": 0}, ablation_mark=0.01)],
     "diayn": [Check("diayn-plane", 0.9, {"model.skill_coef": 0}, True, skills_told_apart, ablation_mark=0.4)],
@@ -73,6 +72,6 @@ CHECKS = {
         ADAPTING(return_before_adapting),
         ADAPTING(return_with_another_tasks_context),
         ADAPTING(return_with_another_tasks_context, changes={"model.explorer": True}),
-        ADAPTING(return_with_another_tasks_context, changes=RECURRENT),
+        ADAPTING(return_with_another_tasks_context, changes={"model.recurrent": 32}),
     ],
 }

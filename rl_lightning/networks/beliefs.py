@@ -16,7 +16,8 @@ class TaskEncoder(nn.Module):
     """With no steps the belief is a standard normal. Each then multiplies it by a Gaussian factor.
 
     Args:
-        memory_size: an LSTM reads the steps in order instead, and gives one factor for all.
+        memory_size: a step's factor comes from an LSTM that has read those before it too. With a single
+            factor at the end, the KL would silence the belief before the critics had found a use for it.
     """
 
     def __init__(
@@ -42,17 +43,17 @@ class TaskEncoder(nn.Module):
 
     def absorb(self, state: State, steps: Tensor, counts: Tensor) -> State:
         """The state after those of `[T, B, size]` steps that count."""
-        if self.core is None:
-            return {"evidence": state["evidence"] + (self._factor(steps) * counts.unsqueeze(-1)).sum(0)}
-        memory, never = {name: state[name] for name in ("hidden", "cell")}, torch.zeros_like(counts[:1])
-        for step, does_count in zip(steps.unbind(), counts.unsqueeze(-1).unbind(), strict=True):
-            after = self.core(step[None], never, memory)
-            memory = {name: torch.where(does_count, after[name][0], part) for name, part in memory.items()}
-        has_news = counts.sum(0).unsqueeze(-1) > 0
-        return {
-            "evidence": torch.where(has_news, self._factor(memory["hidden"]), state["evidence"]),
-            **memory,
-        }
+        memory = {name: part for name, part in state.items() if name != "evidence"}
+        if self.core is not None:
+            never, outputs = torch.zeros_like(counts[:1]), []
+            for step, does_count in zip(steps.unbind(), counts.unsqueeze(-1).unbind(), strict=True):
+                after = self.core(step[None], never, memory)
+                memory = {
+                    name: torch.where(does_count, after[name][0], part) for name, part in memory.items()
+                }
+                outputs.append(memory["hidden"])
+            steps = torch.stack(outputs)
+        return {"evidence": state["evidence"] + (self._factor(steps) * counts.unsqueeze(-1)).sum(0), **memory}
 
     @staticmethod
     def belief(state: State) -> tuple[Tensor, Tensor]:

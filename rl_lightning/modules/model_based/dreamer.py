@@ -104,7 +104,7 @@ class DreamerModule(Forecaster):
         # Each sequence starts from a blank state: a stored one would be that of an older model.
         shape = SequenceShape(0, self.sequence_length, stride=1)
         replay = ReplayNeeds(self.batch_size, self.gamma, 1, 32, 1000, sequences=shape, stores_state=False)
-        return DataNeeds("Pendulum-v1", num_envs=4, rollout_steps=1, total_steps=20_000, replay=replay)
+        return DataNeeds("Pendulum-v1", num_envs=4, rollout_steps=1, total_steps=30_000, replay=replay)
 
     def build_networks(self, spec: Spec) -> None:
         require_bounds(self, spec)

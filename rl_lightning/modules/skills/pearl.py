@@ -38,7 +38,7 @@ class PEARLModule(SACModule):
         recent_steps: the context is from this many of the task's latest steps, since it should look like
             what the policy gathers now.
         kl_coef: the weight of the belief's KL from a standard normal. Only that and the critics train it.
-        recurrent: an LSTM reads the context, not a product of Gaussians: True for 64 units, or a size.
+        recurrent: an LSTM reads the context in order, and not each step alone: True for 64 units, or a size.
         explorer: a second SAC gathers the context. It sees no latent, and is paid for what each step adds
             to the context: how far it lowers the belief's entropy.
     """

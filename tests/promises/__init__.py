@@ -1,0 +1,1 @@
+"""What releases have promised: their interface, and files in each stored format."""

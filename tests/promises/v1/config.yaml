@@ -1,0 +1,106 @@
+seed_everything: 3
+trainer:
+  accelerator: auto
+  strategy: auto
+  devices: auto
+  num_nodes: 1
+  precision: null
+  logger: null
+  callbacks: null
+  fast_dev_run: false
+  max_epochs: -1
+  min_epochs: null
+  max_steps: -1
+  min_steps: null
+  max_time: null
+  limit_train_batches: null
+  limit_val_batches: null
+  limit_test_batches: null
+  limit_predict_batches: null
+  overfit_batches: 0.0
+  val_check_interval: null
+  check_val_every_n_epoch: 1
+  num_sanity_val_steps: null
+  log_every_n_steps: null
+  enable_checkpointing: null
+  enable_progress_bar: null
+  enable_model_summary: null
+  accumulate_grad_batches: 1
+  gradient_clip_val: null
+  gradient_clip_algorithm: null
+  deterministic: null
+  benchmark: null
+  inference_mode: true
+  use_distributed_sampler: true
+  profiler: null
+  detect_anomaly: false
+  barebones: false
+  plugins: null
+  sync_batchnorm: false
+  reload_dataloaders_every_n_epochs: 0
+  default_root_dir: runs
+  enable_autolog_hparams: true
+  model_registry: null
+model:
+  class_path: rl_lightning.SACModule
+  init_args:
+    learning_rate: 0.001
+    gamma: 0.99
+    batch_size: 256
+    n_step: 1
+    n_critics: 2
+    tau: 0.005
+    target_update_interval: 1
+    ent_coef: auto
+    target_entropy: auto
+    reward_scale: 1.0
+    max_grad_norm: null
+    hidden_sizes:
+    - 4
+    encoder: null
+    normalize_observations: false
+    normalize_rewards: false
+    addons: []
+    optimizer: Adam
+    optimizer_kwargs: null
+    compiled: auto
+data:
+  env: Pendulum-v1
+  env_kwargs: null
+  num_envs: 1
+  rollout_steps: 1
+  total_steps: 104
+  steps_per_epoch: 10000
+  seed: null
+  sampler: auto
+  num_workers: null
+  affinity: auto
+  sampler_device: null
+  max_decorrelation_steps: null
+  wait_reset: false
+  worker_timeout: 60.0
+  worker_restarts: null
+  replay_capacity: null
+  warmup_steps: null
+  replay_ratio: null
+  prioritized: null
+  priority_alpha: null
+  priority_beta: null
+  hindsight: null
+  prefill: null
+evaluation:
+  episodes: 10
+  num_envs: null
+  env: null
+  env_kwargs: null
+  name: null
+  max_episode_steps: null
+  deterministic: true
+snapshot:
+  dirpath: null
+  mode: last
+  gap: 10
+  monitor: eval/return
+  replay: false
+ckpt_path: null
+weights_only: null
