@@ -25,7 +25,7 @@ from rl_lightning.modules.addons.base import Addon
 from rl_lightning.modules.compiling import decide_on_compiling, threads_for_step, threads_for_updates
 from rl_lightning.modules.optimization import Optimization
 from rl_lightning.modules.replay_loop import ReplayLoop
-from rl_lightning.modules.saved_encoder import EncoderLike, SavedEncoder, names_a_checkpoint
+from rl_lightning.modules.saved_encoder import EncoderLike, SavedEncoder, find_encoder
 from rl_lightning.networks.encoders import is_image
 from rl_lightning.networks.normalizers import RewardNormalizer
 from rl_lightning.networks.observations import EncoderFactory, ObservationEncoder
@@ -84,11 +84,7 @@ class RLModule(recipes.RemembersArguments, pl.LightningModule):
         self.reward_normalizer = (
             RewardNormalizer() if checks.flag("normalize_rewards", normalize_rewards) else None
         )
-        self.encoder_factory: Any = encoder
-        if names_a_checkpoint(encoder):
-            self.encoder_factory = SavedEncoder.read(encoder, load)
-        elif not isinstance(self.encoder_factory, SavedEncoder | None):
-            self.encoder_factory = recipes.import_factory("encoder", self.encoder_factory)
+        self.encoder_factory = find_encoder(encoder, load)
         self.max_grad_norm = checks.optional_positive("max_grad_norm", max_grad_norm)
         self.compiled: Any = checks.choice("compiled", compiled, ["auto", True, False])
         if not (isinstance(addons, Sequence) and all(isinstance(addon, Addon) for addon in addons)):

@@ -15,6 +15,13 @@ from rl_lightning.networks.observations import ObservationEncoder
 EncoderLike = recipes.FactoryLike | Path
 
 
+def find_encoder(encoder: Any, load: Callable[..., Any]) -> Any:
+    """The factory that an `encoder=` stands for, or None."""
+    if names_a_checkpoint(encoder):
+        return SavedEncoder.read(encoder, load)
+    return encoder if isinstance(encoder, SavedEncoder | None) else recipes.import_factory("encoder", encoder)
+
+
 def names_a_checkpoint(encoder: object) -> bool:
     if isinstance(encoder, Mapping):
         return "class_path" not in encoder and bool({"path", "frozen"} & set(encoder))
