@@ -2,12 +2,10 @@
 model:
   class_path: rl_lightning.A2CModule
   init_args:
-    learning_rate: linear:2e-3:0
+    learning_rate: linear:8.3e-4:0
     gamma: 0.995
-    normalize_observations: true
-    normalize_rewards: true
 data:
   env: LunarLander-v3
   num_envs: 8
-  rollout_steps: 8
+  rollout_steps: 5
   total_steps: 200000
