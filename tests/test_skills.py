@@ -205,7 +205,7 @@ def test_the_explorer_is_paid_for_information_and_only_critics_and_kl_train_the_
     # Six steps of context leave a precision of 19 and a mean of 36 / 19, and a seventh makes it 22.
     gain = 0.5 * math.log(22 / 19)
     terms = values(module.critic_losses(batch, batch["observation"]))
-    assert terms["explorer_critic"] == pytest.approx(gain**2, rel=1e-3)
+    assert terms["explorer_critic"] == pytest.approx(gain**2, rel=1e-5)
     assert terms["kl"] == pytest.approx(0.01 * 0.5 * (1 / 19 + (36 / 19) ** 2 - 1 + math.log(19)))
 
 

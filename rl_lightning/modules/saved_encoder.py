@@ -17,12 +17,12 @@ EncoderLike = recipes.FactoryLike | Path
 
 def find_encoder(encoder: Any, load: Callable[..., Any]) -> Any:
     """The factory that an `encoder=` stands for, or None."""
-    if names_a_checkpoint(encoder):
+    if _names_a_checkpoint(encoder):
         return SavedEncoder.read(encoder, load)
     return encoder if isinstance(encoder, SavedEncoder | None) else recipes.import_factory("encoder", encoder)
 
 
-def names_a_checkpoint(encoder: object) -> bool:
+def _names_a_checkpoint(encoder: object) -> bool:
     if isinstance(encoder, Mapping):
         return "class_path" not in encoder and bool({"path", "frozen"} & set(encoder))
     if isinstance(encoder, str):  # Not an import path.

@@ -140,7 +140,7 @@ class Storage:
         return rows
 
     def _extend(self, piece: Arrays) -> Rows | None:
-        """`add` by slices, in a fifth of the time, if a lone env's episode goes on and no ring wraps."""
+        """`add` by slices, with far fewer NumPy calls, if a lone env's episode goes on and no ring wraps."""
         head, tail, frames_head = self.head.item(), self.tail.item(), self._frames_head.item()
         count, slot, place = len(piece["valid",]), head % self.length, frames_head % self._frames_length
         if head == tail or slot + count > self.length or place + count > self._frames_length:

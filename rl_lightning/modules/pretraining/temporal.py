@@ -80,9 +80,8 @@ class ATSModule(ATCModule):
         later = (self.target_encoder if self.stop_gradient else self.encoder)(
             self.view(batch["next_observation"])
         )
-        if (
-            self.stop_gradient
-        ):  # A fresh encoder's codes are nearly alike, and one constant would predict them.
+        if self.stop_gradient:
+            # A fresh encoder's codes are nearly alike, and one constant would predict them.
             later = later - later.mean(1, keepdim=True)
         codes = features.detach().float()
         directions = codes / (codes.square().sum(-1, keepdim=True) + 1e-12).sqrt()
