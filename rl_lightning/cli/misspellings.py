@@ -1,12 +1,12 @@
 """Turns the parser's page about a wrong name or value into a sentence, with the nearest match."""
 
-import inspect
 import re
 import sys
 from collections.abc import Iterable
 from typing import Any
 
 from rl_lightning.core import checks
+from rl_lightning.core.recipes import parameters_of
 from rl_lightning.fitting.lightning import pl
 from rl_lightning.modules.addons.base import Addon
 from rl_lightning.modules.base import RLModule
@@ -22,7 +22,8 @@ def explain(message: str, parser: Any, arguments: list[str]) -> str:
         return f"There is no setting {key!r}.{_nearest(key, _settings(parser, arguments))}"
     if found := re.search(_CLASS + r"Option '(.+)' is not accepted", message):
         module, _, name = found[1].rpartition(".")
-        known = [*_parameters(getattr(sys.modules.get(module), name, object)), "class_path", "init_args"]
+        owner = getattr(sys.modules.get(module), name, object)
+        known = [*parameters_of(owner, all_inherited=True), "class_path", "init_args"]
         return f"{name} has no setting {found[2]!r}.{checks.suggestion(found[2], known)}"
     if found := re.search(
         rf"dot import path string: (.+)|{_CLASS}(module .* no attribute .*|No module .*)", message
@@ -54,21 +55,14 @@ def _settings(parser: Any, arguments: list[str]) -> list[str]:
     own = parser._subcommands_action.choices[arguments[0]]
     keys = [action.dest for action in own._actions if not action.dest.endswith("help")]
     named = [each for each in _subclasses(RLModule) if each.__name__ in " ".join(arguments)]
-    return [*(f"model.{name}" for each in named for name in _parameters(each)), *reversed(keys), *_OUR_FLAGS]
+    return [
+        *(f"model.{name}" for each in named for name in parameters_of(each, all_inherited=True)),
+        *reversed(keys),
+        *_OUR_FLAGS,
+    ]
 
 
 def _subclasses(base: Any) -> Iterable[type]:
     for each in base.__subclasses__():
         yield each
         yield from _subclasses(each)
-
-
-def _parameters(owner: Any) -> list[str]:
-    """With those that `**settings` hands on."""
-    if owner is object or not inspect.isclass(owner):
-        return []
-    parameters = inspect.signature(owner.__init__).parameters.values()
-    inherited = (
-        _parameters(owner.__base__) if any(each.kind is each.VAR_KEYWORD for each in parameters) else []
-    )
-    return [*(each.name for each in parameters), *inherited]

@@ -52,13 +52,18 @@ def _remembering(owner: type, init: Callable[..., None]) -> Callable[..., None]:
     return remember
 
 
-def parameters_of(owner: Any) -> dict[str, inspect.Parameter]:
-    """Those of its constructor, with those that `**settings` hands on."""
+def parameters_of(owner: Any, all_inherited: bool = False) -> dict[str, inspect.Parameter]:
+    """Those of its constructor, with those that `**settings` hands on.
+
+    Our own variants hand them to their parent. What a user's class does with them is unknown, unless
+    `all_inherited` says to suppose the same.
+    """
+    if owner is object or not inspect.isclass(owner):
+        return {}
     parameters = dict(inspect.signature(owner.__init__).parameters)
     named = {name: each for name, each in parameters.items() if each.kind is not each.VAR_KEYWORD}
-    # Our own variants hand `**settings` to their parent. What a user's class does with them is unknown.
-    is_ours = owner.__module__.startswith("rl_lightning.")
-    return parameters_of(owner.__base__) | named if is_ours and named != parameters else parameters
+    hands_on = named != parameters and (all_inherited or owner.__module__.startswith("rl_lightning."))
+    return parameters_of(owner.__base__, all_inherited) | named if hands_on else parameters
 
 
 def _defaults(owner: type) -> dict[str, Any]:

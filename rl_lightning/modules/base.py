@@ -1,6 +1,5 @@
 """What every algorithm shares: building from a spec, counting, updating, predicting and being stored."""
 
-import math
 import os
 from collections import ChainMap
 from collections.abc import Mapping, Sequence
@@ -12,13 +11,12 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from rl_lightning.core import checks, recipes
-from rl_lightning.core.contracts import DataNeeds, ReplayNeeds, Source
+from rl_lightning.core.contracts import DataNeeds, Source
 from rl_lightning.core.policy import Policy
 from rl_lightning.core.schedules import Schedule, ScheduleLike
 from rl_lightning.core.seeding import Stream, derive_seed, seeded_globals
 from rl_lightning.core.specs import Spec
 from rl_lightning.fitting import flags, lifecycle
-from rl_lightning.fitting.checkpoints import read_checkpoint
 from rl_lightning.fitting.lightning import pl
 from rl_lightning.modules import stored
 from rl_lightning.modules.addons.base import Addon
@@ -249,7 +247,7 @@ class RLModule(recipes.RemembersArguments, pl.LightningModule):
         """As `rl_lightning.load`, but the module is made from this class."""
         if overrides.pop("weights_only", None) is False or overrides.pop("strict", None) is False:
             raise ValueError("Checkpoints of rl_lightning are always loaded whole, and with weights_only.")
-        module = _load(checkpoint_path, cls, overrides)
+        module = stored.load(checkpoint_path, overrides, base=RLModule, module_class=cls)
         return module if map_location is None else module.to(map_location)
 
     # The meeting with a DataModule.
@@ -306,9 +304,7 @@ class RLModule(recipes.RemembersArguments, pl.LightningModule):
 
     def begin_training(self) -> None:
         replay = self.data_needs().replay
-        self.compiles = decide_on_compiling(
-            self.compiled, self._planned_updates(replay), self.source.plan.spec, self.trainer, self.device
-        )
+        self.compiles = decide_on_compiling(self)
         self._replay_loop = None if replay is None else ReplayLoop(self, replay.batch_size)
         self.optimization.follow(self.trainer.optimizers)
         self.make_updates()
@@ -328,18 +324,6 @@ class RLModule(recipes.RemembersArguments, pl.LightningModule):
         self.optimization.follow([])
         for addon in self.addons:
             addon.end()
-
-    def _planned_updates(self, replay: ReplayNeeds | None) -> float:
-        plan = self.source.plan
-        if plan.horizon is None:
-            return math.inf
-        steps = (plan.horizon - self.env_steps) / self.ranks.size
-        if replay is not None:
-            return (
-                (steps - plan.warmup_steps / self.ranks.size) * plan.replay_ratio / replay.samples_per_update
-            )
-        collections = steps / (plan.rollout_steps * plan.num_envs)
-        return collections * self.updates_per_collection(plan.rollout_steps, plan.num_envs)
 
     # Lightning's hooks.
 
@@ -392,36 +376,10 @@ class RLModule(recipes.RemembersArguments, pl.LightningModule):
         checkpoint.pop(self.CHECKPOINT_HYPER_PARAMS_KEY, None)
 
     def get_extra_state(self) -> dict[str, Any]:
-        return {
-            "version": stored.FORMAT_VERSION,
-            "class": recipes.import_path(type(self)),
-            "arguments": recipes.describe(self.init_arguments),
-            "spec": self.spec and self.spec.to_plain(),
-            "task": self.task,
-            "evaluation_seed": self.evaluation_seed,
-            "env_steps": self.env_steps,
-            "updates": self.updates,
-            "saw_masks": self.saw_masks,
-        }
+        return stored.record_of(self)
 
     def set_extra_state(self, state: dict[str, Any]) -> None:
-        """Builds the networks, since neither `load` nor the parent of spawned ranks has seen an env."""
-        stored.check_version(state)
-        if state["spec"] is not None:
-            spec = Spec.from_plain(state["spec"])
-            if self.spec is None:
-                with seeded_globals(0):  # The weights are about to be replaced: leave the user's stream be.
-                    self.build(spec)
-            elif not self.spec.fits(spec):
-                raise ValueError(f"The checkpoint was trained with {spec}, but the env has {self.spec}.")
-        if self.active_updates:  # A callback that puts back earlier weights does not turn back the clock.
-            return
-        self.env_steps, self.updates = state["env_steps"], state["updates"]
-        self.saw_masks = state.get("saw_masks", False)
-        if self._source is None:
-            self.task = state["task"]
-        if self._source is None or not self._source.plan.seed_is_chosen:
-            self.evaluation_seed = state["evaluation_seed"]
+        stored.restore(self, state, self._source and self._source.plan)
 
     def load_state_dict(self, state_dict: Mapping[str, Tensor], *args: Any, **kwargs: Any) -> Any:
         record: Any = state_dict.get(stored.RECORD_KEY)
@@ -445,13 +403,4 @@ def load(path: str | os.PathLike[str], **overrides: Any) -> Any:
     The file never chooses code to run. A custom encoder or addon is found only if it has been imported;
     otherwise pass it, as `encoder=` or `addons=`. `overrides` replace any of the stored arguments.
     """
-    return _load(path, None, overrides)
-
-
-def _load(path: str | os.PathLike[str], module_class: type | None, overrides: Mapping[str, Any]) -> Any:
-    checkpoint = read_checkpoint(path)
-    record = stored.find_record(checkpoint, path)
-    module = (module_class or stored.find_class(record, RLModule))(**stored.find_arguments(record, overrides))
-    module.on_load_checkpoint(checkpoint)
-    module.load_state_dict(checkpoint["state_dict"])
-    return module
+    return stored.load(path, overrides, base=RLModule)

@@ -1,17 +1,20 @@
 """Whether a run is compiled, and which threads its updates then use."""
 
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from typing import TYPE_CHECKING
 
 import torch
 
 from rl_lightning.compiler.team import team_of
 from rl_lightning.compiler.toolchain import compiler_problem
 from rl_lightning.core.notices import logger
-from rl_lightning.core.specs import Spec
 from rl_lightning.core.threads import one_thread
-from rl_lightning.fitting.lightning import pl
 from rl_lightning.updates.update import Update
+
+if TYPE_CHECKING:
+    from rl_lightning.modules.base import RLModule
 
 # Building takes a second or two, and saves a few milliseconds an update, or tens on large images.
 _UPDATES_THAT_REPAY_COMPILING = 1000
@@ -19,13 +22,12 @@ _ATARI_UPDATES_THAT_REPAY_COMPILING = 100
 _ATARI_SIZE = 84 * 84
 
 
-def decide_on_compiling(
-    setting: bool | str, planned_updates: float, spec: Spec, trainer: pl.Trainer, device: torch.device
-) -> bool:
+def decide_on_compiling(module: "RLModule") -> bool:
     """From the configuration alone, never from a clock, so that a seed stays reproducible."""
-    is_large = sum(leaf.size for leaf in spec.observations.leaves) >= _ATARI_SIZE
+    setting, trainer, device = module.compiled, module.trainer, module.device
+    is_large = sum(leaf.size for leaf in module.source.plan.spec.observations.leaves) >= _ATARI_SIZE
     least = _ATARI_UPDATES_THAT_REPAY_COMPILING if is_large else _UPDATES_THAT_REPAY_COMPILING
-    if not setting or (setting == "auto" and planned_updates < least):
+    if not setting or (setting == "auto" and _planned_updates(module) < least):
         return False
     if device.type not in ("cpu", "cuda") or trainer.precision != "32-true" or torch.is_anomaly_enabled():
         problem: str | None = "compiling needs a CPU or CUDA, full precision and no anomaly detection"
@@ -37,6 +39,17 @@ def decide_on_compiling(
         else:
             logger.info("Compiling the update and the policy. This takes a few seconds, and is cached.")
     return problem is None
+
+
+def _planned_updates(module: "RLModule") -> float:
+    plan, ranks = module.source.plan, module.ranks.size
+    if plan.horizon is None:
+        return math.inf
+    steps = (plan.horizon - module.env_steps) / ranks
+    if (replay := module.data_needs().replay) is not None:
+        return (steps - plan.warmup_steps / ranks) * plan.replay_ratio / replay.samples_per_update
+    collections = steps / (plan.rollout_steps * plan.num_envs)
+    return collections * module.updates_per_collection(plan.rollout_steps, plan.num_envs)
 
 
 @contextmanager

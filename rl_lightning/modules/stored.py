@@ -1,14 +1,21 @@
-"""The record by which a checkpoint says which module it holds."""
+"""The record by which a checkpoint says which module it holds, and how far that has come."""
 
 import inspect
 import os
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import rl_lightning
 from rl_lightning.core import recipes
+from rl_lightning.core.contracts import RunPlan
+from rl_lightning.core.seeding import seeded_globals
+from rl_lightning.core.specs import Spec
+from rl_lightning.fitting.checkpoints import read_checkpoint
 from rl_lightning.modules.addons.base import Addon
 from rl_lightning.modules.saved_encoder import SavedEncoder
+
+if TYPE_CHECKING:
+    from rl_lightning.modules.base import RLModule
 
 FORMAT_VERSION = 1
 RECORD_KEY = "_extra_state"  # Where `state_dict` puts what `get_extra_state` returns.
@@ -16,6 +23,56 @@ RECORD_KEY = "_extra_state"  # Where `state_dict` puts what `get_extra_state` re
 # Acting does not need these, so a checkpoint that cannot hold them still loads.
 _ONLY_FOR_TRAINING = ("learning_rate", "clip_range", "exploration_noise", "temperature", "optimizer")
 _FLAG = " (play and export take --import MODULE)"
+
+
+def record_of(module: "RLModule") -> dict[str, Any]:
+    return {
+        "version": FORMAT_VERSION,
+        "class": recipes.import_path(type(module)),
+        "arguments": recipes.describe(module.init_arguments),
+        "spec": module.spec and module.spec.to_plain(),
+        "task": module.task,
+        "evaluation_seed": module.evaluation_seed,
+        "env_steps": module.env_steps,
+        "updates": module.updates,
+        "saw_masks": module.saw_masks,
+    }
+
+
+def restore(module: "RLModule", record: Mapping[str, Any], plan: RunPlan | None) -> None:
+    """Builds the networks, since neither `load` nor the parent of spawned ranks has seen an env.
+
+    Args:
+        plan: of the run that the module is in, if any.
+    """
+    check_version(record)
+    if record["spec"] is not None:
+        spec = Spec.from_plain(record["spec"])
+        if module.spec is None:
+            with seeded_globals(0):  # The weights are about to be replaced: leave the user's stream be.
+                module.build(spec)
+        elif not module.spec.fits(spec):
+            raise ValueError(f"The checkpoint was trained with {spec}, but the env has {module.spec}.")
+    if module.active_updates:  # A callback that puts back earlier weights does not turn back the clock.
+        return
+    module.env_steps, module.updates = record["env_steps"], record["updates"]
+    module.saw_masks = record["saw_masks"]
+    if plan is None:
+        module.task = record["task"]
+    if plan is None or not plan.seed_is_chosen:
+        module.evaluation_seed = record["evaluation_seed"]
+
+
+def load(
+    path: str | os.PathLike[str], overrides: Mapping[str, Any], base: type, module_class: type | None = None
+) -> Any:
+    """With no `module_class`, the record names one, which must derive from `base`."""
+    checkpoint = read_checkpoint(path)
+    record = find_record(checkpoint, path)
+    module = (module_class or find_class(record, base))(**find_arguments(record, overrides))
+    module.on_load_checkpoint(checkpoint)
+    module.load_state_dict(checkpoint["state_dict"])
+    return module
 
 
 def check_version(record: Mapping[str, Any]) -> None:

@@ -7,14 +7,17 @@ import torch
 from tensordict import TensorDict
 from torch import Tensor
 
-from rl_lightning.core import checks
+from rl_lightning.core import checks, recipes
 from rl_lightning.core.actions import encode_actions
 from rl_lightning.core.checks import Count
 from rl_lightning.core.policy import acting_mode
+from rl_lightning.core.schedules import ScheduleLike
 from rl_lightning.core.spaces import Tree
 from rl_lightning.core.specs import Spec
+from rl_lightning.modules.addons.base import Addon
 from rl_lightning.modules.pretraining.base import PretrainingModule
 from rl_lightning.modules.requirements import require_bounds
+from rl_lightning.modules.saved_encoder import EncoderLike
 from rl_lightning.networks.heads import ActionEncoder, FlatActions
 from rl_lightning.networks.layers import relu_mlp
 from rl_lightning.networks.observations import ObservationEncoder
@@ -24,7 +27,7 @@ from rl_lightning.policies.predict import read_observation
 class DynamicsModule(PretrainingModule):
     """An MLP from observation and action to the next observation and the reward, under squared error.
 
-    Box actions must be bounded. It takes the arguments of `RLModule` too.
+    Box actions must be bounded. The other arguments are as in `RLModule`.
 
     Args:
         residual: the MLP gives the change in the observation.
@@ -40,9 +43,30 @@ class DynamicsModule(PretrainingModule):
         residual: bool = True,
         batch_size: Count = 256,
         hidden_sizes: Sequence[int] | None = None,
-        **settings: Any,
+        learning_rate: ScheduleLike = 1e-3,
+        max_grad_norm: float | None = 10.0,
+        encoder: EncoderLike | None = None,
+        normalize_observations: bool = False,
+        normalize_rewards: bool = False,
+        addons: Sequence[Addon] = (),
+        optimizer: recipes.FactoryLike = "Adam",
+        optimizer_kwargs: dict[str, Any] | None = None,
+        compiled: bool | str = "auto",
     ) -> None:
-        super().__init__(batch_size=batch_size, hidden_sizes=hidden_sizes, **settings)
+        # Each is named, since this model has no use for the latent and the convolutions of its base.
+        super().__init__(
+            batch_size=batch_size,
+            hidden_sizes=hidden_sizes,
+            learning_rate=learning_rate,
+            max_grad_norm=max_grad_norm,
+            encoder=encoder,
+            normalize_observations=normalize_observations,
+            normalize_rewards=normalize_rewards,
+            addons=addons,
+            optimizer=optimizer,
+            optimizer_kwargs=optimizer_kwargs,
+            compiled=compiled,
+        )
         self.residual = checks.flag("residual", residual)
 
     def usual_encoder(self) -> None:
