@@ -87,11 +87,10 @@ class ActionDecoder:
 
 
 def _rows(leaf: Leaf, values: np.ndarray) -> list[Any]:
-    if leaf.shape:
+    # A Discrete action stays a NumPy scalar, as `sample` gives. An env's `contains` is slow on a Python int.
+    if leaf.shape or isinstance(leaf.space, spaces.Discrete):
         return [values[index] for index in range(len(values))]  # Quicker than iterating over the array.
-    if not isinstance(leaf.space, spaces.Discrete):
-        return [values[index, ...] for index in range(len(values))]  # 0-d arrays, not scalars
-    return values.tolist() if leaf.dtype == np.int64 else list(values)
+    return [values[index, ...] for index in range(len(values))]  # 0-d arrays, not scalars
 
 
 def _leaf_decoder(leaf: Leaf) -> Callable[[np.ndarray], np.ndarray]:

@@ -45,7 +45,7 @@ class Uniform:
         pass
 
     def is_empty(self) -> bool:
-        return not len(self._storage)
+        return self._storage.is_empty()
 
     def admit(self, rows: Rows, priorities: np.ndarray | None) -> None:
         pass
@@ -56,9 +56,9 @@ class Uniform:
     def draw(self, count: int, generator: np.random.Generator, beta: float) -> tuple[Rows, np.ndarray]:
         head = self._storage.head
         ends = (head - self._storage.tail).cumsum()
-        places = (generator.random(count) * ends[-1]).astype(np.int64)
+        places = (generator.random(count) * ends.item(-1)).astype(np.int64)
         env = ends.searchsorted(places, side="right")
-        return Rows(env, places + (head - ends)[env]), np.ones(count, np.float32)
+        return Rows(env, places + (head - ends).take(env)), np.ones(count, np.float32)
 
     def reprioritize(self, rows: Rows, priorities: np.ndarray) -> None:
         pass

@@ -76,14 +76,19 @@ class Storage:
     def __len__(self) -> int:
         return int((self.head - self.tail).sum())
 
+    def is_empty(self) -> bool:
+        return self.head.tobytes() == self.tail.tobytes()
+
     def slots(self, env: np.ndarray, number: np.ndarray) -> np.ndarray:
         """Where rows lie in `fields`."""
-        return env * self.length + number % self.length
+        return self._places(env, number, self.length)
 
     def frames_of(self, slots: np.ndarray, successor: bool | np.ndarray = False) -> np.ndarray:
         """What `observed` needs to find the rows' observations, or where `successor` their next ones."""
         frames = self._frame[slots]
-        return frames if successor is False else frames + self._hop[slots] * successor
+        if successor is False:
+            return frames
+        return frames + (self._hop[slots] if successor is True else self._hop[slots] * successor)
 
     def observed(self, env: np.ndarray, frames: np.ndarray, within: Key = ()) -> Arrays:
         """The observed fields, or those whose keys start with `within`."""
@@ -205,7 +210,11 @@ class Storage:
                 self._frames[key][self._stack_slots(env, frames, stack)] = stack.split(whole[mask])
 
     def _frame_slots(self, env: np.ndarray, frames: np.ndarray) -> np.ndarray:
-        return env * self._frames_length + frames % self._frames_length
+        return self._places(env, frames, self._frames_length)
+
+    def _places(self, env: np.ndarray, number: np.ndarray, length: int) -> np.ndarray:
+        # On a minibatch, each NumPy call costs more than its arithmetic.
+        return number % length if self.num_envs == 1 else env * length + number % length
 
     def _stack_slots(self, env: np.ndarray, frames: np.ndarray, stack: Stack) -> np.ndarray:
         return self._frame_slots(env[..., None], frames[..., None] + np.arange(1 - stack.depth, 1))

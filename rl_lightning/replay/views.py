@@ -9,6 +9,8 @@ from rl_lightning.core.contracts import SequenceShape
 from rl_lightning.replay.hindsight import Hindsight, NewGoals
 from rl_lightning.replay.storage import Rows, Storage, successor_key
 
+_IN_WINDOW = {("reward",), ("terminated",)}
+
 
 class View(Protocol):
     forms: Forms
@@ -101,7 +103,7 @@ class Transitions:
         storage = self._storage
         window = read_window(storage, rows, self._offsets, hindsight, generator)
         slots = last = window.slots[:1]
-        batch = {key: ring.take(slots, axis=0) for key, ring in storage.fields.items()}
+        batch = {key: ring.take(slots, 0) for key, ring in storage.fields.items() if key not in _IN_WINDOW}
         reward, terminated, discount = window.reward, window.terminated, self._powers[1]
         if len(self._offsets) > 1:
             steps = window.inside.sum(0, keepdims=True)

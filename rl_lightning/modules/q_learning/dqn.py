@@ -130,13 +130,15 @@ class DQNModule(RLModule):
         falling = self.exploration_fraction * (self.source.plan.horizon or self.data_needs().total_steps)
         done = min(self.env_steps / falling, 1.0) if falling else 1.0
         epsilon = (1 - done) * self.exploration_initial_eps + done * self.exploration_final_eps
-        self.policy.epsilon.fill_(epsilon)
-        self.step_metrics["train/epsilon"] = epsilon
+        if epsilon != self.step_metrics.get("train/epsilon"):  # This runs every few env steps.
+            self.policy.epsilon.fill_(epsilon)
+            self.step_metrics["train/epsilon"] = epsilon
 
     def learn(self, batch: TensorDict) -> None:
         due = self.env_steps // self.target_update_interval
-        self.replay_loop.update_targets(due - self._target_updates)
-        self._target_updates = due
+        if due != self._target_updates:
+            self.replay_loop.update_targets(due - self._target_updates)
+            self._target_updates = due
         self.active_updates[0].step()
 
     def encode(self, batch: TensorDict) -> Tensor:
