@@ -3,9 +3,11 @@
 model:
   class_path: rl_lightning.PPOModule
   init_args:
-    learning_rate: linear:3e-4:0
+    learning_rate: linear:1.5e-3:0
     gae_lambda: 0.94
-    n_epochs: 4
+    n_epochs: 8
+    batch_size: 256
+    ent_coef: 0.003
     normalize_observations: true
     normalize_rewards: true
 data:
