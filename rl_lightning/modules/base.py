@@ -379,7 +379,7 @@ class RLModule(recipes.RemembersArguments, pl.LightningModule):
         return stored.record_of(self)
 
     def set_extra_state(self, state: dict[str, Any]) -> None:
-        stored.restore(self, state, self._source and self._source.plan)
+        stored.restore(self, state, None if self._source is None else self._source.plan)
 
     def load_state_dict(self, state_dict: Mapping[str, Tensor], *args: Any, **kwargs: Any) -> Any:
         record: Any = state_dict.get(stored.RECORD_KEY)
