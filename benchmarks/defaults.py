@@ -18,7 +18,7 @@ SEEDS = (0, 1, 2)
 TASKS = {
     "PPO": {"FrozenLake-v1": 50_000, "Reacher-v5": 100_000},
     "DQN": {"FrozenLake-v1": 50_000, "MinAtar/SpaceInvaders-v1": 50_000},
-    "SAC": {"InvertedPendulum-v5": 8000, "Reacher-v5": 8000},
+    "SAC": {"InvertedPendulum-v5": 5000, "Reacher-v5": 5000},
 }
 # Where our defaults are not theirs.
 THEIR_SETTINGS = {
