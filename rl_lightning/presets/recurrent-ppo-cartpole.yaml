@@ -2,12 +2,13 @@
 model:
   class_path: rl_lightning.PPOModule
   init_args:
-    learning_rate: linear:1e-3:0
-    gamma: 0.98
-    gae_lambda: 0.8
-    n_epochs: 10
+    learning_rate: linear:3e-3:0
+    gamma: 0.995
+    gae_lambda: 0.92
+    n_epochs: 6
     batch_size: 128
-    recurrent: true
+    ent_coef: 0.01
+    recurrent: 32
     hidden_sizes: [64]
     normalize_observations: true
     normalize_rewards: true
