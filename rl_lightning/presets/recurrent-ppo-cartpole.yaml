@@ -2,13 +2,14 @@
 model:
   class_path: rl_lightning.PPOModule
   init_args:
-    learning_rate: linear:3e-3:0
-    gamma: 0.995
-    gae_lambda: 0.92
+    learning_rate: linear:2e-3:0
+    gamma: 0.99
+    gae_lambda: 0.97
     n_epochs: 6
     batch_size: 128
     ent_coef: 0.01
-    recurrent: 32
+    vf_coef: 2
+    recurrent: 64
     hidden_sizes: [64]
     normalize_observations: true
     normalize_rewards: true
