@@ -132,7 +132,12 @@ def leftovers():
     mapped = [
         line for line in Path("/proc/self/maps").read_text().splitlines() if "memfd:rl_lightning" in line
     ]
-    return [command for command in children if "resource_tracker" not in " ".join(command)] + mapped
+    return [command for command in children if not is_a_library_helper(command)] + mapped
+
+
+def is_a_library_helper(command):
+    """Python keeps a resource tracker for good, and torch 2.8 the tools that name its stack frames."""
+    return "resource_tracker" in " ".join(command) or command[:1] == ["addr2line"]
 
 
 def workers():

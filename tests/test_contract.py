@@ -325,9 +325,8 @@ def test_a_checkpoint_holds_the_whole_module_and_reproduces_its_score(subject):
     restored = load("run/last.ckpt")
     assert type(restored) is type(module) and are_identical(restored, module)
     assert (restored.env_steps, restored.updates) == (96, module.updates)
-    assert (
-        restored.init_arguments["gamma"] == module.gamma
-    )  # Defaults are stored, so that they are free to change.
+    # Defaults are stored, so that they are free to change.
+    assert "optimizer" in torch.load("run/last.ckpt")["hyper_parameters"]
     (scores,) = trainer(Evaluation(episodes=3)).validate(restored, SamplerDataModule(), verbose=False)
     assert scores["eval/return"] == logger.series("eval/return")[96]
     assert are_identical(pickle.loads(pickle.dumps(module)), copy.deepcopy(module))

@@ -13,7 +13,7 @@ import pytest
 from rl_lightning import load, read_runs, sweep
 from rl_lightning.core import configs
 from tests.envs import Reporting
-from tests.helpers import eventually, is_running
+from tests.helpers import eventually, is_a_library_helper, is_running
 from tests.test_cli import cli, rows
 
 SETTINGS = {
@@ -46,7 +46,7 @@ def processes_here():
         each
         for each in psutil.process_iter(["cwd"])
         if each.info["cwd"] == os.getcwd() and each.pid != os.getpid() and is_running(each)
-        if "resource_tracker" not in " ".join(each.cmdline())
+        if not is_a_library_helper(each.cmdline())
     ]
 
 
