@@ -327,6 +327,8 @@ def test_a_checkpoint_holds_the_whole_module_and_reproduces_its_score(subject):
     assert (restored.env_steps, restored.updates) == (96, module.updates)
     # Defaults are stored, so that they are free to change.
     assert "optimizer" in torch.load("run/last.ckpt")["state_dict"]["_extra_state"]["arguments"]
+    if subject.name != "DynamicsModule":  # It takes no discount.
+        assert restored.init_arguments["gamma"] == module.gamma
     (scores,) = trainer(Evaluation(episodes=3)).validate(restored, SamplerDataModule(), verbose=False)
     assert scores["eval/return"] == logger.series("eval/return")[96]
     assert are_identical(pickle.loads(pickle.dumps(module)), copy.deepcopy(module))
