@@ -4,6 +4,7 @@ Both are scored by Stable-Baselines3's `evaluate_policy`. It exits non-zero if o
 standard errors of the difference below theirs.
 """
 
+import argparse
 import logging
 import multiprocessing
 import sys
@@ -14,7 +15,6 @@ import numpy as np
 
 from benchmarks.learning.checking import EPISODES, QUIET
 
-SEEDS = (0, 1, 2)
 TASKS = {
     "PPO": {"FrozenLake-v1": 50_000, "Reacher-v5": 100_000},
     "DQN": {"FrozenLake-v1": 50_000, "MinAtar/SpaceInvaders-v1": 50_000},
@@ -63,26 +63,30 @@ def score(is_ours, algorithm, env, seed):
 
 
 def main():
-    if unknown := set(sys.argv[1:]) - set(TASKS):
-        sys.exit(f"{__doc__}\nThere is no {unknown.pop()!r}: choose from {', '.join(TASKS)}.")
+    pairs = {f"{algorithm}:{env}": (algorithm, env) for algorithm in TASKS for env in TASKS[algorithm]}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", metavar="NAME", help=f"any of {', '.join(pairs)}")
+    parser.add_argument("--seeds", type=int, default=3, help="how many, counting from 0")
+    options = parser.parse_args()
+    if unknown := [name for name in options.names if name not in pairs]:
+        parser.error(f"no comparison {unknown[0]!r}: choose from {', '.join(pairs)}")
+    if options.seeds < 2:
+        parser.error("a standard error needs --seeds 2 or more")
+    seeds = range(options.seeds)
     verdicts = []
     with ProcessPoolExecutor(2, multiprocessing.get_context("spawn")) as pool:
         started = {
-            (algorithm, env): [
-                [pool.submit(score, is_ours, algorithm, env, seed) for seed in SEEDS] for is_ours in (1, 0)
-            ]
-            for algorithm in sys.argv[1:] or TASKS
-            for env in TASKS[algorithm]
+            name: [[pool.submit(score, is_ours, *pairs[name], seed) for seed in seeds] for is_ours in (1, 0)]
+            for name in options.names or pairs
         }
-        for (algorithm, env), sides in started.items():
+        for name, sides in started.items():
             scores = np.array([[run.result() for run in runs] for runs in sides])
-            (ours, theirs), error = scores.mean(1), np.sqrt(scores.var(1, ddof=1).sum() / len(SEEDS))
-            verdicts.append(ours >= theirs - 2 * error)
-            print(f"{algorithm} on {env}: {'ok' if verdicts[-1] else 'WORSE'}")
-            for name, row in zip(("ours", "SB3"), scores, strict=True):
-                print(
-                    f"  {name:<5} {row.mean():.4g} of {', '.join(f'{each:.4g}' for each in row)}", flush=True
-                )
+            (ours, theirs), errors = scores.mean(1), scores.std(1, ddof=1) / np.sqrt(len(seeds))
+            verdicts.append(ours >= theirs - 2 * np.hypot(*errors))
+            print(f"{name}: {'ok' if verdicts[-1] else 'WORSE'}")
+            for side, row, error in zip(("ours", "SB3"), scores, errors, strict=True):
+                shown = ", ".join(f"{each:.4g}" for each in row)
+                print(f"  {side:<5} {row.mean():.4g} ± {error:.2g} of {shown}", flush=True)
     sys.exit(0 if all(verdicts) else 1)
 
 
