@@ -19,6 +19,7 @@ from rl_lightning import cli, presets
 from rl_lightning.callbacks import Evaluation
 from rl_lightning.cli.arguments import as_config, choose_data
 from rl_lightning.core import configs
+from rl_lightning.core.seeding import seeded_globals
 
 EPISODES = 100
 QUIET = {
@@ -127,7 +128,8 @@ def scores(checks, seed):
                 runs[key] = train(check.preset, seed, changes)
             except FloatingPointError:  # It has diverged.
                 return math.inf if check.is_cost else -math.inf
-        return float(measure(runs[key]))
+        with seeded_globals(seed):  # `predict` draws its noise from torch's generator.
+            return float(measure(runs[key]))
 
     return [
         (
