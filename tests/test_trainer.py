@@ -132,6 +132,16 @@ def test_with_no_finished_episode_there_is_no_return(capsys):
     assert "return" not in capsys.readouterr().out
 
 
+@pytest.mark.parametrize("is_all_in_eval_mode", [False, True])
+def test_a_frozen_encoder_alone_draws_no_warning_of_eval_mode(is_all_in_eval_mode):
+    fit(small_ppo(), small_data()).trainer.save_checkpoint("source.ckpt")
+    module = fit(small_ppo(encoder="source.ckpt"), small_data()).train(not is_all_in_eval_mode)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        fit(module, small_data())
+    assert any("eval mode" in str(warning.message) for warning in caught) == is_all_in_eval_mode
+
+
 def test_the_default_path_shows_a_bar_logs_and_warns_only_of_max_epochs(capsys):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")

@@ -15,6 +15,7 @@ from rl_lightning.fitting.progress_bar import StepsBar
 from rl_lightning.fitting.reporter import Reporter
 from rl_lightning.fitting.signals import StopSignals
 from rl_lightning.fitting.validation import HeldOutLosses
+from rl_lightning.networks.observations import ObservationEncoder
 
 _OPTIMIZERS_KEY = "optimizer_names"
 
@@ -53,6 +54,7 @@ class Lifecycle(pl.Callback):
         self._settings = [
             {name: value for name, value in group.items() if name != "params"} for group in _groups(trainer)
         ]
+        _excuse_frozen_encoders(module)
 
     def on_train_start(self, trainer: pl.Trainer, module: Any) -> None:
         # Lightning has restored a checkpoint's optimiser settings over those that this run was given.
@@ -100,6 +102,13 @@ def install(trainer: pl.Trainer) -> None:
     warnings.filterwarnings("ignore", r".*isinstance\(treespec, LeafSpec\)", module=r".*lightning.*")
     if type(trainer.strategy.checkpoint_io) is pl.plugins.TorchCheckpointIO:
         trainer.strategy.checkpoint_io = CheckedIO()
+
+
+def _excuse_frozen_encoders(module: pl.LightningModule) -> None:
+    """They stay in eval mode on purpose. Any other such part changes the count, so Lightning still warns."""
+    frozen = [each for each in module.modules() if isinstance(each, ObservationEncoder) and each.is_frozen]
+    if parts := {part for encoder in frozen for part in encoder.modules()}:
+        warnings.filterwarnings("ignore", rf"Found {len(parts)} module\(s\) in eval mode")
 
 
 def _optimizer_names(trainer: pl.Trainer) -> str:
