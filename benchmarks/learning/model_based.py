@@ -90,7 +90,6 @@ class CoinFlips(gymnasium.Env):
 
 def share_of_the_rarer_side(trainer):
     """Of 1,000 forecasts. A blend of the two sides counts for neither."""
-    torch.manual_seed(0)
     draws = np.stack(
         [trainer.lightning_module.forecast(np.zeros((1, 16), np.int8), [0])[0] for _ in range(1000)]
     )
