@@ -1,5 +1,7 @@
 """A replay must do exactly what the function does, or the program must not replay at all."""
 
+import functools
+import itertools
 import math
 import os
 import random
@@ -328,6 +330,9 @@ def test_literals_start_afresh_and_random_draws_follow_torchs_stream():
     assert total == pytest.approx(eager.total.tolist())
 
 
+TICKS = itertools.count()
+
+
 def count_calls(owner):
     owner.calls += 1
     owner.total.fill_(owner.calls)
@@ -343,8 +348,11 @@ def rebind(owner):
         (lambda owner: owner.total.add_(1 if owner.total[0] >= 0 else 5), "reads a tensor's value"),
         (lambda owner: owner.total.add_(min(owner.total.tolist()[0] + 1, 1)), "tolist"),
         (lambda owner: owner.total.add_(owner.total[owner.total >= 0].numel() / 2), "depends on the data"),
-        (lambda owner: owner.total.add_(1 + 1e-12 * random.random()), "change between calls"),
-        (lambda owner: owner.total.add_(1 + 0 * torch.from_numpy(np.random.rand(2))), "change between calls"),
+        (lambda owner: owner.total.add_(1 + 1e-12 * next(TICKS)), "change between calls"),
+        (
+            lambda owner: owner.total.add_(1 + 0 * torch.from_numpy(np.full(2, next(TICKS)))),
+            "change between calls",
+        ),
         (count_calls, "Owner.calls"),
         (rebind, "Owner.total"),
     ],
@@ -353,6 +361,51 @@ def test_what_cannot_be_replayed_runs_eagerly_and_says_why_once(function, reason
     total, reasons, _ = run(function, 10)
     assert total == [10, 10]
     assert len(reasons) == 1 and reason in reasons[0]
+
+
+def tosser(place):
+    """A module that counts how often a rare coin comes up, and keeps its generator in `place`."""
+    enclosed = np.random.default_rng(0)
+
+    class Tosser(Owner):
+        def draw(self):
+            return {
+                "random": random,
+                "numpy": np.random,
+                "global": GENERATOR,
+                "closure": enclosed,
+                "attribute": self.generator,
+                "field": self.augment.generator,
+            }[place].random()
+
+    random.seed(0)
+    np.random.seed(0)
+    GENERATOR.bit_generator.state = enclosed.bit_generator.state
+    owner = Tosser()
+    owner.generator, owner.augment = random.Random(0), SimpleNamespace(generator=np.random.RandomState(0))
+    owner.stateless = random.SystemRandom()
+    return owner
+
+
+GENERATOR = np.random.default_rng()
+
+
+@pytest.mark.parametrize("place", ["random", "numpy", "global", "closure", "attribute", "field"])
+def test_a_coin_is_tossed_at_every_call_though_its_first_tosses_agree(place):
+    plain = tosser(place)
+    tosses = [plain.draw() > 0.9 for _ in range(60)]
+    assert not any(tosses[:4]) and any(tosses)
+    total, reasons, _ = run(lambda owner: owner.total.add_(float(owner.draw() > 0.9)), 60, tosser(place))
+    assert total == [sum(tosses)] * 2
+    assert len(reasons) == 1 and "draws from NumPy" in reasons[0]
+
+
+def test_draws_between_calls_or_in_the_first_alone_do_not_stop_a_replay():
+    first = functools.cache(random.random)
+    _, reasons, program = run(
+        lambda owner: owner.total.add_(first()), 10, tosser("numpy"), between=lambda call: np.random.random()
+    )
+    assert program.replay is not None and not reasons
 
 
 @pytest.mark.parametrize(

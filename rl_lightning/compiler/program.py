@@ -5,6 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
+from rl_lightning.compiler.draws import Draws
 from rl_lightning.compiler.graphs import GraphReplay
 from rl_lightning.compiler.guards import Guards
 from rl_lightning.compiler.lowering import MOST_ELEMENTS, suits_a_team
@@ -80,10 +81,10 @@ class Program:
             self._fall_back_if(self._guards.moved_tensor())
 
     def _record(self) -> None:
-        self._guards = Guards(self._owner)
+        self._guards, draws = Guards(self._owner), Draws(self._function, self._owner)
         with self._guards.watching():
             recording = record(self._function, self._device)
-        unsteady = self._guards.changed_value() or self._guards.moved_tensor()
+        unsteady = self._guards.changed_value() or self._guards.moved_tensor() or draws.noticed()
         if obstacle := recording.obstacle or self._guards.obstacle:
             self._fall_back_if(obstacle)
         elif self._device.type == "cpu" and (drawback := _native_drawback(recording)):
