@@ -6,6 +6,7 @@ import math
 import os
 import random
 import threading
+import weakref
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -383,7 +384,7 @@ def tosser(place):
     GENERATOR.bit_generator.state = enclosed.bit_generator.state
     owner = Tosser()
     owner.generator, owner.augment = random.Random(0), SimpleNamespace(generator=np.random.RandomState(0))
-    owner.stateless = random.SystemRandom()
+    vars(owner).update(stateless=random.SystemRandom(), dead_proxy=weakref.proxy(set()))
     return owner
 
 

@@ -35,10 +35,11 @@ def _at_hand(function: Callable[[], None], owner: nn.Module) -> Iterator[Any]:
     namespaces: dict[int, Any] = {}
     for value in (function, *members):
         yield value
-        if isinstance(value, FunctionType):
+        # Only the type is asked, since a proxy runs its own code for any attribute.
+        if type(value) is FunctionType:
             namespaces[id(value.__globals__)] = value.__globals__
             yield from gc.get_referents(*value.__closure__ or ())
-        elif hasattr(value, "__dict__"):
+        elif type(value).__dictoffset__:
             namespaces[id(value)] = vars(value)
     for namespace in namespaces.values():
         yield from list(namespace.values())  # Another thread may be adding to it.
