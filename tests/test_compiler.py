@@ -22,6 +22,7 @@ from rl_lightning.compiler.program import Program
 from rl_lightning.compiler.recording import record
 from rl_lightning.compiler.replay import Replay
 from rl_lightning.compiler.team import team_of
+from rl_lightning.core.seeding import seed_globals
 
 pytestmark = pytest.mark.optimised
 
@@ -354,6 +355,8 @@ def rebind(owner):
             lambda owner: owner.total.add_(1 + 0 * torch.from_numpy(np.full(2, next(TICKS)))),
             "change between calls",
         ),
+        (lambda owner: owner.total.add_(1 + 1e-12 * random.random()), "draws from NumPy"),
+        (lambda owner: owner.total.add_(1 + 0 * torch.from_numpy(np.random.rand(2))), "draws from NumPy"),
         (count_calls, "Owner.calls"),
         (rebind, "Owner.total"),
     ],
@@ -362,6 +365,9 @@ def test_what_cannot_be_replayed_runs_eagerly_and_says_why_once(function, reason
     total, reasons, _ = run(function, 10)
     assert total == [10, 10]
     assert len(reasons) == 1 and reason in reasons[0]
+
+
+GENERATOR = np.random.default_rng()
 
 
 def tosser(place):
@@ -379,16 +385,12 @@ def tosser(place):
                 "field": self.augment.generator,
             }[place].random()
 
-    random.seed(0)
-    np.random.seed(0)
+    seed_globals(0)
     GENERATOR.bit_generator.state = enclosed.bit_generator.state
     owner = Tosser()
     owner.generator, owner.augment = random.Random(0), SimpleNamespace(generator=np.random.RandomState(0))
     vars(owner).update(stateless=random.SystemRandom(), dead_proxy=weakref.proxy(set()))
     return owner
-
-
-GENERATOR = np.random.default_rng()
 
 
 @pytest.mark.parametrize("place", ["random", "numpy", "global", "closure", "attribute", "field"])

@@ -19,7 +19,7 @@ class Draws:
 
     def __init__(self, function: Callable[[], None], owner: nn.Module) -> None:
         found = [value for value in _at_hand(function, owner) if _is_generator(type(value))]
-        self._generators = [random, np.random, *{id(each): each for each in found}.values()]
+        self._generators = [random, np.random, *found]
         self._states = [_state(each) for each in self._generators]
 
     def noticed(self) -> str | None:
