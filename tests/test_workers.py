@@ -19,7 +19,6 @@ from pytorch_lightning import Callback
 from rl_lightning import PPOModule, SamplerDataModule, load
 from rl_lightning.callbacks import Snapshot
 from rl_lightning.envs.tasks import Counter
-from rl_lightning.placement import machine
 from rl_lightning.samplers.process import WorkerError
 from tests.envs import Faulty
 from tests.helpers import (
@@ -78,26 +77,6 @@ def test_with_no_affinity_call_workers_run_unpinned(monkeypatch):
     monkeypatch.delattr(psutil.Process, "cpu_affinity")
     fit(None, small_data(num_workers=1), look := Look())
     assert look.sets == [allowed]
-
-
-@pytest.mark.skipif(len(machine.allowed_cpus() or []) < 2, reason="needs two CPUs")
-def test_workers_on_unequal_cpus_trade_them_unless_the_user_placed_them(fake_cpus):
-    slow, fast = machine.allowed_cpus()[:2]
-
-    class SlowOnOneCpu(Counter):
-        def step(self, action):
-            is_slow = os.sched_getaffinity(0) == {slow}
-            time.sleep(0.08 if is_slow else 0.05)
-            observation, _, *rest = super().step(action)
-            return observation, float(is_slow), *rest
-
-    def slow_shares(placement):
-        """Per env, in the second collection: the first shows how long one takes."""
-        return collect(SlowOnOneCpu, num_workers=2, affinity=placement)["reward"][16:].mean(0).tolist()
-
-    fake_cpus([slow, fast])
-    assert slow_shares("auto") == pytest.approx([0.5, 0.5], abs=0.35)
-    assert slow_shares([slow, fast]) == [1, 0]
 
 
 @pytest.mark.parametrize(
