@@ -4,6 +4,7 @@ import re
 import time
 import warnings
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from pytorch_lightning import Callback, Trainer
@@ -48,10 +49,10 @@ def test_the_first_limit_reached_ends_the_run(total_steps, flags, expected):
     assert module.trainer.global_step == expected // 32
 
 
-def test_a_time_limit_alone_is_a_limit():
-    started = time.monotonic()
-    module = fit(small_ppo(ShortPPO), SamplerDataModule(), max_time={"seconds": 2})
-    assert module.env_steps > 96 and time.monotonic() - started >= 2
+def test_a_time_limit_alone_is_a_limit(monkeypatch):
+    module = small_ppo(ShortPPO)
+    monkeypatch.setattr(stock.timer, "time", SimpleNamespace(monotonic=lambda: module.env_steps / 100))
+    assert fit(module, SamplerDataModule(), max_time={"seconds": 2}).env_steps == 7 * 32
     with pytest.raises(ValueError, match=r"To anneal clip_range.*Set total_steps"):
         fit(small_ppo(clip_range="linear:0.2:0"), SamplerDataModule(), max_time={"seconds": 2})
 
@@ -119,9 +120,33 @@ def test_the_metrics_reach_any_logger_at_the_exact_step():
     for name in ("train/return", "train/length", "eval/return", "eval/length"):
         assert (row[name], row[f"{name}_std"]) == (5, 0)
     assert {"loss/policy", "loss/value", "loss/entropy", "loss/approx_kl"} <= set(row)
-    assert row["time/steps_per_second"] == pytest.approx(8 * row["time/updates_per_second"])
-    assert 0.5 < sum(row[f"time/{part}_share"] for part in ("sampling", "learning", "waiting")) <= 1
     assert logger.hyperparameters["gamma"] == 0.5
+
+
+def test_the_time_metrics_against_a_clock_that_only_work_advances(monkeypatch):
+    clock = SimpleNamespace(now=0.0)
+    monkeypatch.setattr(time, "perf_counter", lambda: clock.now)
+
+    class Timed(Counter):
+        def step(self, action):
+            clock.now += 1
+            return super().step(action)
+
+    class TimedPPO(PPOModule):
+        def learn(self, batch):
+            clock.now += 96
+            super().learn(batch)
+
+    logger = MemoryLogger()
+    fit(small_ppo(TimedPPO), small_data(Timed, sampler="serial"), logger=logger)
+    # A collection takes 32 s to sample, and 96 s to learn from in 4 updates.
+    assert {name: value for name, value in logger.rows[0][1].items() if name.startswith("time/")} == {
+        "time/steps_per_second": 32 / 128,
+        "time/updates_per_second": 4 / 128,
+        "time/sampling_share": 0.25,
+        "time/learning_share": 0.75,
+        "time/waiting_share": 0,
+    }
 
 
 def test_with_no_finished_episode_there_is_no_return(capsys):
