@@ -120,6 +120,8 @@ def test_the_metrics_reach_any_logger_at_the_exact_step():
     for name in ("train/return", "train/length", "eval/return", "eval/length"):
         assert (row[name], row[f"{name}_std"]) == (5, 0)
     assert {"loss/policy", "loss/value", "loss/entropy", "loss/approx_kl"} <= set(row)
+    assert row["time/steps_per_second"] == pytest.approx(8 * row["time/updates_per_second"])
+    assert 0.5 < sum(row[f"time/{part}_share"] for part in ("sampling", "learning", "waiting")) <= 1
     assert logger.hyperparameters["gamma"] == 0.5
 
 
