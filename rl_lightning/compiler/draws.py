@@ -6,6 +6,7 @@ Comparing recordings cannot: two flips of a coin often agree, and a replay would
 import gc
 import random
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from types import FunctionType
 from typing import Any
 
@@ -39,8 +40,9 @@ def _at_hand(function: Callable[[], None], owner: nn.Module) -> Iterator[Any]:
         if type(value) is FunctionType:
             namespaces[id(value.__globals__)] = value.__globals__
             yield from gc.get_referents(*value.__closure__ or ())
-        elif type(value).__dictoffset__:
-            namespaces[id(value)] = vars(value)
+        else:
+            with suppress(AttributeError):
+                namespaces[id(value)] = object.__getattribute__(value, "__dict__")
     for namespace in namespaces.values():
         yield from list(namespace.values())  # Another thread may be adding to it.
 
