@@ -140,8 +140,8 @@ def test_running_moments_equal_those_of_all_rows(batches):
         moments.update(tensor(batch), alone)
     rows = [value for batch in batches for value in batch]
     assert moments.count == len(rows)
-    assert moments.mean.item() == pytest.approx(np.mean(rows) if rows else 0, abs=1e-6)
-    assert moments.variance.item() == pytest.approx(np.var(rows) if rows else 1, abs=1e-5)
+    assert moments.state_dict()["mean"].item() == pytest.approx(np.mean(rows) if rows else 0, abs=1e-6)
+    assert moments.state_dict()["variance"].item() == pytest.approx(np.var(rows) if rows else 1, abs=1e-5)
 
 
 def test_rewards_are_scaled_by_returns_that_carry_over_rollouts_but_not_episodes():

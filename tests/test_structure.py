@@ -235,7 +235,7 @@ def test_rnd_whitens_before_anything_learns_and_never_moves_its_target():
 def test_with_replay_the_bonus_is_that_of_the_moment():
     addon = built("DQNModule", BOX, TWO, addons=[RND(coef=2, latent_size=2)]).addons[0]
     constant(addon.target, [0, 0]), constant(addon.predictor, [1, 3])
-    addon.scaler.moments.variance.fill_(4)
+    addon.scaler.moments.update(torch.tensor([-2.0, 2.0]), lambda sums: sums)
     assert addon.transform_minibatch(one_step(reward=1.0))["reward"].item() == 1 + 2 * 5 / 2
     assert values(addon.losses(one_step(), None)) == {"rnd": 5}
     fit(module := Subject("R2D1Module").module(addons=[RND()]), Subject("R2D1Module").data())

@@ -11,6 +11,11 @@ def shares_memory(device: torch.device) -> bool:
     return device.type == "cpu"
 
 
+def to_float64(tensor: Tensor) -> Tensor:
+    """On the tensor's own device, or on the CPU if that is MPS, which has no float64."""
+    return (tensor.cpu() if tensor.is_mps else tensor).double()
+
+
 def upload(target: Tensor, array: np.ndarray) -> None:
     """The host does not wait for a GPU, and may change `array` at once."""
     source = torch.from_numpy(array)

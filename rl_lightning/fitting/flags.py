@@ -31,8 +31,13 @@ def _problems(trainer: Any, module: pl.LightningModule) -> Iterator[tuple[str, s
         yield "ddp_comm_hook", "The update all-reduces its own gradient: leave the hook out"
     if trainer.precision not in ("32-true", "bf16-mixed"):
         yield f"precision={trainer.precision!r}", "Use '32-true' or 'bf16-mixed'"
-    if trainer.strategy.root_device.type == "mps" and any(b.dtype == torch.float64 for b in module.buffers()):
-        yield "Normalisation on MPS, which lacks float64,", "Pass accelerator='cpu'"
+    if trainer.strategy.root_device.type == "mps":
+        tensors = [*module.named_parameters(), *module.named_buffers()]
+        if name := next((name for name, tensor in tensors if tensor.dtype == torch.float64), None):
+            yield (
+                f"The float64 tensor {name}",
+                "MPS has no float64: make it float32, or pass accelerator='cpu'",
+            )
     if trainer.datamodule is None:
         yield "A run with no DataModule", "Pass a SamplerDataModule() beside the module"
     if trainer.state.fn == "predict":

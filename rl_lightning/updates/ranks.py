@@ -7,7 +7,6 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from rl_lightning.networks.normalizers import RunningMoments
 from rl_lightning.updates.local_sums import LocalSums
 
 Value = TypeVar("Value")
@@ -50,13 +49,15 @@ class Ranks:
         return values
 
     def average_buffers(self, module: nn.Module) -> None:
-        """Keep statistics such as BatchNorm's from drifting apart. Normalisers pool their own."""
+        """Keep statistics such as BatchNorm's from drifting apart.
+
+        Normalisers pool their own, in buffers that are not persistent.
+        """
         if self.size == 1:
             return
         buffers = [
             buffer
             for part in module.modules()
-            if not isinstance(part, RunningMoments)
             for name, buffer in part.named_buffers(recurse=False)
             if buffer.is_floating_point() and name not in part._non_persistent_buffers_set
         ]
