@@ -6,6 +6,7 @@ from itertools import pairwise
 import torch
 from torch import Tensor, nn
 
+from rl_lightning.core.devices import to_float64
 from rl_lightning.core.spaces import Tree
 from rl_lightning.networks.observations import ObservationEncoder
 
@@ -25,7 +26,7 @@ class TangentCritic(nn.Module):
         return self._trace(features, action)[1][-1].float().squeeze(-1)
 
     def gram(self, observation: Tree, action: Tensor) -> tuple[Tensor, Tensor]:
-        """For `[N]` samples, their values and the `[N, N]` products of their gradients, in float64.
+        """For `[N]` samples, their values and the `[N, N]` products of their gradients, as by `to_float64`.
 
         A linear layer's gradient is an outer product, so its share takes no gradient per sample. The
         encoder's does, which is N times the work of a backward pass.
@@ -33,10 +34,10 @@ class TangentCritic(nn.Module):
         features = self.encoder(observation)
         inputs, outputs = self._trace(features, action)
         value = outputs[-1].squeeze(-1)
-        gram = value.new_zeros(len(value), len(value), dtype=torch.float64)
+        gram = to_float64(value.detach()).new_zeros(len(value), len(value))
         slopes = torch.autograd.grad(value.sum(), outputs, retain_graph=True)
         for given, slope in zip(inputs, slopes, strict=True):
-            given, slope = given.detach().double(), slope.double()
+            given, slope = to_float64(given.detach()), to_float64(slope)
             gram += (given @ given.T + 1) * (slope @ slope.T)
         if features.requires_grad:
             weights = [weight for weight in self.encoder.parameters() if weight.requires_grad]
@@ -45,7 +46,7 @@ class TangentCritic(nn.Module):
                 value, weights, picks, retain_graph=True, is_grads_batched=True, allow_unused=True
             ):
                 if rows is not None:
-                    rows = rows.reshape(len(value), -1).double()
+                    rows = to_float64(rows.reshape(len(value), -1))
                     gram += rows @ rows.T
         return value, gram
 

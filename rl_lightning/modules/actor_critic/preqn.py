@@ -9,6 +9,7 @@ from torch import Tensor
 from rl_lightning.core import checks
 from rl_lightning.core.checks import Count
 from rl_lightning.core.contracts import DataNeeds, ReplayNeeds
+from rl_lightning.core.devices import to_float64
 from rl_lightning.core.policy import acting_mode
 from rl_lightning.core.schedules import Schedule, ScheduleLike
 from rl_lightning.core.specs import Spec
@@ -115,18 +116,21 @@ class PreQNModule(RLModule):
             value, gram = self.critic.gram(steps["observation"], action)
         errors = steps["weight"] * (self.td_target(steps) - value)
         require_finite({"the TD error": float(errors.sum())})
-        pulls = errors.double() / len(errors)
+        precise_errors = to_float64(errors)
+        pulls = precise_errors / len(errors)
         if self.preconditioned:
             ridge = self.damping * gram.diagonal().mean() * torch.eye(len(gram), device=gram.device)
-            pulls = torch.linalg.solve(gram + ridge, errors.double())
-        direction = torch.autograd.grad(value, weights, pulls.float(), materialize_grads=True)
+            pulls = torch.linalg.solve(gram + ridge, precise_errors)
+        direction = torch.autograd.grad(
+            value, weights, pulls.float().to(value.device), materialize_grads=True
+        )
         start, step = (torch.cat([part.flatten() for part in parts]) for parts in (weights, direction))
         step *= self.step_size
 
         def move(by: Tensor) -> None:
             torch._foreach_copy_(weights, views_like(start + by, weights))
 
-        wanted = self.min_cosine * float(cosine(gram @ pulls, errors.double()))
+        wanted = self.min_cosine * float(cosine(gram @ pulls, precise_errors))
         for _ in range(_MOST_BACKTRACKS * self.preconditioned):
             move(step)
             change = self.critic(self.critic.encoder(steps["observation"]), action) - value
