@@ -26,4 +26,4 @@ def arena_for(
         maker = EnvMaker(env, env_kwargs)
     transfers = [each for each in callbacks_of(trainer) if isinstance(each, Transfer) and each.evaluation]
     calls = [(each.step, each.call) for each in transfers if env is None]
-    return Arena(maker.drawing() if draws else maker, module.spec, size, calls)
+    return Arena(maker.drawing() if draws else maker, module.spec, size, calls, trainer.strategy.root_device)

@@ -11,6 +11,13 @@ def shares_memory(device: torch.device) -> bool:
     return device.type == "cpu"
 
 
+def with_index(device: torch.device) -> torch.device:
+    """The GPU that a bare "cuda" or "mps" stands for."""
+    if device.index is not None or device.type not in ("cuda", "mps"):
+        return device
+    return torch.device(device.type, torch.cuda.current_device() if device.type == "cuda" else 0)
+
+
 def to_float64(tensor: Tensor) -> Tensor:
     """On the tensor's own device, or on the CPU if that is MPS, which has no float64."""
     return (tensor.cpu() if tensor.is_mps else tensor).double()

@@ -8,6 +8,8 @@ from enum import IntEnum
 import numpy as np
 import torch
 
+from rl_lightning.core.devices import CPU, with_index
+
 
 class Stream(IntEnum):
     """What a derived seed is for. The values are part of every stored run's evaluation seeds."""
@@ -38,20 +40,49 @@ def fresh_seed() -> int:
     return int(torch.randint(2**31, (), device="cpu"))
 
 
-def seed_globals(seed: int) -> None:
+def seed_globals(seed: int, device: torch.device = CPU) -> None:
+    """Seed the generators of Python, NumPy, torch's CPU and `device`, which this process must be using.
+
+    `torch.manual_seed` would also seed the GPUs that belong to other work.
+    """
     random.seed(seed)
     np.random.seed(seed)
     torch.default_generator.manual_seed(seed)
+    _seed_device(seed, device)
 
 
 @contextmanager
-def seeded_globals(seed: int) -> Iterator[None]:
-    """Seed Python's, NumPy's and torch's CPU generators for a block, and put them back after it."""
+def seeded_globals(seed: int, device: torch.device = CPU) -> Iterator[None]:
+    """`seed_globals` for a block, after which the generators are put back."""
     python_state, numpy_state, torch_state = random.getstate(), np.random.get_state(), torch.get_rng_state()
     seed_globals(seed)
     try:
-        yield
+        with seeded_device(seed, device):
+            yield
     finally:
         random.setstate(python_state)
         np.random.set_state(numpy_state)
         torch.set_rng_state(torch_state)
+
+
+@contextmanager
+def seeded_device(seed: int, device: torch.device) -> Iterator[None]:
+    """Seed the generator of one GPU for a block, and put it back after it. On the CPU this does nothing."""
+    if device.type not in ("cuda", "mps"):
+        yield
+        return
+    backend = getattr(torch, device.type)
+    state = backend.get_rng_state(device)
+    _seed_device(seed, device)
+    try:
+        yield
+    finally:
+        backend.set_rng_state(state, device)
+
+
+def _seed_device(seed: int, device: torch.device) -> None:
+    if device.type == "mps":
+        torch.mps.manual_seed(seed)
+    elif device.type == "cuda":  # `torch.cuda.manual_seed` reaches only the current GPU.
+        torch.cuda.init()  # It makes the generators.
+        torch.cuda.default_generators[with_index(device).index].manual_seed(seed)

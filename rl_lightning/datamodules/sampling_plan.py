@@ -8,9 +8,10 @@ from typing import Any
 import torch
 
 from rl_lightning.core.contracts import RunPlan
-from rl_lightning.core.devices import CPU
+from rl_lightning.core.devices import CPU, with_index
 from rl_lightning.core.notices import logger
 from rl_lightning.core.policy import Policy
+from rl_lightning.core.seeding import seeded_device
 from rl_lightning.datamodules.sampling_arguments import SERVED, SamplingArguments
 from rl_lightning.envs.making import EnvFacts
 from rl_lightning.placement.claims import CpuClaims
@@ -47,7 +48,7 @@ class SamplingPlan:
     def settle(self, trainer: Any, plan: RunPlan, facts: EnvFacts) -> None:
         ranks = Ranks(trainer.global_rank, trainer.world_size)
         machines = ranks.gather(this_machine())
-        self._plan, self._facts = plan, facts
+        self._plan, self._facts, self._learner_device = plan, facts, trainer.strategy.root_device
         self.device = self._given.sampler_device or (
             trainer.strategy.root_device if self.kind in SERVED else CPU
         )
@@ -89,6 +90,8 @@ class SamplingPlan:
             BatchedCollector, cpus=cpus, tolerance=tolerance, alternates=self.kind == "alternating"
         )
         if not self._has_server:
+            if with_index(job.device) != with_index(self._learner_device):  # The learner seeds its own.
+                self._resources.enter_context(seeded_device(job.seed, job.device))
             return SerialSampler(job, serve)
         # The server restarts its own workers, so an error that reaches us is past their limit.
         return ParallelSampler(

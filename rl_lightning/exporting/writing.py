@@ -37,6 +37,6 @@ def export(
     if takes_mask and not module.spec.masks.size:
         raise ValueError(f"Actions of {module.spec.action_space} have no masks. Leave out action_mask.")
     graph = Standalone(acting_copy(module.playing_policy()), module.spec, takes_mask).eval()
-    with seeded_globals(0), replacing(path) as partial:
+    with seeded_globals(0, module.device), replacing(path) as partial:
         checking.check(module, graph, write(graph, partial))
     return graph.inputs, graph.outputs

@@ -61,7 +61,7 @@ class Lifecycle(pl.Callback):
         for group, settings in zip(_groups(trainer), self._settings, strict=True):
             group.update(settings)
         seed = derive_seed(module.source.plan.seed, Stream.LEARNER, trainer.global_rank, module.env_steps)
-        self._run.enter_context(seeded_globals(seed))
+        self._run.enter_context(seeded_globals(seed, module.device))
         module.begin_training()
         if _is_spent(module):
             trainer.should_stop = True

@@ -26,7 +26,8 @@ class Pictures(pl.Callback):
             or module.latest_batch is None
         ):
             return
-        with acting_mode(module), seeded_globals(module.env_steps):  # Training must draw as it would have.
+        # Training must draw as it would have.
+        with acting_mode(module), seeded_globals(module.env_steps, module.device):
             films = module.pictures(module.latest_batch)
         for name, film in films.items():
             frames = film.cpu().numpy()

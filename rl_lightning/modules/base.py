@@ -362,7 +362,7 @@ class RLModule(recipes.RemembersArguments, pl.LightningModule):
         """For held-out data. `Evaluation` plays episodes by itself."""
         if not self.source.plan.validates:
             return None
-        with seeded_globals(batch_idx):  # The same draws in every epoch, and none of training's.
+        with seeded_globals(batch_idx, self.device):  # The same draws in every epoch, and none of training's.
             if self.reward_normalizer is not None:
                 batch["reward"] = self.reward_normalizer.scale(batch["reward"])
             terms = self.held_out_losses(batch)

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from rl_lightning.core.contracts import Learner
+from rl_lightning.core.devices import CPU
 from rl_lightning.core.seeding import Stream, derive_seed, seeded_globals
 from rl_lightning.core.specs import Spec
 from rl_lightning.core.threads import one_thread
@@ -34,20 +35,27 @@ class Arena:
     Args:
         spec: what the policy was built for.
         calls: each is made on the envs once training is past its env step.
+        device: the learner's. The policy plays on the CPU, but an env may draw there.
     """
 
     def __init__(
-        self, maker: EnvMaker, spec: Spec, size: int, calls: Sequence[tuple[int, EnvCall]] = ()
+        self,
+        maker: EnvMaker,
+        spec: Spec,
+        size: int,
+        calls: Sequence[tuple[int, EnvCall]] = (),
+        device: torch.device = CPU,
     ) -> None:
         self._maker = maker
         self._spec = spec
         self._size = size
+        self._device = device
         self._calls = sorted(calls, key=lambda pair: pair[0])
         self._envs: EnvGroup | None = None
 
     def open(self) -> EnvGroup:
         if self._envs is None:
-            with _apart(0):
+            with _apart(0, self._device):
                 self._envs = open_envs(self._maker, self._size)
             if not self._envs.spec.fits(self._spec):
                 raise ValueError(
@@ -57,7 +65,7 @@ class Arena:
 
     def try_camera(self) -> float:
         """Refuses an env that draws nothing. Returns its frames a second."""
-        with _apart(0):
+        with _apart(0, self._device):
             envs = self.open()
             envs.reset([0] * envs.size)
             camera = envs.camera()
@@ -83,7 +91,7 @@ class Arena:
                 for viewer in viewers:
                     viewer(picture)
 
-        with _apart(derive_seed(seeds.base, seeds.stream)):
+        with _apart(derive_seed(seeds.base, seeds.stream), self._device):
             # Playing at a call's very step still belongs to the task before it.
             while self._calls and self._calls[0][0] < learner.env_steps:
                 envs.reset([each[0]] * envs.size)
@@ -98,8 +106,8 @@ class Arena:
 
 
 @contextlib.contextmanager
-def _apart(seed: int) -> Iterator[None]:
+def _apart(seed: int, device: torch.device) -> Iterator[None]:
     """An env that draws from a global generator must not shift the draws of training, and a score must not
     depend on the number of threads, as rounding does."""
-    with torch.inference_mode(False), one_thread(), seeded_globals(seed):
+    with torch.inference_mode(False), one_thread(), seeded_globals(seed, device):
         yield

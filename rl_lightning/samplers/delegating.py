@@ -92,7 +92,7 @@ class Delegate:
     """The worker's side. A subclass adds `collect(weights, calls)`."""
 
     def __init__(self, job: Job, columns: range, policy: bytes, open_collector: OpenCollector) -> None:
-        seed_globals(derive_seed(job.seed, Stream.WORKER, columns.start))
+        seed_globals(derive_seed(job.seed, Stream.WORKER, columns.start), job.device)
         self.job, self.columns, self.policy = job, columns, cloudpickle.loads(policy)
         self._collector = open_collector(job, columns, self.policy)
         self.weights = weights_of(self.policy)
