@@ -8,6 +8,7 @@ from rl_lightning.core.notices import logger
 from rl_lightning.core.seeding import Stream, derive_seed, seeded_globals
 from rl_lightning.fitting import saved_replay
 from rl_lightning.fitting.checkpoints import CheckedIO
+from rl_lightning.fitting.device_advice import advise_on_device
 from rl_lightning.fitting.flags import callbacks_of
 from rl_lightning.fitting.lightning import pl
 from rl_lightning.fitting.pictures import Pictures
@@ -62,6 +63,7 @@ class Lifecycle(pl.Callback):
             group.update(settings)
         seed = derive_seed(module.source.plan.seed, Stream.LEARNER, trainer.global_rank, module.env_steps)
         self._run.enter_context(seeded_globals(seed, module.device))
+        advise_on_device(module)
         module.begin_training()
         if _is_spent(module):
             trainer.should_stop = True
