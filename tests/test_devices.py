@@ -1,4 +1,4 @@
-"""The path to a device other than the CPU. The tests that need CUDA skip without it."""
+"""The path to a device other than the CPU. Most tests use a pretend one. The others skip without CUDA."""
 
 import numpy as np
 import pytest
@@ -6,15 +6,118 @@ import torch
 from tensordict import TensorDict
 from torch.testing import assert_close
 
-from rl_lightning import load
+from rl_lightning import Augmentation, DurationDiscount, PPOModule, SACModule, StateInference, export, load
 from rl_lightning.callbacks import AsyncThrottle, Evaluation, Snapshot
 from rl_lightning.compiler import recording
 from rl_lightning.core import devices
 from rl_lightning.updates.update import Update
-from tests.helpers import are_identical, fit, tensors
+from tests.envs import AnySpaces
+from tests.helpers import MemoryLogger, are_identical, fit, small_data, small_ppo, tensors, trainer
+from tests.pretend_device import pretend
 from tests.test_contract import MODULES, Subject, Watch
+from tests.test_representations import ADDONS, PICTURE, LatentEncoder
+from tests.test_structure import in_threes
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
+each_kind = pytest.mark.parametrize("kind", ["cuda", "mps"])
+NORMALISED = {"normalize_observations": True, "normalize_rewards": True}
+
+
+def fit_on(kind, module, data, *callbacks, **flags):
+    with pretend(kind) as gpu:
+        fit(module, data, *callbacks, accelerator="auto", **flags)
+    assert gpu.used and module.updates > 0
+    return module
+
+
+@each_kind
+@pytest.mark.parametrize("name", MODULES)
+def test_every_module_trains(kind, name):
+    subject = Subject(name)
+    fit_on(kind, subject.module(**NORMALISED), subject.data(total_steps=32), logger=MemoryLogger())
+
+
+@each_kind
+def test_the_normalised_hopper_example_trains_and_is_told_of_the_cpu(kind, notices):
+    module = PPOModule(learning_rate="linear:3e-4:0", n_epochs=1, **NORMALISED)
+    fit_on(kind, module, small_data("Hopper-v5"), Evaluation(episodes=1), Snapshot(dirpath="hopper"))
+    assert are_identical(load("hopper/last.ckpt"), module)
+    assert any('accelerator="cpu") is faster' in each for each in notices)
+
+
+@pytest.mark.parametrize("term", ADDONS)
+def test_addons_for_pictures_train_on_mps(term):
+    module = small_ppo(encoder=LatentEncoder, addons=[Augmentation(color=0.2), ADDONS[term]()])
+    fit_on("mps", module, small_data(lambda: AnySpaces(PICTURE)))
+
+
+@pytest.mark.parametrize(
+    ("addon", "env"),
+    [(DurationDiscount, in_threes), (lambda: StateInference(classes=3), "rl_lightning/Opponent-v0")],
+)
+def test_addons_that_read_info_train_on_mps(addon, env):
+    fit_on("mps", small_ppo(addons=[addon()]), small_data(env, total_steps=32))
+
+
+@each_kind
+@pytest.mark.parametrize(
+    ("name", "sampler"), [("DQNModule", "serial"), ("PPOModule", "parallel"), ("PreQNModule", "batched")]
+)
+def test_a_run_that_draws_nothing_on_the_device_is_the_same_as_on_the_cpu(kind, name, sampler):
+    def parts():
+        data = subject.data(total_steps=32, sampler=sampler, num_workers=int(sampler != "serial"))
+        return subject.module(**NORMALISED), data
+
+    subject = Subject(name)
+    assert_close(tensors(fit_on(kind, *parts())), tensors(fit(*parts())))
+
+
+@each_kind
+def test_a_checkpoint_goes_from_one_device_to_another(kind):
+    callbacks = Evaluation(episodes=1), Snapshot(dirpath="run")
+    module = fit_on(kind, small_ppo(**NORMALISED), small_data("Pendulum-v1", total_steps=32), *callbacks)
+    assert are_identical(load("run/last.ckpt"), module)
+    data = small_data("Pendulum-v1", total_steps=64)
+    trainer(Snapshot(dirpath="cpu")).fit(small_ppo(**NORMALISED), data, ckpt_path="run/last.ckpt")
+    module, observation = load("cpu/last.ckpt"), np.float32([0.6, 0.8, 1])
+    action = module.predict(observation)[0]
+    with pretend(kind):
+        assert module.to(kind).predict(observation)[0] == action
+        data, resumed = small_data("Pendulum-v1", total_steps=96), small_ppo(**NORMALISED)
+        trainer(accelerator="auto").fit(resumed, data, ckpt_path="cpu/last.ckpt")
+        (scores,) = trainer(Evaluation(episodes=1), accelerator="auto").test(resumed, data, verbose=False)
+    assert resumed.policy.encoder.inputs[0].moments.count == 96 and scores["eval/return"] < 0
+
+
+def test_a_float64_tensor_of_the_users_is_named_on_mps():
+    (module := small_ppo()).register_buffer("scale", torch.ones(2, dtype=torch.float64))
+    with pytest.raises(ValueError, match=r"float64 tensor scale .* accelerator='cpu'"):
+        fit_on("mps", module, small_data())
+
+
+def test_a_module_on_mps_is_exported():
+    module, observation = fit(small_ppo(**NORMALISED), small_data("Pendulum-v1")), torch.ones(1, 3)
+    with pretend("mps"):
+        export(module.to("mps"), "policy.pt2")
+    action = torch.export.load("policy.pt2").module()(observation)
+    assert_close(action.numpy(), module.predict(observation)[0])
+
+
+@pytest.mark.parametrize(
+    ("module", "env", "accelerator", "is_advised"),
+    [
+        (PPOModule, "CartPole-v1", "auto", True),
+        (PPOModule, "CartPole-v1", "cpu", False),
+        (lambda: SACModule(hidden_sizes=[8]), "Pendulum-v1", "auto", True),
+        (lambda: SACModule(hidden_sizes=[512, 512]), "Pendulum-v1", "auto", False),
+        (lambda: SACModule(hidden_sizes=[64, 64], batch_size=4096), "Pendulum-v1", "auto", False),
+        (small_ppo, lambda: AnySpaces(PICTURE), "auto", False),
+    ],
+)
+def test_a_run_too_small_for_the_gpu_is_told_so(module, env, accelerator, is_advised, notices):
+    with pretend("mps"):
+        fit(module(), small_data(env, total_steps=2, rollout_steps=1), accelerator=accelerator)
+    assert sum('accelerator="cpu") is faster' in each for each in notices) == is_advised
 
 
 @pytest.mark.parametrize("name", ["PPOModule", "R2D1Module", "SACModule"])
@@ -59,7 +162,6 @@ def test_a_cpu_tensor_bars_a_graph_since_its_value_would_be_frozen():
 @pytest.mark.parametrize("name", MODULES)
 def test_cuda_graphs_agree_with_eager_updates(name, notices):
     def run(compiled, *callbacks):
-        torch.cuda.manual_seed(0)
         module = subject.module(
             compiled=compiled, learning_rate="linear:1e-3:0", optimizer_kwargs={"eps": 1e-5}
         )
