@@ -9,6 +9,7 @@ import pytest
 import torch
 from hypothesis import settings
 
+from rl_lightning.compiler.lowering import Lowering
 from rl_lightning.core.notices import logger
 from rl_lightning.placement import machine
 from tests import shortcuts
@@ -64,6 +65,12 @@ def fake_cpus(monkeypatch, tmp_path):
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
     monkeypatch.setattr(machine, "_cgroup_quotas", dict)
     return fake
+
+
+@pytest.fixture
+def no_kernels(monkeypatch):
+    """Replays leave every operation to PyTorch, which spares a build for each recording."""
+    monkeypatch.setattr(Lowering, "__call__", lambda self, call: None)
 
 
 @pytest.fixture

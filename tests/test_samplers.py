@@ -80,7 +80,7 @@ def require_the_contract(make, ahead, compiled=False):
                 policy.buffer += 10
             if requested == 3:
                 sampler.call(EnvCall("transfer", (2.0,), {"times": 3}))
-            sampler.set_weights(None if requested % 2 else policy)
+            sampler.follow(policy)
             sampler.request()
             if (turn := requested - ahead) < 0:
                 continue

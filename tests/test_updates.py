@@ -95,7 +95,7 @@ def regression(make_optimizer, compiled, steps=12):
     def losses(rows):
         return {"error": (network(rows["x"]) - 3).square().mean()}
 
-    update = Update(losses, optimizer, network, max_grad_norm=2.0, compiled=bool(compiled))
+    update = Update(losses, optimizer, max_grad_norm=2.0, compiled=bool(compiled))
     update.load(batch)
     for _ in range(steps):
         if compiled is None:  # The textbook loop.

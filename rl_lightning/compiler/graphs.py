@@ -1,18 +1,20 @@
-"""Replay on a GPU: the function's kernels are captured once, and then launched as one CUDA graph."""
+"""Replay on a GPU: the recorded operations are captured once, and then launched as one CUDA graph."""
 
-from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
-from rl_lightning.compiler.toolchain import BuildError
+from rl_lightning.compiler.recording import Recording, leaves_of, map_tensors, memory_of
 
 
 class GraphReplay:
-    """Capturing runs the function's Python, but none of its kernels, so it changes no tensor."""
+    """Capturing runs no kernel, so it changes no tensor. Nor does it run autograd or the function."""
 
     uses_team = uses_torch_threads = False
 
-    def __init__(self, function: Callable[[], None], device: torch.device) -> None:
+    def __init__(self, recording: Recording, device: torch.device) -> None:
+        self._rerun = Rerun(recording)  # It keeps the given tensors alive.
         self._graph = torch.cuda.CUDAGraph()
         try:
             # Other threads, such as NCCL's watchdog, may go on using the GPU meanwhile.
@@ -22,11 +24,67 @@ class GraphReplay:
                     self._graph, stream=torch.cuda.Stream(device), capture_error_mode="thread_local"
                 ),
             ):
-                function()
+                self._rerun()
         except RuntimeError as error:
-            raise BuildError(
-                f"it cannot be captured as a CUDA graph ({str(error).splitlines()[0]})"
+            # It can leave the stream, the allocator and the generator in the midst of capturing.
+            raise RuntimeError(
+                f"Capturing a CUDA graph has failed ({error}), after which the GPU's state cannot be "
+                "trusted. Pass compiled=False."
             ) from error
 
     def __call__(self) -> None:
         self._graph.replay()
+
+
+class _View(NamedTuple):
+    """Of an intermediate result."""
+
+    memory: int
+    dtype: torch.dtype
+    offset: int
+    shape: torch.Size
+    strides: tuple[int, ...]
+
+
+class Rerun:
+    """Runs a recording's operations again, holding each intermediate result only until its last use.
+
+    It empties the recording, to free the results that were recorded.
+    """
+
+    def __init__(self, recording: Recording) -> None:
+        made: set[int] = set()
+        last_use: dict[int, int] = {}
+        self._calls: list[tuple[Any, Any, list[int | None], list[int]]] = []
+
+        def detached(tensor: Tensor) -> Tensor | _View:
+            if (memory := memory_of(tensor)) not in made:
+                return tensor
+            last_use[memory] = len(self._calls)
+            return _View(memory, tensor.dtype, int(tensor.storage_offset()), tensor.shape, tensor.stride())
+
+        for call in recording.calls:
+            operands = map_tensors(detached, (call.args, call.kwargs))
+            results = [None if result is None else memory_of(result) for result in call.results]
+            made.update(memory for memory in results if memory is not None)
+            last_use.update((memory, len(self._calls)) for memory in results if memory is not None)
+            self._calls.append((call.op, operands, results, []))
+        for memory, index in last_use.items():
+            self._calls[index][-1].append(memory)
+        recording.calls.clear()
+
+    @torch.no_grad()
+    def __call__(self) -> None:
+        live: dict[int, Tensor] = {}
+
+        def attached(view: _View) -> Tensor:
+            result = live[view.memory]
+            empty = result.new_empty(0, dtype=view.dtype)
+            return empty.set_(result.untyped_storage(), view.offset, view.shape, view.strides)
+
+        for op, operands, results, expired in self._calls:
+            args, kwargs = map_tensors(attached, operands, _View)
+            outputs = zip(results, leaves_of(op(*args, **kwargs)), strict=True)
+            live.update((memory, output) for memory, output in outputs if memory is not None)
+            for memory in expired:
+                del live[memory]

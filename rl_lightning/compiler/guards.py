@@ -1,83 +1,107 @@
-"""Notices when Python state that a recording has baked in is no longer what it was."""
+"""Facts about Python objects, kept in a form that is quick to check again."""
 
-import copy
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Iterator
+from itertools import chain, repeat
+from operator import is_
 from typing import Any
 
-import numpy as np
-from torch import Tensor, nn
+from rl_lightning.compiler.purity import CONSTANTS
 
-_INTERNALS = (set(vars(nn.Module())) | {"_compiled_call_impl"}) - {"training"}
-_SIDE_EFFECTS = {"log", "log_dict", "logger", "trainer"}
-
-
-def _is_simple(value: Any) -> bool:
-    if isinstance(value, dict):
-        value = list(value.values())
-    if isinstance(value, list | tuple):
-        return all(map(_is_simple, value))
-    return value is None or (isinstance(value, bool | int | float | str | np.number) and value == value)
-
-
-def _contents(value: Any) -> Any:
-    """The fields of a plain object of settings, such as a dataclass. Anything else as it is."""
-    is_settings = not (callable(value) or isinstance(value, dict | Tensor)) and hasattr(value, "__dict__")
-    return vars(value) if is_settings else value
+ABSENT: Any = object()
 
 
 class Guards:
-    """The attributes that a function has read from `owner` and its submodules, and their tensors."""
+    """Each method notes how one thing is now, under a `topic` by which `broken` names it later.
 
-    def __init__(self, owner: nn.Module) -> None:
-        self._modules = {id(module): module for module in owner.modules()}
-        self._values: dict[tuple[int, str], tuple[nn.Module, str, Any]] = {}
-        self._tensors: list[tuple[nn.Module, dict[str, Any], str, int]] = []
-        self.obstacle: str | None = None
+    Objects are compared by identity, in loops that stay out of the interpreter.
+    """
 
-    @contextmanager
-    def watching(self) -> Iterator[None]:
-        def watch(module: nn.Module, name: str) -> Any:
-            value = object.__getattribute__(module, name)
-            if id(module) in self._modules and name not in _INTERNALS and not name.startswith("__"):
-                self._note(module, name, value)
-            return value
+    def __init__(self) -> None:
+        self._items: tuple[list[Any], ...] = [], [], [], []
+        self._fields: tuple[list[Any], ...] = [], [], [], []
+        self._sizes: tuple[list[Any], ...] = [], [], []
+        self._collections: list[tuple[Collection[Any], list[Any], Any]] = []
+        self._filled: list[Collection[Any]] = []
+        self._members: list[Any] = []
+        self._measures: dict[Callable[[Any], Any], tuple[list[Any], ...]] = {}
+        self.facts: list[Any] = []
+        """Equal for two `Guards` of the same objects, if those hold the same objects and equal constants."""
 
-        for module in self._modules.values():
-            for holder in (module._parameters, module._buffers):
-                self._tensors += [
-                    (module, holder, name, tensor.data_ptr())
-                    for name, tensor in holder.items()
-                    if tensor is not None
-                ]
-        nn.Module.__getattribute__ = watch  # type: ignore[assignment, method-assign]
-        try:
-            yield
-        finally:
-            del nn.Module.__getattribute__
+    def item(self, holder: dict[Any, Any], key: Any, topic: Any) -> Any:
+        value = dict.get(holder, key, ABSENT)
+        _append(self._items, holder, key, value, topic)
+        self.facts.append((id(holder), key, _token(value)))
+        return value
 
-    def _note(self, module: nn.Module, name: str, value: Any) -> None:
-        if name in _SIDE_EFFECTS:
-            self.obstacle = f"it uses `self.{name}`"
-        elif isinstance(value, Tensor):
-            if name in vars(module):  # Not a property, which makes a new tensor every time.
-                self._values.setdefault((id(module), name), (module, name, value))
-        elif (id(module), name) not in self._values and _is_simple(_contents(value)):
-            self._values[id(module), name] = (module, name, copy.deepcopy(_contents(value)))
+    def field(self, holder: Any, name: str, topic: Any) -> Any:
+        value = getattr(holder, name, ABSENT)
+        _append(self._fields, holder, name, value, topic)
+        self.facts.append((id(holder), name, _token(value)))
+        return value
 
-    def changed_value(self) -> str | None:
-        """Cheap enough for every call."""
-        for module, name, value in self._values.values():
-            now = getattr(module, name)
-            if now is not value and (isinstance(now, Tensor) or _contents(now) != value):
-                return (
-                    f"it reads `{type(module).__name__}.{name}`, which has changed (a buffer that is "
-                    "updated in place may change freely)"
-                )
-        return None
+    def keys(self, holder: dict[Any, Any], topic: Any) -> None:
+        """It stands in for a guard on each key that is absent, and so is no fact."""
+        self.measure(list, dict.keys(holder), topic)
+        self.facts.pop()
 
-    def moved_tensor(self) -> str | None:
-        for module, holder, name, address in self._tensors:
-            if holder.get(name) is None or holder[name].data_ptr() != address:
-                return f"`{type(module).__name__}.{name}` was replaced, not updated in place"
-        return None
+    def size(self, holder: Collection[Any], topic: Any) -> None:
+        """As `keys`, and quicker, for a holder that does not lose one as it gains another."""
+        _append(self._sizes, holder, len(holder), topic)
+
+    def members(self, collection: Collection[Any], topic: Any) -> list[Any]:
+        members = list(collection)
+        self.size(collection, topic)
+        if members:
+            self._collections.append((collection, members, topic))
+            self._filled.append(collection)
+            self._members += members
+        self.facts.append([*map(_token, members)])
+        return members
+
+    def measure(self, function: Callable[[Any], Any], subject: Any, topic: Any) -> None:
+        """What `function` gives is compared by equality."""
+        value = function(subject)
+        _append(self._measures.setdefault(function, ([], [], [])), subject, value, topic)
+        self.facts.append(value)
+
+    def hold(self) -> bool:
+        dicts, keys, items, _ = self._items
+        holders, names, fields, _ = self._fields
+        if not (
+            all(map(is_, map(dict.get, dicts, keys, repeat(ABSENT)), items))
+            and all(map(is_, map(getattr, holders, names, repeat(ABSENT)), fields))
+            and list(map(len, self._sizes[0])) == self._sizes[1]
+            and all(map(is_, chain.from_iterable(self._filled), self._members))
+        ):
+            return False
+        for function, (subjects, values, _) in self._measures.items():
+            if list(map(function, subjects)) != values:
+                return False
+        return True
+
+    def broken(self) -> Iterator[Any]:
+        """The topics of the guards that no longer hold. An equal constant is as good as the same one."""
+        for read, columns in ((dict.get, self._items), (getattr, self._fields)):
+            for holder, key, value, topic in zip(*columns, strict=True):
+                if (now := read(holder, key, ABSENT)) is not value and _token(now) != _token(value):
+                    yield topic
+        for collection, members, topic in self._collections:
+            if [*map(_token, collection)] != [*map(_token, members)]:
+                yield topic
+        for function, columns in (*self._measures.items(), (len, self._sizes)):
+            for subject, value, topic in zip(*columns, strict=True):
+                if function(subject) != value:
+                    yield topic
+
+
+def _append(columns: tuple[list[Any], ...], *row: Any) -> None:
+    for column, value in zip(columns, row, strict=True):
+        column.append(value)
+
+
+def _token(value: Any) -> Any:
+    kind = type(value)
+    if kind in (bool, int, str):
+        return kind, value
+    is_constant = issubclass(kind, CONSTANTS) and not kind.__dictoffset__
+    return (kind, repr(value)) if is_constant else id(value)  # `repr` tells 0.0 from -0.0, and NaN is itself.

@@ -3,127 +3,134 @@
 from collections.abc import Callable
 
 import torch
-from torch import Tensor, nn
 
-from rl_lightning.compiler.draws import Draws
 from rl_lightning.compiler.graphs import GraphReplay
-from rl_lightning.compiler.guards import Guards
 from rl_lightning.compiler.lowering import MOST_ELEMENTS, suits_a_team
+from rl_lightning.compiler.periods import Recheck, disturb
+from rl_lightning.compiler.reach import Reach
 from rl_lightning.compiler.recording import Recording, record
 from rl_lightning.compiler.replay import Replay
 from rl_lightning.compiler.toolchain import BuildError
+from rl_lightning.compiler.tracing import Trace
 from rl_lightning.core.devices import CPU
 
-# The first call often differs from the rest, by filling a cache or making a lazy layer.
-_MOST_RECORDINGS = 4
-_LONGEST_AUDIT_GAP = 8192
-_MOST_BYTES = 2**30
 # Above this many elements per operation, in outputs too large for a kernel, a replay gains nothing.
 _DISPATCH_BOUND_SIZE = 30_000
-_UNSTEADY = (
-    "its operations change between calls, so it depends on Python state or on random numbers from NumPy"
-)
+# Recording and lowering take about as long as this many replays save. Counts, unlike clocks, repeat.
+_CALLS_THAT_REPAY = 48
+# Recordings that do not repay themselves are let pass up to here. Then ever longer pauses follow.
+_PATIENCE = 8
+_LONGEST_PAUSE = 4096
 
 
 class Program:
     """A function of no arguments that works on tensors in place, replayed as native code or a CUDA graph.
 
-    Every call has the effect of exactly one call of the function. The first calls run it eagerly and record
-    it. Once two recordings in a row agree, it is built and replayed. Whenever a replay might be wrong, the
-    program reports why and runs eagerly from then on.
+    Every call has the effect of exactly one call of the function. A recorded call that leaves all the Python
+    state within its reach as it was, and reads no tensor's value, would do the same operations again. So it
+    is replayed for as long as guards find that state unchanged, and otherwise recorded anew.
 
     Args:
-        owner: the module whose attributes, parameters and buffers the function reads.
-        on_fallback: called once with the reason, if the program goes back to running eagerly.
-        audited: record again now and then, to catch changes in Python state outside `owner`.
+        on_fallback: called with the reason when the program gives up on recording for a while.
         device: where all of the function's tensors are.
     """
 
     def __init__(
         self,
         function: Callable[[], None],
-        owner: nn.Module,
         *,
         compiled: bool,
         on_fallback: Callable[[str], None] | None = None,
-        audited: bool = True,
         device: torch.device = CPU,
     ) -> None:
-        self._device = device
         self._function = function
-        self._owner = owner
+        self._compiled = compiled
         self._on_fallback = on_fallback
-        self._calls = 0
-        self._next_audit = 64 if audited else 0
-        self._outline: list[object] = []
-        self._guards = Guards(owner)
+        self._device = device
+        self._trace: Trace | None = None
+        self._recheck = Recheck()
+        self._replays = self._setbacks = self._pause = 0
         self.replay: Replay | GraphReplay | None = None
-        self.is_settled = not compiled
-        """Whether the choice between replaying and running eagerly has been made."""
+
+    @property
+    def is_settled(self) -> bool:
+        """Whether the next call will not be a recording, unless something changes."""
+        return self.replay is not None or self._pause > 0 or not self._compiled
 
     def __call__(self) -> None:
-        self._calls += 1
         if self.replay is not None:
-            self._fall_back_if(self._guards.changed_value())
-        if self.replay is not None:
-            if self._calls == self._next_audit:
-                self._audit()
-            else:
+            reach = self._reach
+            if self._recheck.is_due():
+                is_current = reach.structure.hold() and reach.values.hold()
+            else:  # An env may have run, and the counters have moved on. Only a user's code reads those.
+                is_current = not self._has_users_code or reach.values.hold()
+            if is_current or self._renew_guards():
+                self._replays += 1
                 self.replay()
-        elif self.is_settled:
-            self._function()
-        else:
+                return
+        if self._compiled and not self._pause:
             self._record()
+        else:
+            self._pause = max(self._pause - 1, 0)
+            self._function()
+        disturb()
 
-    def check_tensors(self) -> None:
-        """Call this after foreign code has had the chance to replace parameters or buffers."""
-        if self.replay is not None:
-            self._fall_back_if(self._guards.moved_tensor())
+    def _renew_guards(self) -> bool:
+        """A guard also trips on an equal number, or on a new attribute that nothing reads."""
+        assert self._trace is not None
+        now = Reach(self._function, self._trace)
+        if now.is_like(self._reach):
+            self._reach = now
+            return True
+        self.replay = None
+        if self._replays >= _CALLS_THAT_REPAY:
+            self._setbacks = 0
+        else:
+            self._set_back(f"`{self._reach.first_change()}` keeps changing{_USE_A_BUFFER}")
+        return False
 
     def _record(self) -> None:
-        self._guards, draws = Guards(self._owner), Draws(self._function, self._owner)
-        with self._guards.watching():
-            recording = record(self._function, self._device)
-        unsteady = self._guards.changed_value() or self._guards.moved_tensor() or draws.noticed()
-        if obstacle := recording.obstacle or self._guards.obstacle:
-            self._fall_back_if(obstacle)
-        elif self._device.type == "cpu" and (drawback := _native_drawback(recording)):
-            self._fall_back_if(drawback)
-        elif recording.outline == self._outline and not unsteady:
-            self._build(recording)
-        elif self._calls == _MOST_RECORDINGS:
-            self._fall_back_if(unsteady or _UNSTEADY)
-        self._outline = recording.outline
-
-    def _build(self, recording: Recording) -> None:
-        self.is_settled = True
-        try:
-            is_cuda = self._device.type == "cuda"
-            self.replay = GraphReplay(self._function, self._device) if is_cuda else Replay(recording)
-        except BuildError as error:
-            self._fall_back_if(str(error))
-
-    def _audit(self) -> None:
-        self._next_audit += min(3 * self._calls, _LONGEST_AUDIT_GAP)
+        known = self._trace
+        before = known and Reach(self._function, known)
         recording = record(self._function, self._device)
-        if recording.obstacle or recording.outline != self._outline:
-            self._fall_back_if(recording.obstacle or f"{_UNSTEADY}, and recent calls have used the old state")
+        self._trace = trace = recording.trace
+        after = Reach(self._function, trace)
+        if obstacle := recording.obstacle or after.obstacle or self._drawback(recording, after):
+            self._set_back(obstacle, _PATIENCE // 2)  # One more try, as a first call often fills a cache.
+        elif known is None or before is None:
+            pass
+        elif not known.covers(trace):
+            self._set_back("it takes another path at each call")
+        elif not (after if trace.covers(known) else Reach(self._function, known)).is_like(before):
+            self._set_back(f"it changes `{before.first_change()}`{_USE_A_BUFFER}", _PATIENCE // 4)
+        else:
+            self._build(recording, after)
 
-    def _fall_back_if(self, reason: str | None) -> None:
-        if reason is not None:
-            self.replay, self.is_settled = None, True
+    def _drawback(self, recording: Recording, reach: Reach) -> str | None:
+        if not recording.given <= reach.memory:
+            return "it uses a tensor that is held where no guard can see it"
+        results = (result for call in recording.calls for result in call.results if result is not None)
+        elements = sum(result.numel() for result in results if result.numel() > MOST_ELEMENTS)
+        is_large = self._device.type == "cpu" and elements > _DISPATCH_BOUND_SIZE * len(recording.calls)
+        if is_large and not suits_a_team(recording.calls):
+            return "its time goes to large operations, which PyTorch already runs well"
+        return None
+
+    def _build(self, recording: Recording, reach: Reach) -> None:
+        try:
+            self.replay = (
+                Replay(recording) if self._device.type == "cpu" else GraphReplay(recording, self._device)
+            )
+        except BuildError as error:
+            self._set_back(str(error), _PATIENCE)
+        self._reach, self._has_users_code, self._replays = reach, recording.trace.has_users_code, 0
+
+    def _set_back(self, reason: str, weight: int = 1) -> None:
+        self._setbacks = min(self._setbacks + weight, 4 * _PATIENCE)
+        if self._setbacks >= _PATIENCE:
+            self._pause = min(2 * _CALLS_THAT_REPAY << (self._setbacks - _PATIENCE), _LONGEST_PAUSE)
             if self._on_fallback is not None:
                 self._on_fallback(reason)
 
 
-def _results(recording: Recording) -> list[Tensor]:
-    return [result for call in recording.calls for result in call.results if result is not None]
-
-
-def _native_drawback(recording: Recording) -> str | None:
-    if sum(result.nbytes for result in _results(recording)) > _MOST_BYTES:
-        return "a replay keeps every intermediate result, and these take over a gigabyte"
-    elements = sum(result.numel() for result in _results(recording) if result.numel() > MOST_ELEMENTS)
-    if elements > _DISPATCH_BOUND_SIZE * len(recording.calls) and not suits_a_team(recording.calls):
-        return "its time goes to large operations, which PyTorch already runs well"
-    return None
+_USE_A_BUFFER = " (a buffer that is updated in place may change freely)"

@@ -159,9 +159,9 @@ class Feed:
         self._stream.add(block)
 
     def collections(self) -> Iterator[Arrays]:
-        for index in range(self._plan.rounds):
+        for _ in range(self._plan.rounds):
             if self._learner.env_steps < self._end:
-                yield self._stream.collect(is_same_policy=index > 0)
+                yield self._stream.collect()
 
     def store(self, collection: Arrays) -> int:
         self._replay = self._stream.add(collection)

@@ -74,16 +74,16 @@ class Rollouts:
     def _next_batch(self, epoch_end: int) -> Any:
         return to_batch(self.collect())
 
-    def collect(self, is_same_policy: bool = False) -> Arrays:
+    def collect(self) -> Arrays:
         started = time.perf_counter()
         sampler = self._sampler = self._sampler or self._supply.start_sampler()
         if not self._versions:
-            self._request(sampler, is_same_policy)
+            self._request(sampler)
         # The block that the learner held is free again, so workers need not wait for this hand-over.
         while len(self._versions) <= self._supply.ahead and self._next_start() < (
             self._plan.total_steps or math.inf
         ):
-            self._request(sampler, is_same_policy)
+            self._request(sampler)
         block, statistics = sampler.receive()
         statistics.lags = [self._learner.updates - self._versions.popleft()]
         statistics.stalled_seconds = time.perf_counter() - started
@@ -94,18 +94,18 @@ class Rollouts:
     def _next_start(self) -> int:
         return self._learner.env_steps + len(self._versions) * self._supply.collection
 
-    def _request(self, sampler: Sampler, is_same_policy: bool) -> None:
+    def _request(self, sampler: Sampler) -> None:
         start = self._next_start()
         while self._calls and self._calls[0][0] <= start:
             sampler.call(self._calls.popleft()[1])
+        policy = self._learner.acting_policy()
         if start < self._plan.warmup_steps:
-            policy = self._learner.acting_policy()
             policy.is_warming_up.fill_(True)
             try:
-                sampler.set_weights(policy)
+                sampler.follow(policy)
             finally:
                 policy.is_warming_up.fill_(False)
         else:
-            sampler.set_weights(None if is_same_policy else self._learner.acting_policy())
+            sampler.follow(policy)
         self._versions.append(self._learner.updates)
         sampler.request()

@@ -20,7 +20,12 @@ from rl_lightning.fitting import flags, lifecycle
 from rl_lightning.fitting.lightning import pl
 from rl_lightning.modules import stored
 from rl_lightning.modules.addons.base import Addon
-from rl_lightning.modules.compiling import decide_on_compiling, threads_for_step, threads_for_updates
+from rl_lightning.modules.compiling import (
+    decide_on_compiling,
+    period_of_replay,
+    threads_for_step,
+    threads_for_updates,
+)
 from rl_lightning.modules.optimization import Optimization
 from rl_lightning.modules.replay_loop import ReplayLoop
 from rl_lightning.modules.saved_encoder import EncoderLike, SavedEncoder, find_encoder
@@ -211,7 +216,7 @@ class RLModule(recipes.RemembersArguments, pl.LightningModule):
 
     def _make_update(self, losses: Losses, optimizer: Optimizer) -> Update:
         settings: Any = {"max_grad_norm": self.max_grad_norm, "compiled": self.compiles, "ranks": self.ranks}
-        return Update(losses, optimizer, self, **settings)
+        return Update(losses, optimizer, **settings)
 
     @property
     def remaining(self) -> float:
@@ -336,7 +341,7 @@ class RLModule(recipes.RemembersArguments, pl.LightningModule):
         self.step_metrics = {}
         with threads_for_step(self.active_updates):
             if self._replay_loop is not None:
-                with threads_for_updates(self.active_updates):
+                with threads_for_updates(self.active_updates), period_of_replay(self):
                     self._replay_loop.run(batch)
             else:
                 self.anneal()

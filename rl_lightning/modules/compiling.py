@@ -2,11 +2,13 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import TYPE_CHECKING
 
 import torch
 
+from rl_lightning.compiler import purity
+from rl_lightning.compiler.periods import undisturbed
 from rl_lightning.compiler.team import team_of
 from rl_lightning.compiler.toolchain import compiler_problem
 from rl_lightning.core.notices import logger
@@ -20,6 +22,9 @@ if TYPE_CHECKING:
 _UPDATES_THAT_REPAY_COMPILING = 1000
 _ATARI_UPDATES_THAT_REPAY_COMPILING = 100
 _ATARI_SIZE = 84 * 84
+# By the replay loop, between its updates.
+_CALLED_ON_A_MODULE = ("acting_policy", "anneal", "learn", "sum_over_ranks")
+_CALLED_ON_AN_ADDON = ("learn", "transform_collection")
 
 
 def decide_on_compiling(module: "RLModule") -> bool:
@@ -27,7 +32,8 @@ def decide_on_compiling(module: "RLModule") -> bool:
     setting, trainer, device = module.compiled, module.trainer, module.device
     is_large = sum(leaf.size for leaf in module.source.plan.spec.observations.leaves) >= _ATARI_SIZE
     least = _ATARI_UPDATES_THAT_REPAY_COMPILING if is_large else _UPDATES_THAT_REPAY_COMPILING
-    if not setting or (setting == "auto" and _planned_updates(module) < least):
+    # CUDA graphs have not been tried on a real GPU, so they must be asked for.
+    if not setting or (setting == "auto" and (device.type != "cpu" or _planned_updates(module) < least)):
         return False
     if device.type not in ("cpu", "cuda") or trainer.precision != "32-true" or torch.is_anomaly_enabled():
         problem: str | None = "compiling needs a CPU or CUDA, full precision and no anomaly detection"
@@ -55,8 +61,8 @@ def _planned_updates(module: "RLModule") -> float:
 @contextmanager
 def threads_for_step(updates: Sequence[Update]) -> Iterator[None]:
     """Around a `training_step`. Networks too small to share between threads are so outside the update too."""
-    is_small = all(update.is_native and not update.uses_team for update in updates)
-    with one_thread() if is_small else nullcontext():
+    is_large = any(update.uses_team if update.is_native else update.repays_threads for update in updates)
+    with nullcontext() if is_large else one_thread():
         yield
 
 
@@ -68,3 +74,11 @@ def threads_for_updates(updates: Sequence[Update]) -> Iterator[None]:
         return
     with team_of(torch.get_num_threads()), one_thread():
         yield
+
+
+def period_of_replay(module: "RLModule") -> AbstractContextManager[None]:
+    """For the rounds of one `training_step`: undisturbed, unless a user's method may run in them."""
+    is_ours = not purity.may_run_users_code(module, _CALLED_ON_A_MODULE) and not any(
+        purity.may_run_users_code(addon, _CALLED_ON_AN_ADDON) for addon in module.addons
+    )
+    return undisturbed() if is_ours else nullcontext()

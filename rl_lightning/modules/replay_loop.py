@@ -113,8 +113,6 @@ class ReplayLoop:
         self._module.latest_batch = self._staging.batch
         for update in self._module.active_updates:
             update.load(self._staging.batch, in_place=True)
-        for target_update in self._target_updates:
-            target_update.check_tensors()
         return self._staging
 
     def _digest(self, collection: Arrays) -> Arrays:

@@ -1,14 +1,20 @@
 """A policy at work on a group of envs."""
 
+import functools
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from rl_lightning.compiler.program import Program
+from rl_lightning.compiler.team import team_of
 from rl_lightning.core import devices
 from rl_lightning.core.actions import blank_actions
-from rl_lightning.core.policy import Policy, Step
+from rl_lightning.core.policy import Policy, State, Step
+from rl_lightning.core.spaces import Layout
+from rl_lightning.core.threads import one_thread, repays_threads
 from rl_lightning.envs.group import EnvGroup
 
 
@@ -30,24 +36,21 @@ class Acting:
     ) -> None:
         self._policy = policy
         self._envs = envs
-        self._explore = explore
+        inputs = sum(leaf.size for leaf in envs.observation)
+        self.repays_threads = repays_threads(policy.parameters(), envs.size, inputs)
         self._inlets: list[devices.Inlet] = []
         self._outlets = outlets = devices.Outlets(device)
         self.noise = np.zeros(policy.draw_noise(np.random.default_rng(0), envs.size).shape, np.float32)
         self.place = np.zeros(envs.size, np.float32)
 
-        def given(array: np.ndarray) -> torch.Tensor:
+        def given(array: np.ndarray) -> Tensor:
             self._inlets.append(devices.Inlet(array, device))
             return self._inlets[-1].tensor
 
-        self._action, previous_action = (
-            [torch.from_numpy(leaf).to(device) for leaf in blank_actions(envs.spec.actions, envs.size)]
-            for _ in range(2)
-        )
-        self._reward = given(envs.reward)
+        blanks = (blank_actions(envs.spec.actions, envs.size) for _ in range(2))
+        action, previous_action = ([torch.from_numpy(leaf).to(device) for leaf in each] for each in blanks)
         self._state = {name: part.to(device) for name, part in policy.initial_state(envs.size).items()}
-        self._extras: dict[str, torch.Tensor] = {}
-        self._step = Step(
+        step = Step(
             envs.spec.observations.nest([given(leaf) for leaf in envs.observation]),
             envs.spec.actions.nest(previous_action),
             torch.zeros(envs.size, dtype=torch.float32, device=device),
@@ -55,31 +58,34 @@ class Acting:
         )
         if compiled and device.type == "cpu":
             _transpose_weights_in_memory(policy)
-        # Rehearse, to learn which extras there are and to get compiling over with.
-        self._act()
-        program = Program(self._act, policy, compiled=compiled, audited=False, device=device)
-        while not program.is_settled:
-            program()
-        self.uses_team = program.replay is not None and program.replay.uses_team
-        self._run: Callable[[], None] = (
-            program.replay or self._act
-        )  # Nobody else holds the policy: no guards.
-        self.act = self._run if devices.shares_memory(device) else self._act_on_device
+        extras: dict[str, Tensor] = {}
+        reward, layout = given(envs.reward), envs.spec.actions
+        act = functools.partial(_act, policy, explore, layout, step, reward, self._state, action, extras)
+        self._program = Program(act, compiled=compiled, device=device)
+        self._program()  # A rehearsal, to learn which extras there are.
+        self.act: Callable[[], None] = self._program if devices.shares_memory(device) else self._act_on_device
         self.forget()
 
-        self.action = [outlets.add(leaf) for leaf in self._action]
+        self.action = [outlets.add(leaf) for leaf in action]
         self.previous_action = [outlets.add(leaf) for leaf in previous_action]
-        self.previous_reward = outlets.add(self._step.previous_reward)
+        self.previous_reward = outlets.add(step.previous_reward)
         self.state = {name: outlets.add(part) for name, part in self._state.items()}
-        self.extras = {name: outlets.add(extra) for name, extra in self._extras.items()}
+        self.extras = {name: outlets.add(extra) for name, extra in extras.items()}
         outlets.fetch()
+
+    def threads(self) -> AbstractContextManager[None]:
+        """Those that steps repay, out of this thread's."""
+        replay = self._program.replay
+        if replay is not None and replay.uses_team:
+            return team_of(torch.get_num_threads())
+        return nullcontext() if self.repays_threads else one_thread()
 
     def forget(self) -> None:
         for name, part in self._policy.initial_state(self._envs.size).items():
             self._state[name].copy_(part)
 
     @torch.no_grad()
-    def assess(self) -> dict[str, torch.Tensor]:
+    def assess(self) -> dict[str, Tensor]:
         """`Policy.assess`, once the envs have stepped. On the CPU only."""
         leaves = [torch.from_numpy(leaf) for leaf in self._envs.next_observation]
         return self._policy.assess(self._state, self._envs.spec.observations.nest(leaves))
@@ -87,26 +93,36 @@ class Acting:
     def _act_on_device(self) -> None:
         for inlet in self._inlets:
             inlet.send()
-        self._run()
+        self._program()
         self._outlets.fetch()
 
-    @torch.no_grad()
-    def _act(self) -> None:
-        step, actions = self._step, self._envs.spec.actions
-        for previous, last in zip(actions.unnest(step.previous_action), self._action, strict=True):
-            previous.copy_(last).masked_fill_(step.first.view(-1, *[1] * (last.dim() - 1)), 0)
-        step.previous_reward.copy_(self._reward)
-        if not self._policy.outlives_episodes:
-            step.previous_reward.masked_fill_(step.first, 0)
-        action, state, extras = self._policy.act(step, self._state, self._explore)
-        for target, leaf in zip(self._action, actions.unnest(action), strict=True):
-            target.copy_(leaf)
-        for name, part in state.items():
-            self._state[name].copy_(part)
-        for name, extra in extras.items():
-            if name not in self._extras:
-                self._extras[name] = torch.empty_like(extra, memory_format=torch.contiguous_format)
-            self._extras[name].copy_(extra)
+
+@torch.no_grad()
+def _act(
+    policy: Policy,
+    explore: bool,
+    layout: Layout,
+    step: Step,
+    reward: Tensor,
+    state: State,
+    action: list[Tensor],
+    extras: dict[str, Tensor],
+) -> None:
+    """It is no method, so that the envs and their changing arrays are out of its reach, and its guards'."""
+    for previous, last in zip(layout.unnest(step.previous_action), action, strict=True):
+        previous.copy_(last).masked_fill_(step.first.view(-1, *[1] * (last.dim() - 1)), 0)
+    step.previous_reward.copy_(reward)
+    if not policy.outlives_episodes:
+        step.previous_reward.masked_fill_(step.first, 0)
+    chosen, next_state, latest = policy.act(step, state, explore)
+    for target, leaf in zip(action, layout.unnest(chosen), strict=True):
+        target.copy_(leaf)
+    for name, part in next_state.items():
+        state[name].copy_(part)
+    for name, extra in latest.items():
+        if name not in extras:
+            extras[name] = torch.empty_like(extra, memory_format=torch.contiguous_format)
+        extras[name].copy_(extra)
 
 
 def _transpose_weights_in_memory(policy: Policy) -> None:

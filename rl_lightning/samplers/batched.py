@@ -1,10 +1,12 @@
 """One policy that acts for the envs of all workers, which only step them."""
 
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 
+from rl_lightning.compiler.periods import undisturbed
 from rl_lightning.core.contracts import Statistics
 from rl_lightning.core.policy import Policy
+from rl_lightning.core.threads import one_thread
 from rl_lightning.envs.calls import EnvCall
 from rl_lightning.samplers.collector import Collector
 from rl_lightning.samplers.contract import Block, Job
@@ -20,8 +22,6 @@ class BatchedCollector:
         cpus: those of each worker.
         alternates: the workers form two halves, and the policy acts for one while the other steps.
     """
-
-    uses_team = False  # A team's threads would spin on the workers' CPUs.
 
     def __init__(
         self,
@@ -45,6 +45,7 @@ class BatchedCollector:
                 Collector(job, range(envs.offset, envs.offset + envs.size), policy, envs)
                 for envs in map(RemoteEnvs.open, groups)
             ]
+            self._repays_threads = self._collectors[0].repays_threads
             self.layout = self._collectors[0].layout
             if self.layout() != self._collectors[-1].layout():
                 raise ValueError("The envs in different workers have different spaces.")
@@ -52,8 +53,10 @@ class BatchedCollector:
 
     def collect(self, block: Block) -> Statistics:
         turns = [collector.steps(block) for collector in self._collectors]
-        while turns:
-            turns = [turn for turn in turns if next(turn, False)]
+        # A team's threads would spin on the workers' CPUs.
+        with nullcontext() if self._repays_threads else one_thread(), undisturbed():
+            while turns:
+                turns = [turn for turn in turns if next(turn, False)]
         statistics = Statistics()
         for collector in self._collectors:
             statistics.absorb(collector.take_statistics())

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from rl_lightning.compiler.periods import undisturbed
 from rl_lightning.core.arrays import Forms
 from rl_lightning.core.contracts import Statistics
 from rl_lightning.core.policy import Policy
@@ -51,7 +52,7 @@ class Collector:
         except BaseException:
             envs.close()
             raise
-        self.uses_team = acting.uses_team
+        self.repays_threads = acting.repays_threads
         self.call, self.close = envs.call, envs.close
         self._copies: dict[int, list[tuple[_Copies, ...]]] = {}
         self._cut_envs: list[int] = []
@@ -88,8 +89,9 @@ class Collector:
         }
 
     def collect(self, block: Block) -> Statistics:
-        for _ in self.steps(block):
-            pass
+        with self._acting.threads(), undisturbed():
+            for _ in self.steps(block):
+                pass
         return self.take_statistics()
 
     def steps(self, block: Block) -> Iterator[bool]:

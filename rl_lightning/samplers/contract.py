@@ -50,8 +50,6 @@ class Job:
 class Collects(Protocol):
     """Envs and a policy that fill their columns of blocks, in whichever process a sampler puts them."""
 
-    uses_team: bool
-
     def layout(self) -> Forms:
         """The shape and dtype of each field of the whole job's block."""
 
@@ -66,16 +64,13 @@ OpenCollector = Callable[[Job, range, Policy], Collects]
 
 
 class Sampler(Protocol):
-    """`set_weights` and `call` take effect from the next request on, and not in those under way."""
+    """`follow` and `call` take effect from the next request on, and not in those under way."""
 
     def start(self, policy: Policy) -> None:
         """Make the envs and a copy of `policy`."""
 
-    def set_weights(self, policy: Policy | None) -> None:
-        """Act with the parameters and buffers that `policy` has now. It is due before every request.
-
-        None reads the tensors of the last call again, which is quicker than finding them.
-        """
+    def follow(self, policy: Policy) -> None:
+        """Act with the weights, attributes and layers that `policy` has now. Due before every request."""
 
     def call(self, call: EnvCall) -> None:
         """Call a method of every env."""

@@ -9,13 +9,16 @@ import cloudpickle
 from torch import Tensor
 
 from rl_lightning.core.contracts import Statistics
+from rl_lightning.core.devices import CPU
 from rl_lightning.core.policy import Policy
 from rl_lightning.core.seeding import Stream, derive_seed, seed_globals
 from rl_lightning.envs.calls import EnvCall
+from rl_lightning.samplers.changes import Change, PolicyPickler, pickle_changes, unpickle_changes
 from rl_lightning.samplers.contract import Block, Job, OpenCollector
 from rl_lightning.samplers.crew import Crew, Tolerance, Worker
+from rl_lightning.samplers.mirror import Mirror
 from rl_lightning.samplers.process import pickle_for_workers
-from rl_lightning.samplers.weights import acting_copy, copy_weights, weights_of
+from rl_lightning.samplers.weights import PolicyParts, copy_weights
 
 
 class DelegatingSampler:
@@ -30,12 +33,16 @@ class DelegatingSampler:
         self._open_collector = open_collector
         self._crew = Crew(job, tolerance, self._launch, self._creation)
         self._calls: list[EnvCall] = []
-        self._calls_before: deque[int] = deque()  # How many there were at each request under way.
         self._calls_sent = 0
+        self._changes: list[bytes] = []
+        self._restarts = tolerance.restarts
+        # For a replacement: the number of calls, and the policy, as they were before each request under way.
+        self._history: deque[tuple[int, bytes]] = deque()
 
     def start(self, policy: Policy) -> None:
         try:
-            self._policy = pickle_for_workers(acting_copy(policy))
+            self._mirror = Mirror(policy, CPU, is_remote=True)
+            self._first_policy = self._sent_policy = self._pickle_policy()
             pickle_for_workers(self._job)
             self._crew.launch(len(self._columns))
             self._crew.create()
@@ -64,16 +71,30 @@ class DelegatingSampler:
         return f"Worker {index} (envs {self._columns[index][0]} to {self._columns[index][-1]})"
 
     def _creation(self, index: int, job: Job) -> tuple[Any, ...]:
-        return *self._delegate(), job, self._columns[index], self._policy, self._open_collector
+        return *self._delegate(), job, self._columns[index], self._first_policy, self._open_collector
+
+    def _pickle_policy(self) -> bytes:
+        pickler = PolicyPickler(self._mirror.counterparts)
+        pickler.add((self._mirror.copy.policy, self._mirror.all_globals()), "The policy")
+        return pickler.file.getvalue()
+
+    def _note_changes(self, policy: Policy) -> None:
+        """Those to anything but the values of its weights, which go out with the next request."""
+        if changes := self._mirror.take_changes(policy):
+            self._changes.append(pickle_changes(changes, self._mirror.copy, self._mirror.counterparts))
+            self._mirror.copy.apply([change for change in changes if isinstance(change, Change)])
 
     def _request(self, weights: Any) -> None:
-        self._calls_before.append(self._calls_sent)
-        self._crew.send_all("collect", weights, self._calls[self._calls_sent :])
-        self._calls_sent = len(self._calls)
+        self._history.append((self._calls_sent, self._sent_policy))
+        self._crew.send_all("collect", weights, self._calls[self._calls_sent :], self._changes)
+        if self._changes and self._restarts:
+            self._sent_policy = self._pickle_policy()
+        self._calls_sent, self._changes = len(self._calls), []
 
     def _receive(self) -> tuple[list[Any], Statistics]:
         """What each worker sends back of its block, and the statistics of all."""
-        earlier_calls = self._calls[: self._calls_before.popleft()]
+        calls_before, self._first_policy = self._history.popleft()
+        earlier_calls = self._calls[:calls_before]
         cut_envs: list[int] = []
 
         def catch_up(index: int) -> list[tuple[Any, ...]]:
@@ -89,23 +110,33 @@ class DelegatingSampler:
 
 
 class Delegate:
-    """The worker's side. A subclass adds `collect(weights, calls)`."""
+    """The worker's side. A subclass adds `run`."""
 
     def __init__(self, job: Job, columns: range, policy: bytes, open_collector: OpenCollector) -> None:
         seed_globals(derive_seed(job.seed, Stream.WORKER, columns.start), job.device)
-        self.job, self.columns, self.policy = job, columns, cloudpickle.loads(policy)
-        self._collector = open_collector(job, columns, self.policy)
-        self.weights = weights_of(self.policy)
+        own, changes = cloudpickle.loads(policy)
+        self.job, self.columns, self.parts = job, columns, PolicyParts(own, job.device)
+        self.parts.apply(changes)
+        self._collector = open_collector(job, columns, own)
         self.layout, self.close = self._collector.layout, self._collector.close
 
     def call(self, calls: Sequence[EnvCall]) -> None:
         for call in calls:
             self._collector.call(call)
 
-    def fill(self, block: Block, weights: list[Tensor], calls: Sequence[EnvCall]) -> Statistics:
+    def collect(self, weights: Any, calls: Sequence[EnvCall], changes: list[bytes]) -> tuple[Any, Statistics]:
         started = time.perf_counter()
         self.call(calls)
-        copy_weights(self.weights, weights)
-        statistics = self._collector.collect(block)
+        for message in changes:
+            self.parts.apply(unpickle_changes(message, self.parts))
+        part, statistics = self.run(weights)
         statistics.sampling_seconds = time.perf_counter() - started
-        return statistics
+        return part, statistics
+
+    def run(self, weights: Any) -> tuple[Any, Statistics]:
+        """`fill` a block with the weights as they were sent, and give what goes back of it."""
+        raise NotImplementedError
+
+    def fill(self, block: Block, weights: list[Tensor]) -> Statistics:
+        copy_weights(self.parts.weights(), weights)
+        return self._collector.collect(block)

@@ -11,14 +11,13 @@ from rl_lightning.core.arrays import Forms
 from rl_lightning.core.contracts import Statistics
 from rl_lightning.core.policy import Policy
 from rl_lightning.core.shared_memory import anonymous_file, map_arrays
-from rl_lightning.envs.calls import EnvCall
 from rl_lightning.samplers.balancing import even_out
 from rl_lightning.samplers.collector import Collector
 from rl_lightning.samplers.contract import Block, Job, OpenCollector
 from rl_lightning.samplers.crew import Tolerance
 from rl_lightning.samplers.delegating import Delegate, DelegatingSampler
 from rl_lightning.samplers.process import Cpus, WorkerProcess
-from rl_lightning.samplers.weights import WeightCopier, tensors_like, weights_of
+from rl_lightning.samplers.weights import PolicyParts, copy_weights, tensors_like
 
 
 class ParallelSampler(DelegatingSampler):
@@ -46,16 +45,19 @@ class ParallelSampler(DelegatingSampler):
         self._files = ExitStack()
         self._requested = self._received = 0
         self._last_seconds = 0.0
-        self._copy_weights = WeightCopier()
 
     def start(self, policy: Policy) -> None:
-        self._shared = [self._files.enter_context(anonymous_file()).fileno() for _ in range(2)]
-        self._weights = _map_weights(self._shared[1], policy, self._job)
+        self._shared = [
+            self._files.enter_context(anonymous_file()).fileno() for _ in range(self._job.ahead + 2)
+        ]
+        self._published = _PublishedWeights(self._shared[1:])
         super().start(policy)
         self._blocks = _map_blocks(self._shared[0], self._layout, self._job)
 
-    def set_weights(self, policy: Policy | None) -> None:
-        self._copy_weights(policy, self._weights[self._requested % len(self._weights)])
+    def follow(self, policy: Policy) -> None:
+        self._note_changes(policy)
+        slot = self._requested % len(self._blocks)
+        copy_weights(self._published.of(slot, self._mirror.copy), self._mirror.original.weights())
 
     def request(self) -> None:
         self._request(self._requested % len(self._blocks))
@@ -70,7 +72,7 @@ class ParallelSampler(DelegatingSampler):
         return self._blocks[(self._received - 1) % len(self._blocks)], statistics
 
     def close(self) -> None:
-        self._blocks, self._weights = [], []
+        self._blocks, self._published = [], _PublishedWeights([])
         with self._files:
             super().close()
 
@@ -80,26 +82,38 @@ class ParallelSampler(DelegatingSampler):
         return WorkerProcess(self._name(index), cpus, self._shared)
 
     def _delegate(self) -> tuple[Any, ...]:
-        return _SharedMemoryDelegate, *self._shared
+        return _SharedMemoryDelegate, self._shared
 
 
 class _SharedMemoryDelegate(Delegate):
-    def __init__(self, block_file: int, weights_file: int, *arguments: Any) -> None:
+    def __init__(self, files: list[int], *arguments: Any) -> None:
         super().__init__(*arguments)
-        self._published = _map_weights(weights_file, self.policy, self.job)
-        self._blocks = _map_blocks(block_file, self.layout(), self.job)
+        self._blocks = _map_blocks(files[0], self.layout(), self.job)
+        self._published = _PublishedWeights(files[1:])
 
-    def collect(self, slot: int, calls: Sequence[EnvCall]) -> tuple[None, Statistics]:
-        return None, self.fill(self._blocks[slot], self._published[slot], calls)
+    def run(self, slot: int) -> tuple[None, Statistics]:
+        return None, self.fill(self._blocks[slot], self._published.of(slot, self.parts))
+
+
+class _PublishedWeights:
+    """Each slot has a file of its own, since a policy may gain a layer while other slots are in use."""
+
+    def __init__(self, files: Sequence[int]) -> None:
+        self._files = files
+        self._mapped: dict[int, tuple[int, list[Tensor]]] = {}
+
+    def of(self, slot: int, parts: PolicyParts) -> list[Tensor]:
+        if slot not in self._mapped or self._mapped[slot][0] != parts.version:
+            weights = parts.weights()
+            layout = {index: ((max(each.nbytes, 8),), np.uint8) for index, each in enumerate(weights)}
+            self._mapped[slot] = (
+                parts.version,
+                tensors_like(weights, map_arrays(self._files[slot], layout).values()),
+            )
+        return self._mapped[slot][1]
 
 
 def _map_blocks(descriptor: int, layout: Forms, job: Job) -> list[Block]:
     slots = range(job.ahead + 1)
     arrays = map_arrays(descriptor, {(slot, key): form for slot in slots for key, form in layout.items()})
     return [{key: arrays[slot, key] for key in layout} for slot in slots]
-
-
-def _map_weights(descriptor: int, policy: Policy, job: Job) -> list[list[Tensor]]:
-    weights = weights_of(policy)
-    layout: Forms = {(str(index),): ((max(each.nbytes, 8),), np.uint8) for index, each in enumerate(weights)}
-    return [tensors_like(weights, arrays.values()) for arrays in _map_blocks(descriptor, layout, job)]

@@ -184,7 +184,7 @@ def pickle_for_workers(value: Any) -> bytes:
         return cloudpickle.dumps(value)
     except Exception as error:
         raise UnpicklableError(
-            f"The env or the policy cannot be sent to a worker ({error}). Open files, locks and "
+            f"The env cannot be sent to a worker ({error}). Open files, locks and "
             "connections inside the factory, or use sampler='serial'."
         ) from error
 

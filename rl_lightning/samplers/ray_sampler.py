@@ -1,19 +1,17 @@
 """Collecting on a Ray cluster, for simulators that outgrow one machine."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from rl_lightning.core.contracts import Statistics
 from rl_lightning.core.policy import Policy
-from rl_lightning.envs.calls import EnvCall
 from rl_lightning.samplers.collector import Collector
 from rl_lightning.samplers.contract import Block, Job
 from rl_lightning.samplers.crew import Tolerance
 from rl_lightning.samplers.delegating import Delegate, DelegatingSampler
 from rl_lightning.samplers.ray_actors import RayWorker
-from rl_lightning.samplers.weights import WeightCopier, tensors_like, weights_of
+from rl_lightning.samplers.weights import copy_weights, tensors_like
 
 
 class RaySampler(DelegatingSampler):
@@ -27,18 +25,15 @@ class RaySampler(DelegatingSampler):
         self._tolerance = tolerance or Tolerance()
         super().__init__(job, num_workers, self._tolerance, Collector)
         self._ray = ray
-        self._copy_weights = WeightCopier()
 
-    def start(self, policy: Policy) -> None:
-        self._bytes = [np.zeros(max(weight.nbytes, 8), np.uint8) for weight in weights_of(policy)]
-        self._weights = tensors_like(weights_of(policy), self._bytes)
-        super().start(policy)
-
-    def set_weights(self, policy: Policy | None) -> None:
-        self._copy_weights(policy, self._weights)
+    def follow(self, policy: Policy) -> None:
+        self._note_changes(policy)
+        weights = self._mirror.original.weights()
+        self._bytes = [np.zeros(max(weight.nbytes, 8), np.uint8) for weight in weights]
+        copy_weights(tensors_like(weights, self._bytes), weights)
 
     def request(self) -> None:
-        self._request([each.copy() for each in self._bytes])  # A replacement may need them later.
+        self._request(self._bytes)
 
     def receive(self) -> tuple[Block, Statistics]:
         parts, statistics = self._receive()
@@ -59,7 +54,7 @@ class _MessageDelegate(Delegate):
         # The other workers' columns are never touched, and so take no memory.
         self._block = {key: np.zeros(*form) for key, form in self.layout().items()}
 
-    def collect(self, weights: list[np.ndarray], calls: Sequence[EnvCall]) -> tuple[Block, Statistics]:
-        statistics = self.fill(self._block, tensors_like(self.weights, weights), calls)
+    def run(self, weights: list[np.ndarray]) -> tuple[Block, Statistics]:
+        statistics = self.fill(self._block, tensors_like(self.parts.weights(), weights))
         own = slice(self.columns.start, self.columns.stop)
         return {key: rows[:, own] for key, rows in self._block.items()}, statistics

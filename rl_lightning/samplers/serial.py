@@ -1,18 +1,16 @@
 """Collecting in the learner's own process, where breakpoints work."""
 
 import time
-from contextlib import nullcontext
 
 import numpy as np
-import torch
 
-from rl_lightning.compiler.team import team_of
 from rl_lightning.core.contracts import Statistics
 from rl_lightning.core.policy import Policy
 from rl_lightning.envs.calls import EnvCall
 from rl_lightning.samplers.collector import Collector
 from rl_lightning.samplers.contract import Block, Collects, Job, OpenCollector
-from rl_lightning.samplers.weights import WeightCopier, acting_copy, weights_of
+from rl_lightning.samplers.mirror import Mirror
+from rl_lightning.samplers.weights import copy_weights
 
 
 class SerialSampler:
@@ -24,14 +22,13 @@ class SerialSampler:
         self._collector: Collects | None = None
 
     def start(self, policy: Policy) -> None:
-        own = acting_copy(policy)
-        self._collector = self._open_collector(self._job, range(self._job.num_envs), own)
-        self._copy_weights = WeightCopier()
-        self._weights = weights_of(own)
+        self._mirror = Mirror(policy, self._job.device)
+        self._collector = self._open_collector(self._job, range(self._job.num_envs), self._mirror.copy.policy)
         self._block = {key: np.zeros(*form) for key, form in self._collector.layout().items()}
 
-    def set_weights(self, policy: Policy | None) -> None:
-        self._copy_weights(policy, self._weights)
+    def follow(self, policy: Policy) -> None:
+        self._mirror.copy.apply(self._mirror.take_changes(policy))
+        copy_weights(self._mirror.copy.weights(), self._mirror.original.weights())
 
     def call(self, call: EnvCall) -> None:
         assert self._collector is not None
@@ -40,8 +37,7 @@ class SerialSampler:
     def request(self) -> None:
         assert self._collector is not None
         started = time.perf_counter()
-        with team_of(torch.get_num_threads()) if self._collector.uses_team else nullcontext():
-            self._statistics = self._collector.collect(self._block)
+        self._statistics = self._collector.collect(self._block)
         self._statistics.sampling_seconds = time.perf_counter() - started
 
     def receive(self) -> tuple[Block, Statistics]:

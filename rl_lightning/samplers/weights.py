@@ -1,12 +1,15 @@
-"""Copies of a policy, and keeping them up to date."""
+"""Copies of a policy, and their weights."""
 
 import copy
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from typing import Any, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from rl_lightning.compiler.periods import disturb
+from rl_lightning.core.devices import CPU
 from rl_lightning.core.policy import Policy
 
 
@@ -22,24 +25,47 @@ def acting_copy(policy: Policy) -> Policy:
     return copy.deepcopy(policy, detached).cpu().eval().requires_grad_(False)
 
 
-def weights_of(policy: Policy) -> list[Tensor]:
-    return [*policy.parameters(), *policy.buffers()]
+class Edit(Protocol):
+    def make(self, parts: "PolicyParts") -> bool:
+        """Returns whether the policy's layers or weights may now be other ones."""
 
 
-class WeightCopier:
-    """Copies a policy's weights into `targets`. None is the policy of the last call."""
+class PolicyParts:
+    """A policy's layers and weights, in an order that all its copies share.
 
-    def __init__(self) -> None:
-        self._sources: list[Tensor] = []
+    Args:
+        device: where a copy that is changed by `apply` acts.
+    """
 
-    def __call__(self, policy: Policy | None, targets: list[Tensor]) -> None:
-        if policy is not None:
-            self._sources = [weight.detach() for weight in weights_of(policy)]
-        copy_weights(targets, self._sources)
+    def __init__(self, policy: Policy, device: torch.device = CPU) -> None:
+        self.policy, self._device = policy, device
+        self.version = 0
+        """It rises when the layers or weights become other ones."""
+        self._find()
+
+    def weights(self) -> list[Tensor]:
+        """Parameters and buffers."""
+        return [registry[name] for registry, name in self._places]
+
+    def all(self) -> list[Any]:
+        return [*self.modules, *self.weights()]
+
+    def apply(self, changes: Sequence[Edit]) -> None:
+        if changes:
+            if sum(change.make(self) for change in changes):
+                self.policy.to(self._device).eval().requires_grad_(False)
+                self._find()
+            disturb()
+
+    def _find(self) -> None:
+        self.modules = list(self.policy.modules())
+        registries: list[Any] = [each for part in self.modules for each in (part._parameters, part._buffers)]
+        self._places = [(each, name) for each in registries for name in each if each[name] is not None]
+        self.version += 1
 
 
+@torch.no_grad()
 def copy_weights(targets: list[Tensor], sources: list[Tensor]) -> None:
-    """Neither may need gradients."""
     torch._foreach_copy_(targets, sources)
 
 

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.optim import Adam, AdamW, Optimizer, RMSprop
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from rl_lightning.core.devices import Inlet
 
@@ -28,7 +29,13 @@ def trainable(group: dict[str, Any]) -> list[Tensor]:
 
 
 def has_flat_rule(optimizer: Optimizer) -> bool:
-    has_hooks = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
+    has_hooks = (
+        optimizer._optimizer_step_pre_hooks
+        or optimizer._optimizer_step_post_hooks
+        or _global_optimizer_pre_hooks
+        or _global_optimizer_post_hooks
+        or "step" in vars(optimizer)
+    )
     return (
         type(optimizer) in (Adam, AdamW, RMSprop)
         and not has_hooks
@@ -55,8 +62,8 @@ class FlatRule:
         self._parameters = trainable(group)
         self._gradient = gradient
         self._is_adam = isinstance(optimizer, Adam | AdamW)
-        self._is_decoupled = isinstance(optimizer, AdamW) or group.get("decoupled_weight_decay", False)
-        self._decays = bool(group["weight_decay"])
+        self._decays, self._is_decoupled = self._kind_of_decay()
+        self._views: list[tuple[Tensor, str, Tensor, int]] = []
         self._mean = self._adopt("exp_avg", self._parameters) if self._is_adam else gradient
         self._square = self._adopt("exp_avg_sq" if self._is_adam else "square_avg", self._parameters)
         self._steps = self._adopt("step", [torch.zeros(())] * len(self._parameters)).numpy()  # On the CPU.
@@ -69,11 +76,24 @@ class FlatRule:
         for parameter, view in zip(self._parameters, views_like(flat, shapes), strict=True):
             state = self._optimizer.state[parameter]
             state[name] = view.copy_(state[name]) if name in state else view
+            self._views.append((parameter, name, view, view.data_ptr()))
         return flat
 
-    @property
-    def is_current(self) -> bool:
-        return self._decays == bool(self._group["weight_decay"])
+    def _kind_of_decay(self) -> tuple[bool, bool]:
+        is_adamw = isinstance(self._optimizer, AdamW)
+        return bool(self._group["weight_decay"]), self._group.get("decoupled_weight_decay", is_adamw)
+
+    def is_current(self, optimizer: Optimizer, group: dict[str, Any]) -> bool:
+        """Whether it is still the rule for this group, whose state is still in its buffers."""
+        return (
+            optimizer is self._optimizer
+            and group is self._group
+            and (self._decays, self._is_decoupled) == self._kind_of_decay()
+            and all(
+                optimizer.state[parameter].get(name) is view and view.data_ptr() == address
+                for parameter, name, view, address in self._views
+            )
+        )
 
     def advance(self) -> None:
         group = self._group

@@ -27,16 +27,14 @@ class TargetUpdate:
 
     def __init__(self, sources: Mapping[nn.Module, nn.Module], tau: float, compiled: bool) -> None:
         self._sources = sources
-        self._tau = tau
-        owner = nn.ModuleList([*sources, *sources.values()])
-        device = next((weight.device for weight in owner.parameters()), CPU)
+        self.tau = tau
+        device = next((weight.device for target in sources for weight in target.parameters()), CPU)
         self._rate = Inlet(np.zeros((), np.float32), device)
-        self._program = Program(self._move, owner, compiled=compiled, audited=False, device=device)
-        self.check_tensors = self._program.check_tensors
+        self._program = Program(self._move, compiled=compiled, device=device)
 
     def __call__(self, times: int = 1) -> None:
         if times:
-            self._rate.array[...] = 1 - (1 - self._tau) ** times
+            self._rate.array[...] = 1 - (1 - self.tau) ** times
             self._rate.send()
             self._program()
 
@@ -44,6 +42,6 @@ class TargetUpdate:
     def _move(self) -> None:
         for target, source in self._sources.items():
             for slow, fast in zip(target.parameters(), source.parameters(), strict=True):
-                slow.copy_(fast) if self._tau == 1 else slow.lerp_(fast, self._rate.tensor.to(slow))
+                slow.copy_(fast) if self.tau == 1 else slow.lerp_(fast, self._rate.tensor.to(slow))
             for slow_buffer, fast_buffer in zip(target.buffers(), source.buffers(), strict=True):
                 slow_buffer.copy_(fast_buffer)

@@ -6,12 +6,14 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.optim import LBFGS, Optimizer
 
+from rl_lightning.compiler.periods import Recheck, disturb
 from rl_lightning.compiler.program import Program
 from rl_lightning.core.devices import Inlet
 from rl_lightning.core.notices import logger
+from rl_lightning.core.threads import repays_threads
 from rl_lightning.updates.optimizers import FlatRule, has_flat_rule, trainable, views_like
 from rl_lightning.updates.ranks import Ranks
 from rl_lightning.updates.terms import Terms, require_finite, total_loss
@@ -20,6 +22,7 @@ if TYPE_CHECKING:
     from tensordict import TensorDict
 
 Losses = Callable[["TensorDict"], Mapping[str, Tensor]]
+_USUAL_ROWS = 256  # Of a minibatch, until the first has been seen.
 
 
 class Update:
@@ -33,28 +36,27 @@ class Update:
 
     Args:
         losses: maps a minibatch to named scalars. Those that carry a gradient are summed and minimised.
-        owner: the module that holds everything which `losses` reads.
     """
 
     def __init__(
         self,
         losses: Losses,
         optimizer: Optimizer,
-        owner: nn.Module,
         *,
         max_grad_norm: float | None = None,
         compiled: bool = False,
         ranks: Ranks | None = None,
     ) -> None:
         self._losses = losses
-        self._optimizer = optimizer
-        self._owner = owner
-        self._max_grad_norm = max_grad_norm
+        self.optimizer = optimizer
+        self.max_grad_norm = max_grad_norm
         self._compiled = compiled
         self._ranks = ranks or Ranks()
         self._layout: list[Any] = []
         self._rules: list[FlatRule] = []
         self._gradient_programs: dict[int | None, Program] = {}
+        self._inputs_recheck, self._rules_recheck = Recheck(), Recheck()
+        self._has_warned = False
 
     @property
     def is_compiled(self) -> bool:
@@ -74,25 +76,21 @@ class Update:
             program.replay and program.replay.uses_team for program in self._gradient_programs.values()
         )
 
+    @property
+    def repays_threads(self) -> bool:
+        """Whether its eager operations are large enough."""
+        weights = [weight for group in self.optimizer.param_groups for weight in group["params"]]
+        if not self._gradient_programs:
+            return repays_threads(weights, _USUAL_ROWS)
+        length, width = self._batch.shape[0], self._batch.shape[1:].numel()
+        columns = max(each or width for each in self._gradient_programs)
+        largest = max(field.numel() for field in self._batch.values(True, True))
+        return repays_threads(weights, length * columns, largest * columns // width)
+
     def load(self, batch: "TensorDict", in_place: bool = False) -> None:
         """With `in_place`, steps read the batch's own memory, which the caller may refill between them."""
-        fields = dict(batch.items(include_nested=True, leaves_only=True))
-        layout = [
-            [(key, value.shape, value.dtype) for key, value in fields.items()],
-            in_place and id(batch),
-            [[id(parameter) for parameter in trainable(group)] for group in self._optimizer.param_groups],
-        ]
-        if layout != self._layout or not all(rule.is_current for rule in self._rules):
-            self._layout = layout
-            self._prepare(batch, in_place)
-        if not self._compiled:
-            self._batch = batch
-            return
-        if not in_place:
-            for target, value in zip(self._fields, fields.values(), strict=True):
-                target.copy_(value)
-        for program in self._gradient_programs.values():
-            program.check_tensors()
+        self._loaded, self._is_in_place, self._copied = batch, in_place, []
+        self._follow_inputs()
 
     def step(
         self, columns: np.ndarray | None = None, unless: Callable[[Mapping[str, float]], bool] | None = None
@@ -104,12 +102,16 @@ class Update:
                 and its rows are marked as not `valid`. Equal sizes let one compiled program serve all.
             unless: is shown the loss terms, averaged over ranks, and can call the step off on all ranks.
         """
+        if self._inputs_recheck.is_due():
+            self._follow_inputs()
         self._find_gradient(columns)
         if unless is not None and unless(self._terms):
             return False
-        if isinstance(self._optimizer, LBFGS):
+        if self._compiled and self._rules_recheck.is_due():
+            self._follow_optimizer()
+        if isinstance(self.optimizer, LBFGS):
             self._step_stock(lambda: self._reevaluate(columns))
-        elif self._compiled and self._rules:
+        elif self._rules:
             for rule in self._rules:
                 rule.advance()
             self._step_program()
@@ -124,9 +126,47 @@ class Update:
         require_finite(means)
         return means
 
-    def _prepare(self, batch: "TensorDict", in_place: bool) -> None:
-        """Lay out the buffers. This happens again if the batch changes shape or weights are (un)frozen."""
-        groups = [group for group in self._optimizer.param_groups if trainable(group)]
+    def _follow_inputs(self) -> None:
+        """Keep up with the loaded batch and with the weights to train, either of which may be changed."""
+        batch, is_copied = self._loaded, self._compiled and not self._is_in_place
+        fields = dict(batch.items(include_nested=True, leaves_only=True))
+        layout = [
+            [(key, field.shape, field.dtype) for key, field in fields.items()],
+            self._is_in_place and id(batch),
+            [
+                [(id(weight), weight.shape, weight.dtype) for weight in trainable(group)]
+                for group in self.optimizer.param_groups
+            ],
+        ]
+        if layout != self._layout:
+            self._prepare()
+            self._layout, self._copied = layout, []
+            self._batch = batch.clone().contiguous() if is_copied else batch
+        if not self._compiled:
+            self._batch = batch
+        elif is_copied:  # A replay reads fixed memory.
+            versions = [(id(each), each.is_inference() or each._version) for each in fields.values()]
+            if versions != self._copied[:-1]:
+                for key, field in fields.items():
+                    self._batch.get(key).copy_(field)
+                self._copied = [*versions, fields]  # The fields, so that no other tensor gets their ids.
+
+    def _follow_optimizer(self) -> None:
+        """Its groups, state, options or hooks may have been changed."""
+        if not has_flat_rule(self.optimizer):
+            self._rules = []
+            return
+        groups = [group for group in self.optimizer.param_groups if trainable(group)]
+        if len(groups) != len(self._rules) or not all(
+            rule.is_current(self.optimizer, group) for rule, group in zip(self._rules, groups, strict=True)
+        ):
+            pieces = zip(groups, self._group_gradients, strict=True)
+            self._rules = [FlatRule(self.optimizer, group, gradient) for group, gradient in pieces]
+            self._step_program = Program(self._step_flat, compiled=True, device=self._message.device)
+
+    def _prepare(self) -> None:
+        """Lay out the buffers."""
+        groups = [group for group in self.optimizer.param_groups if trainable(group)]
         self._parameters = [parameter for group in groups for parameter in trainable(group)]
         if not self._parameters:
             raise ValueError("Every parameter of the optimiser is frozen, so there is nothing to train.")
@@ -136,21 +176,13 @@ class Update:
             [sum(sizes), Terms.SIZE, 1]
         )
         self._gradients = views_like(self._gradient, self._parameters)
+        self._group_gradients = self._gradient.split(sizes)
         self._terms = Terms(term_storage)
         # Reading a value would make a GPU wait, so there a NaN is found at the end of the training step.
         self._checksum_array = self._checksum.numpy() if self._message.is_cpu else np.zeros(1)
         self._gradient_programs = {}
         self._columns: dict[int, Inlet] = {}
-        self._rules = []
-        if self._compiled:
-            self._batch = batch if in_place else batch.clone().contiguous()
-            self._fields = [self._batch.get(key) for key, _, _ in self._layout[0]]
-            if has_flat_rule(self._optimizer):
-                pieces = zip(groups, self._gradient.split(sizes), strict=True)
-                self._rules = [FlatRule(self._optimizer, group, gradient) for group, gradient in pieces]
-            self._step_program = Program(
-                self._step_flat, self._owner, compiled=True, audited=False, device=self._message.device
-            )
+        self._rules, self._rules_recheck = [], Recheck()
 
     def _find_gradient(self, columns: np.ndarray | None) -> None:
         width = None if columns is None else len(columns)
@@ -172,9 +204,8 @@ class Update:
             columns = self._columns[width].tensor
         self._gradient_programs[width] = Program(
             lambda: self._write_gradient(columns),
-            self._owner,
             compiled=self._compiled,
-            on_fallback=self._run_eagerly,
+            on_fallback=self._warn_once,
             device=self._message.device,
         )
 
@@ -195,9 +226,9 @@ class Update:
 
     def _clip(self) -> None:
         self._terms.accumulate()
-        if self._max_grad_norm is not None:
+        if self.max_grad_norm is not None:
             norm = self._gradient.square().sum().sqrt()
-            self._gradient.mul_((self._max_grad_norm / (norm + 1e-6)).clamp(max=1))
+            self._gradient.mul_((self.max_grad_norm / (norm + 1e-6)).clamp(max=1))
 
     @torch.no_grad()
     def _step_flat(self) -> None:
@@ -208,7 +239,8 @@ class Update:
     def _step_stock(self, closure: Callable[[], float] | None = None) -> None:
         for parameter, gradient in zip(self._parameters, self._gradients, strict=True):
             parameter.grad = gradient.to(parameter.dtype)
-        self._optimizer.step(closure) if closure else self._optimizer.step()
+        self.optimizer.step(closure) if closure else self.optimizer.step()
+        disturb()  # By its hooks, or by a class of the user's.
         for parameter in self._parameters:
             parameter.grad = None
         torch.clear_autocast_cache()  # It would serve the old weights to the next minibatch.
@@ -218,11 +250,10 @@ class Update:
         self._clip()
         return self._terms["total"]
 
-    def _run_eagerly(self, reason: str) -> None:
-        if self._compiled and self._ranks.rank == 0:
+    def _warn_once(self, reason: str) -> None:
+        if not self._has_warned and self._ranks.rank == 0:
             logger.warning(f"The update runs eagerly, because {reason}.")
-        self._compiled = False
-        self._gradient_programs.clear()
+        self._has_warned = True
 
 
 def _minibatch(batch: "TensorDict", columns: Tensor) -> "TensorDict":

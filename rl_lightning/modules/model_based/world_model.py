@@ -9,6 +9,7 @@ import torch
 from tensordict import TensorDict
 from torch import Tensor
 
+from rl_lightning.compiler.periods import undisturbed
 from rl_lightning.core import checks
 from rl_lightning.core.checks import Count
 from rl_lightning.core.contracts import DataNeeds
@@ -115,7 +116,7 @@ class WorldModelModule(Forecaster):
             for addon in self.addons:
                 batch = addon.transform_collection(batch)
         (update,) = self.active_updates
-        with threads_for_updates(self.active_updates):
+        with threads_for_updates(self.active_updates), undisturbed():
             update.load(batch)
             for _ in range(self.n_epochs):
                 for columns in shuffled_columns(batch.shape[1], self.batch_size):

@@ -9,6 +9,7 @@ import torch
 from tensordict import TensorDict
 from torch import Tensor
 
+from rl_lightning.compiler.periods import undisturbed
 from rl_lightning.core import checks, recipes
 from rl_lightning.core.checks import Count
 from rl_lightning.core.contracts import DataNeeds
@@ -176,7 +177,7 @@ class PPOModule(RLModule):
         """All epochs on a rollout. Returns how many steps were taken."""
         width, size = self._minibatch_shape(*batch.shape)
         minibatches = (columns for _ in range(self.n_epochs) for columns in shuffled_columns(width, size))
-        with threads_for_updates(self.active_updates):
+        with threads_for_updates(self.active_updates), undisturbed():
             update.load(batch if self.has_memory else batch.reshape(1, width))
             steps = (update.step(columns, unless=self._has_moved_too_far) for columns in minibatches)
             return sum(itertools.takewhile(bool, steps))
