@@ -1,5 +1,6 @@
 """What users' code does: how it holds a number, what it does on the side, and what callbacks change."""
 
+# ruff: noqa: F401 (the source below uses them)
 import array
 import collections
 import contextvars
@@ -86,7 +87,9 @@ GUARDED = {
     "global": held("", "x", "x = value"),
     "global of another module": held("x = types.ModuleType('config')", "x.gain", ASSIGN),
     "dataclass": held(PLAIN, "x.gain", ASSIGN),
-    "nested": held("x = types.SimpleNamespace(a=[{'b': Settings()}])", "x.a[0]['b'].gain", "x.a[0]['b'].gain = value"),
+    "nested": held(
+        "x = types.SimpleNamespace(a=[{'b': Settings()}])", "x.a[0]['b'].gain", "x.a[0]['b'].gain = value"
+    ),
     "slots": held("x = Slotted()", "x.gain", ASSIGN),
     "named tuple": held("", "x.gain", "x = Pair(value, 0)"),
     "enum": held("", "x.value", "x = Level(value)"),
@@ -97,8 +100,16 @@ GUARDED = {
     "default argument": held("def x(gain=0): return gain", "x()", "x.__defaults__ = (value,)"),
     "attribute of a function": held("def x(): pass", "x.gain", ASSIGN),
     "attribute of a class": held("class A: pass\nclass B(A): pass\nx = B()", "x.gain", "A.gain = value"),
-    "shadowed attribute": held("class A: gain = 1.0\nx = A()", "x.gain", "vars(x).clear() if value == 1 else setattr(x, 'gain', value)"),
-    "class": held("kinds = {k: type('A', (), {'gain': k}) for k in (1., 2., 3.)}\nx = kinds[1]()", "x.gain", "x.__class__ = kinds[value]"),
+    "shadowed attribute": held(
+        "class A: gain = 1.0\nx = A()",
+        "x.gain",
+        "vars(x).clear() if value == 1 else setattr(x, 'gain', value)",
+    ),
+    "class": held(
+        "kinds = {k: type('A', (), {'gain': k}) for k in (1., 2., 3.)}\nx = kinds[1]()",
+        "x.gain",
+        "x.__class__ = kinds[value]",
+    ),
     "property": held("class A: gain = property(lambda self: self.own)\nx = A()", "x.gain", "x.own = value"),
     "callable": held("", "x()", "x = lambda: value"),
     "native callable": held("", "x([1.0, 2.0])", "x = {1: min, 2: max, 3: sum}[value]"),
@@ -106,7 +117,11 @@ GUARDED = {
     "partial": held("x = functools.partial(lambda gain: gain)", "x()", "x.keywords['gain'] = value"),
     "operator": held("x = Numberlike()", "float(x)", "x.hidden = value"),
     "computed name": held(PLAIN, "getattr(x, 'ga' + str('in'))", ASSIGN),
-    "absent attribute": held("x = Settings()", "getattr(x, 'late', 1.0)", "vars(x).pop('late', 0) if value == 1 else setattr(x, 'late', value)"),
+    "absent attribute": held(
+        "x = Settings()",
+        "getattr(x, 'late', 1.0)",
+        "vars(x).pop('late', 0) if value == 1 else setattr(x, 'late', value)",
+    ),
     "absent key": held("x = {}", "x.get('late', 1.0)", "x.clear() if value == 1 else x.update(late=value)"),
     "set": held("x = set()", "1.0 + (2 in x) + 2 * (3 in x)", "x.clear(); x.add(value)"),
     "deque": held("x = collections.deque(maxlen=1)", "x[0]", "x.append(value)"),
@@ -120,7 +135,7 @@ GUARDED = {
     "TensorDict": held("x = TensorDict()", "x['a']", "x['a'] = torch.tensor(value)"),
     "attribute of a layer": held("x = nn.LeakyReLU()", "-x(-torch.ones(()))", "x.negative_slope = value"),
     "distribution": held("x = torch.distributions.Normal(0.0, 1.0)", "x.mean", "x.loc = torch.tensor(value)"),
-}  # fmt: skip
+}
 """Code that reads these is replayed."""
 HIDDEN = {
     "environment": held("", "float(os.environ['HABIT'])", "os.environ['HABIT'] = str(value)"),
@@ -156,7 +171,7 @@ HIDDEN = {
     "tensor as an index": held("x = torch.tensor(0)", "[0.0, 1.0, 2.0, 3.0][x]", "x.fill_(int(value))"),
     "mask": held("x = torch.zeros(())", "len(torch.ones(3)[torch.arange(3) < x])", "x.fill_(value)"),
     "through NumPy": held("x = torch.zeros(2)", "float(np.mean(np.asarray(x)))", "x.fill_(value)"),
-}  # fmt: skip
+}
 """Code that reads these may run eagerly."""
 
 
@@ -206,18 +221,27 @@ EFFECTS = {
     "kept tensor": effect("seen.append(0)", "seen[0] = y.detach().mean(); return y"),
     "log": effect("", "seen.append(1); return y"),
     "log in backward": effect(SQUARE.format("seen.append(1)"), "return Square.apply(y)"),
-    "value in backward": effect(SQUARE.format("gradient = gradient * gradient.abs().max().tolist()"), "return Square.apply(y)"),
+    "value in backward": effect(
+        SQUARE.format("gradient = gradient * gradient.abs().max().tolist()"), "return Square.apply(y)"
+    ),
     "rebound average": effect("x = torch.zeros(())", "x = 0.9 * x + 0.1 * y.detach().mean(); return y - x"),
+    "rebound buffer": effect("x = nn.BatchNorm1d(1)", "x.running_mean = x.running_mean + 1; return y"),
     "rebound data": effect("x = torch.zeros(())", "x.data = x.data + 0.01; return y - x"),
     "random": effect("", "return y * (1 + (random.random() > 0.8))"),
     "NumPy's random": effect("", "return y * (1 + (np.random.rand() > 0.8))"),
     "NumPy's generator": effect("x = np.random.default_rng(0)", "return y * (1 + (x.random() > 0.8))"),
     "reseeding": effect("", "torch.manual_seed(3); return y * torch.rand(())"),
-    "reseeding a generator": effect("x = torch.Generator()", "return y * torch.rand((), generator=x.manual_seed(3))"),
-    "restoring": effect("", "state = torch.get_rng_state(); z = torch.rand(()); torch.set_rng_state(state); return y * z"),
+    "reseeding a generator": effect(
+        "x = torch.Generator()", "return y * torch.rand((), generator=x.manual_seed(3))"
+    ),
+    "restoring": effect(
+        "", "state = torch.get_rng_state(); z = torch.rand(()); torch.set_rng_state(state); return y * z"
+    ),
     "forking": effect("", "with torch.random.fork_rng([]): return y * torch.rand(())"),
-    "recomputing": effect("", "return checkpoint(lambda z: functional.dropout(z) * z, y, use_reentrant=False)"),
-}  # fmt: skip
+    "recomputing": effect(
+        "", "return checkpoint(lambda z: functional.dropout(z) * z, y, use_reentrant=False)"
+    ),
+}
 
 
 # Changes from outside. Each takes a `World`.
@@ -239,7 +263,9 @@ def replace_moment(world):
 
 
 def replace_optimizer(world):
-    world.optimizer = world.update.optimizer = torch.optim.RMSprop(world.network.parameters(), 0.003, eps=1e-2)
+    world.optimizer = world.update.optimizer = torch.optim.RMSprop(
+        world.network.parameters(), 0.003, eps=1e-2
+    )
 
 
 def restart_one_weight(world):
@@ -282,9 +308,17 @@ def halve_weights(world):
 CHANGES = {
     "forward hook": hook(lambda w: w.network[0].register_forward_hook(lambda _, given, out: 0.8 * out)),
     "pre-hook": hook(lambda w: w.network[-1].register_forward_pre_hook(lambda _, given: given[0] + 0.1)),
-    "backward hook": hook(lambda w: w.network[-1].register_full_backward_hook(lambda _, g, __: g[0] is not None and (g[0] / 2,) or None)),
+    "backward hook": hook(
+        lambda w: w.network[-1].register_full_backward_hook(
+            lambda _, g, __: None if g[0] is None else (g[0] / 2,)
+        )
+    ),
     "gradient hook": hook(lambda w: w.network[-1].weight.register_hook(lambda gradient: -gradient)),
-    "hook on all layers": hook(lambda w: nn.modules.module.register_module_forward_hook(lambda layer, _, out: out * 0.9 if type(layer) is nn.Linear else None)),
+    "hook on all layers": hook(
+        lambda w: nn.modules.module.register_module_forward_hook(
+            lambda layer, _, out: out * 0.9 if type(layer) is nn.Linear else None
+        )
+    ),
     "optimiser's hook": hook(lambda w: w.optimizer.register_step_post_hook(lambda *_: halve_weights(w))),
     "hooks removed": remove_hooks,
     "layer replaced": replace_layer,
@@ -309,4 +343,4 @@ CHANGES = {
     "tau": lambda w: setattr(w.targets, "tau", 1 if w.targets.tau < 1 else 0.3),
     "field of the batch replaced": lambda w: w.batch.set("x", w.batch["x"].flip(-1)),
     "field of the batch changed": lambda w: w.batch["x"].mul_(0.7),
-}  # fmt: skip
+}

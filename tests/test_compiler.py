@@ -1,335 +1,40 @@
-"""A replay must do exactly what the function does, or the program must not replay at all."""
+"""When a program replays, when it gives up, and what it says. `test_differential.py` compares results."""
 
+import builtins
 import functools
 import itertools
-import math
-import os
 import random
-import threading
-import weakref
-from pathlib import Path
-from types import SimpleNamespace
+import sys
 
-import numpy as np
 import pytest
 import torch
 from torch import nn
-from torch.nn import functional
 from torch.testing import assert_close
 
-from rl_lightning.compiler import lowering, toolchain
+from rl_lightning import DQNModule
+from rl_lightning.compiler.graphs import Rerun
+from rl_lightning.compiler.periods import disturb, undisturbed
 from rl_lightning.compiler.program import Program
 from rl_lightning.compiler.recording import record
-from rl_lightning.compiler.replay import Replay
-from rl_lightning.compiler.team import team_of
-from rl_lightning.core.seeding import seed_globals
+from tests.helpers import fit, small_data, tensors
 
-pytestmark = pytest.mark.optimised
-
-
-def replayed(function, inputs, refill):
-    """Record on one set of values and replay on another. Returns both results and the replay."""
-    outputs = []
-    recording = record(lambda: outputs.extend(function(*inputs)))
-    assert recording.obstacle is None
-    replay = Replay(recording)
-    with torch.no_grad():
-        for tensor in inputs:
-            tensor.copy_(refill(tensor))
-    replay()
-    return outputs, function(*inputs), recording, replay
-
-
-def every_operation(x, y, index):
-    flag, other = x > 0, y < 0.5
-    return [
-        *(x.double(), x.clone(), x.clone().zero_(), x.clone().copy_(y), x.clone().fill_(2), flag.float()),
-        *(
-            torch.zeros(2),
-            torch.zeros_like(x),
-            x.new_zeros(3),
-            torch.ones(2),
-            torch.ones_like(x),
-            x.new_ones(3),
-        ),
-        *(torch.full((2,), -math.inf), torch.full_like(index, -7), x.new_full((2,), 1e-9)),
-        *(
-            x.sgn(),
-            x.sign(),
-            x.abs(),
-            x.add(y, alpha=2),
-            x.sub(y, alpha=3),
-            1 - x,
-            -x,
-            x * y,
-            x / y,
-            index / 2,
-        ),
-        *(x.addcdiv(x, y, value=2), x.addcmul(x, y, value=-2), x.lerp(y, 0.3), x.reciprocal(), x**2, x**1),
-        *(flag & other, flag | other, ~flag, x.logical_and(y), x.logical_or(y), x.logical_not(), index & 2),
-        *(x.clamp(-1, 1), x.clamp(min=y), x.clamp(max=0), x.clamp_min(0), x.clamp_max(0), x.relu()),
-        *(x.exp(), x.log(), x.log1p(), x.sqrt(), x.rsqrt(), x.sigmoid(), x.tanh(), x.double().tanh().exp()),
-        *(x.maximum(y), x.minimum(y), x.masked_fill(flag, 3), torch.where(flag, x, 2.0), flag + other),
-        *(x == y, x != y, x < y, x <= 0, index > 1.5, x >= y, index.byte() / 255, index.int() * 3),
-        *(x.sum(), x.sum(0), x.sum(-1, keepdim=True), x.sum((0, 2)), flag.sum(), x.mean(), x.mean(1)),
-        *(x.log_softmax(-1), x.log_softmax(0), x.argmax(-1), x.argmax(0, keepdim=True), index.argmax(1)),
-        *(x.gather(1, index), x.index_select(-1, index[0, 0]), x.scatter_add(1, index, x)),
-        *(functional.silu(x), x.softmax(-1), x.softmax(1), x.cumsum(-1), x.cumsum(0), index.cumsum(1)),
-        *(x.amin(1), x.amin(-1)),
-        *(x.amax(0), x.amax(), torch.cat([x, x * 2], 1), torch.stack([x, x * 2], -1)),
-        torch.ops.aten.sigmoid_backward(x, y),
-        torch.ops.aten.silu_backward(x, x * y),
-        torch.ops.aten._softmax_backward_data(x, x.softmax(1), 1, x.dtype),
-        torch.ops.aten.tanh_backward(x, y),
-        torch.ops.aten.threshold_backward(y, x, 0),
-        torch.ops.aten._log_softmax_backward_data(x, x.log_softmax(1), 1, x.dtype),
-        torch.ops.aten.select_backward(x[0], x.shape, 0, -1),
-        torch.ops.aten.slice_backward(x[:, 1::2], x.shape, 1, 1, 2**62, 2),
-    ]
-
-
-@pytest.mark.parametrize("layout", ["contiguous", "permuted", "sliced", "not finite"])
-def test_every_kernel_agrees_with_torch(layout):
-    x = {
-        "permuted": torch.randn(19, 3, 4).permute(1, 2, 0),
-        "sliced": torch.randn(4, 8, 20)[1:, ::2, 1:],
-    }.get(layout, torch.randn(3, 4, 19))
-
-    def refill(tensor):
-        if not tensor.is_floating_point():
-            return torch.randint(4, tensor.shape)
-        values = torch.randn(tensor.shape)
-        if layout == "not finite" and tensor is x:
-            values[0, 0, 0], values[1, 1, 1], values[2, 2, 2] = math.nan, math.inf, 0.0
-        return values
-
-    inputs = [x, torch.randn(4, 1), torch.randint(4, (3, 2, 19))]
-    ours, expected, recording, replay = replayed(every_operation, inputs, refill)
-    assert replay.left_to_torch == []
-    listed = {*lowering._POINTWISE, *lowering._COMPARISONS, *lowering._STRUCTURED}
-    assert listed - {call.name.removesuffix("_") for call in recording.calls} == set()
-    for position, (got, wanted) in enumerate(zip(ours, expected, strict=True)):
-        assert_close(got, wanted, equal_nan=True, msg=lambda text, at=position: f"result {at}: {text}")
-
-
-def test_exp_and_tanh_are_accurate_over_their_whole_range():
-    tiny = torch.logspace(-30, 0, 2000)
-    points = torch.cat(
-        [torch.linspace(-86, 88.7, 50_000), tiny, -tiny, torch.tensor([200, math.inf, math.nan])]
-    )
-    ours, _, _, _ = replayed(lambda x: [x.exp(), x.tanh()], [points * 0], lambda _: points)
-    assert_close(ours[0], points.double().exp().float(), rtol=4e-7, atol=0, equal_nan=True)
-    assert_close(ours[1], points.double().tanh().float(), rtol=4e-7, atol=0, equal_nan=True)
-
-
-def test_logarithms_are_accurate_over_their_whole_range():
-    sizes = torch.cat([torch.logspace(-37, 38, 20_000), torch.linspace(0.5, 2, 20_001)])
-    points = torch.cat([sizes, -sizes, torch.tensor([0, math.inf, -math.inf, math.nan])])
-    ours, _, _, _ = replayed(lambda x: [x.log(), x.log1p()], [torch.ones_like(points)], lambda _: points)
-    assert_close(ours[0], points.double().log().float(), rtol=4e-7, atol=0, equal_nan=True)
-    assert_close(ours[1], points.double().log1p().float(), rtol=4e-7, atol=0, equal_nan=True)
-
-
-def test_layer_norm_and_softmax_of_short_and_long_rows_with_their_gradients():
-    def by_rows(pool):
-        results = []
-        for rows, width in [(3, 5), (300, 8), (290, 127), (2, 1100)]:
-            x, weight, bias = pool[:rows, :width], pool[-1, :width], pool[-2, :width]
-            normed = functional.layer_norm(x, [width], weight, bias, 1e-3)
-            results += [normed, normed.softmax(-1), normed.log_softmax(-1)]
-            results += torch.autograd.grad((results[-1] * results[-2]).sum(), [x, weight, bias])
-            results += torch.autograd.grad(
-                functional.layer_norm(x.detach(), [width], weight, bias).sum(), bias
-            )
-        return results
-
-    ours, expected, _, replay = replayed(
-        by_rows, [torch.randn(302, 1100, requires_grad=True)], torch.randn_like
-    )
-    assert replay.left_to_torch == []
-    assert_close(ours, expected, atol=1e-4, rtol=1e-4)
-
-
-@pytest.mark.parametrize("target", [toolchain._TARGET, []], ids=["this processor", "baseline"])
-def test_products_of_any_shape_and_layout(target, monkeypatch):
-    monkeypatch.setattr(toolchain, "_TARGET", target)
-    shapes = [(1, 1, 1), (64, 4, 64), (7, 33, 2), (5, 9, 83), (2, 64, 256), (250, 130, 255)]
-
-    def products(pool):
-        results = []
-        for rows, inner, columns in shapes:
-            left, right = pool[:rows, :inner], pool[-inner:, -columns:]
-            results += [
-                left @ right,
-                torch.addmm(pool[0, :columns], pool.T[:rows, :inner], pool.T[:inner, :columns]),
-            ]
-        return results
-
-    ours, expected, _, replay = replayed(products, [torch.randn(256, 256)], torch.randn_like)
-    assert replay.left_to_torch == []
-    assert_close(ours, expected, atol=2e-5, rtol=1e-5)
-
-
-@pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last])
-@pytest.mark.parametrize(("count", "channels", "side", "filters"), [(5, 3, 8, 6), (19, 35, 13, 70)])
-@pytest.mark.parametrize("target", [toolchain._TARGET, []], ids=["this processor", "baseline"])
-def test_convolutions_and_their_gradients(memory_format, count, channels, side, filters, target, monkeypatch):
-    monkeypatch.setattr(toolchain, "_TARGET", target)
-
-    def convolutions(images, weight, bias):
-        results = []
-        for stride, padding, added in [(1, 0, bias), (2, 1, None), ((3, 1), (0, 2), bias)]:
-            outputs = functional.conv2d(images, weight, added, stride, padding)
-            wanted = (
-                [images, weight] if added is None else [weight, added] if stride == 1 else [images, added]
-            )
-            results += [outputs, *torch.autograd.grad(outputs.square().sum(), wanted)]
-        return results
-
-    images = torch.randn(count, channels, side + 1, side).contiguous(memory_format=memory_format)
-    inputs = [
-        each.requires_grad_() for each in (images, torch.randn(filters, channels, 3, 2), torch.randn(filters))
-    ]
-    ours, expected, _, replay = replayed(convolutions, inputs, torch.randn_like)
-    assert replay.left_to_torch == []
-    for got, wanted in zip(ours, expected, strict=True):
-        assert_close(got, wanted, atol=1e-5 * float(wanted.detach().abs().max()), rtol=0)
-
-
-@pytest.mark.parametrize("size", [64, 20_000])
-def test_whole_rows_are_picked_and_their_indices_checked(size):
-    inputs = [torch.randn(2, 7, size), torch.tensor([6, 0, 0, 3, 1])]
-    ours, expected, _, replay = replayed(
-        lambda x, at: [x.index_select(1, at)], inputs, lambda old: old.flip(0)
-    )
-    assert torch.equal(*ours, *expected) and replay.left_to_torch == []
-    inputs[1][2] = 7
-    with pytest.raises(IndexError):
-        replay()
-
-
-def test_large_operations_stay_with_torch_where_its_threads_are_needed(monkeypatch):
-    def large():
-        return [
-            weight @ weight.relu(),
-            functional.conv2d(weight[None, None], weight[:64, :9].view(64, 1, 3, 3)),
-        ]
-
-    weight = torch.randn(600, 600)
-    monkeypatch.setattr(torch, "get_num_threads", lambda: 4)
-    assert Replay(record(large)).left_to_torch == []
-    assert Replay(record(lambda: large()[0][:9].cumprod(0))).left_to_torch == ["cumprod"]
-    assert Replay(record(lambda: large()[0].cumprod(0))).left_to_torch == [
-        "relu",
-        "mm",
-        "convolution",
-        "cumprod",
-    ]
-    monkeypatch.setattr(torch, "get_num_threads", lambda: 32)
-    replay = Replay(record(large))
-    assert replay.left_to_torch == ["relu", "mm", "convolution"] and replay.uses_torch_threads
-
-
-def test_large_results_share_memory_unless_something_still_needs_them():
-    def chain(x):
-        values = [x]
-        for step in range(12):
-            values.append(values[-1].tanh() + step)
-        return [values[1][3:], values[2].cumsum(0), values[3] * values[-1]]
-
-    ours, expected, _, replay = replayed(chain, [torch.randn(100, 100)], torch.randn_like)
-    assert_close(ours, expected, atol=1e-4, rtol=1e-5)
-    assert sum(map(bool, replay._moves.values())) >= 15
-
-
-def test_threads_change_no_bit_and_are_gone_afterwards():
-    def layers(x, weight):
-        for _ in range(4):
-            x = functional.linear(x, weight, weight[0]).tanh() * x[:, :1]
-        return [x]
-
-    inputs = [torch.randn(301, 203), torch.randn(203, 203)]
-    (shared,), (expected,), _, replay = replayed(layers, inputs, lambda old: torch.randn_like(old) / 4)
-    alone, threads = shared.clone(), threading.active_count()
-    assert_close(alone, expected, atol=1e-4, rtol=1e-4)
-    assert replay.uses_team
-    with team_of(3):
-        assert threading.active_count() == threads + 2
-        for _ in range(200):
-            shared.zero_()
-            replay()
-            assert torch.equal(shared, alone)
-    assert threading.active_count() == threads
-
-
-def test_weights_that_change_between_two_products_are_read_again():
-    def function(x, weight):
-        own = weight.clone()
-        before = x @ own.T
-        own[1].mul_(3)
-        return [before, x @ own.T]
-
-    ours, expected, _, _ = replayed(function, [torch.randn(4, 5), torch.randn(3, 5)], torch.randn_like)
-    assert_close(ours, expected)
-
-
-@pytest.mark.parametrize(
-    "make",
-    [
-        lambda: nn.Sequential(nn.Conv1d(4, 4, 3), nn.GELU(), nn.MaxPool1d(2), nn.LayerNorm(3), nn.Softplus()),
-        lambda: nn.LSTM(8, 5),
-        lambda: nn.GRU(8, 5),
-        lambda: nn.TransformerEncoderLayer(8, 2, 16, dropout=0.0),
-    ],
-    ids=["conv", "lstm", "gru", "transformer"],
-)
-def test_stock_layers_and_their_gradients(make):
-    network = make()
-
-    def function(x, *parameters):
-        output = network(x)
-        output = output[0] if isinstance(output, tuple) else output
-        return [output, *torch.autograd.grad(functional.smooth_l1_loss(output, output * 0 + 1), parameters)]
-
-    inputs = [torch.randn(6, 4, 8), *network.parameters()]
-    ours, expected, _, _ = replayed(function, inputs, lambda tensor: torch.randn_like(tensor) / 2)
-    assert_close(ours, expected, atol=2e-5, rtol=1e-4)
-
-
-def test_a_bad_index_is_an_error_and_not_a_stray_read():
-    with pytest.raises(IndexError):
-        replayed(lambda x, i: [x.gather(0, i)], [torch.ones(3), torch.tensor([0])], lambda t: t + 3)
+pytestmark = pytest.mark.usefixtures("no_kernels")
 
 
 class Owner(nn.Module):
     def __init__(self):
         super().__init__()
         self.register_buffer("total", torch.zeros(2))
-        self.weight, self.weights, self.calls = 1.0, {"a": 1.0}, 0
-        self.settings, self.scale = SimpleNamespace(weight=1.0), torch.tensor(1.0)
+        self.gain, self.calls, self.layer = 1.0, 0, nn.Identity()
 
 
-def run(function, calls, owner=None, between=lambda call: None):
-    owner, reasons = owner or Owner(), []
-    program = Program(lambda: function(owner), owner, compiled=True, on_fallback=reasons.append)
+def run(function, calls, between=lambda owner, call: None):
+    owner, reasons = Owner(), []
+    program = Program(lambda: function(owner), compiled=True, on_fallback=reasons.append)
     for call in range(calls):
-        between(call)
-        program.check_tensors()
+        between(owner, call)
         program()
     return owner.total.tolist(), reasons, program
-
-
-def test_literals_start_afresh_and_random_draws_follow_torchs_stream():
-    def function(owner):
-        owner.total.add_(torch.tensor(1.0).add_(1) + functional.dropout(torch.randn(2), 0.5))
-
-    total, reasons, program = run(function, 70)
-    torch.manual_seed(0)
-    eager = Owner()
-    for _ in range(70):
-        function(eager)
-    assert program.replay is not None and not reasons
-    assert total == pytest.approx(eager.total.tolist())
 
 
 TICKS = itertools.count()
@@ -350,124 +55,114 @@ def rebind(owner):
         (lambda owner: owner.total.add_(1 if owner.total[0] >= 0 else 5), "reads a tensor's value"),
         (lambda owner: owner.total.add_(min(owner.total.tolist()[0] + 1, 1)), "tolist"),
         (lambda owner: owner.total.add_(owner.total[owner.total >= 0].numel() / 2), "depends on the data"),
-        (lambda owner: owner.total.add_(1 + 1e-12 * next(TICKS)), "change between calls"),
-        (
-            lambda owner: owner.total.add_(1 + 0 * torch.from_numpy(np.full(2, next(TICKS)))),
-            "change between calls",
-        ),
-        (lambda owner: owner.total.add_(1 + 1e-12 * random.random()), "draws from NumPy"),
-        (lambda owner: owner.total.add_(1 + 0 * torch.from_numpy(np.random.rand(2))), "draws from NumPy"),
+        (lambda owner: owner.total.add_(1 + 0 * next(TICKS)), "`TICKS`"),
+        (lambda owner: owner.total.add_(1 + 0 * random.random()), "`random.random`"),
+        (lambda owner: print(end="") or owner.total.add_(1), "`print`,"),
         (count_calls, "Owner.calls"),
         (rebind, "Owner.total"),
     ],
 )
-def test_what_cannot_be_replayed_runs_eagerly_and_says_why_once(function, reason):
-    total, reasons, _ = run(function, 10)
-    assert total == [10, 10]
+def test_what_cannot_be_replayed_runs_eagerly_and_says_why(function, reason):
+    total, reasons, program = run(function, 10)
+    assert total == [10, 10] and program.replay is None
     assert len(reasons) == 1 and reason in reasons[0]
 
 
-GENERATOR = np.random.default_rng()
+def test_a_cache_that_the_first_call_fills_does_not_stop_a_replay():
+    def function(owner):
+        if not hasattr(owner, "table"):
+            owner.table = torch.full((2,), 1 + 0 * random.random())
+        owner.total.add_(owner.table)
+
+    total, reasons, program = run(function, 5)
+    assert total == [5, 5] and program.replay is not None and not reasons
 
 
-def tosser(place):
-    """A module that counts how often a rare coin comes up, and keeps its generator in `place`."""
-    enclosed = np.random.default_rng(0)
+def test_a_number_that_changes_at_every_call_pauses_recording_only_while_it_does():
+    def anneal(owner, call):
+        owner.gain = float(min(call, 30))
 
-    class Tosser(Owner):
-        def draw(self):
-            return {
-                "random": random,
-                "numpy": np.random,
-                "global": GENERATOR,
-                "closure": enclosed,
-                "attribute": self.generator,
-                "field": self.augment.generator,
-            }[place].random()
-
-    seed_globals(0)
-    GENERATOR.bit_generator.state = enclosed.bit_generator.state
-    owner = Tosser()
-    owner.generator, owner.augment = random.Random(0), SimpleNamespace(generator=np.random.RandomState(0))
-    vars(owner).update(stateless=random.SystemRandom(), dead_proxy=weakref.proxy(set()))
-    return owner
+    total, reasons, program = run(lambda owner: owner.total.add_(owner.gain), 150, anneal)
+    assert total == [sum(min(call, 30) for call in range(150))] * 2
+    assert len(reasons) == 1 and "`Owner.gain` keeps changing" in reasons[0]
+    assert program.replay is not None
 
 
-@pytest.mark.parametrize("place", ["random", "numpy", "global", "closure", "attribute", "field"])
-def test_a_coin_is_tossed_at_every_call_though_its_first_tosses_agree(place):
-    plain = tosser(place)
-    tosses = [plain.draw() > 0.9 for _ in range(60)]
-    assert not any(tosses[:4]) and any(tosses)
-    total, reasons, _ = run(lambda owner: owner.total.add_(float(owner.draw() > 0.9)), 60, tosser(place))
-    assert total == [sum(tosses)] * 2
-    assert len(reasons) == 1 and "draws from NumPy" in reasons[0]
+def test_an_equal_number_or_an_attribute_that_nothing_reads_keeps_the_replay():
+    _, _, program = run(lambda owner: owner.total.add_(owner.gain), 2)
+    replay, owner = program.replay, program._function.__closure__[1].cell_contents
+    owner.gain, owner.calls, owner.other = float("1"), 5, []
+    program()
+    assert replay is not None and program.replay is replay
 
 
-def test_draws_between_calls_or_in_the_first_alone_do_not_stop_a_replay():
-    first = functools.cache(random.random)
-    _, reasons, program = run(
-        lambda owner: owner.total.add_(first()), 10, tosser("numpy"), between=lambda call: np.random.random()
-    )
-    assert program.replay is not None and not reasons
+def test_code_of_the_users_within_an_undisturbed_block_has_the_layers_checked_again():
+    def hook(owner, call):
+        if call == 5:
+            owner.layer.register_forward_hook(lambda _, given, result: result + 10)
+            disturb()
 
-
-@pytest.mark.parametrize(
-    "change",
-    [
-        lambda owner: setattr(owner, "weight", 11.0),
-        lambda owner: owner.weights.update(a=11.0),
-        lambda owner: owner.eval(),
-        lambda owner: setattr(owner.settings, "weight", 11.0),
-        lambda owner: setattr(owner, "scale", torch.tensor(11.0)),
-    ],
-)
-def test_a_changed_attribute_takes_effect_at_once(change):
-    owner = Owner()
-    total, reasons, _ = run(
-        lambda owner: owner.total.add_(
-            owner.weight * owner.weights["a"] * owner.settings.weight * owner.scale if owner.training else 11
-        ),
-        10,
-        owner,
-        between=lambda call: call == 5 and change(owner),
-    )
+    with undisturbed():
+        total, _, _ = run(lambda owner: owner.total.add_(owner.layer(torch.ones(2))), 10, hook)
     assert total == [60, 60]
-    assert "has changed" in reasons[0]
 
 
-def test_an_audit_finds_changed_state_outside_the_module():
-    outside = {"weight": 1.0}
-    _, reasons, program = run(
-        lambda owner: owner.total.add_(outside["weight"]),
-        64,
-        between=lambda call: call == 60 and outside.update(weight=2.0),
-    )
-    assert program.replay is None
-    assert "recent calls have used the old state" in reasons[0]
+def test_a_users_learn_may_change_the_network_between_any_two_updates():
+    class Shrinking(DQNModule):
+        def learn(self, batch):
+            super().learn(batch)
+            if self.updates % 9 == 8:
+                for weight in self.policy.parameters():
+                    weight.data = 0.8 * weight.data
+
+    settings = {"hidden_sizes": [8], "batch_size": 8, "optimizer_kwargs": {"eps": 1e-4}}
+    data = functools.partial(small_data, total_steps=256, rollout_steps=2, warmup_steps=32)
+    runs = [fit(Shrinking(compiled=each, **settings), data()) for each in (False, True)]
+    assert runs[0].updates > 20
+    assert_close(*map(tensors, runs), atol=1e-5, rtol=1e-4)
 
 
 def test_recording_leaves_no_trace_even_after_an_error():
+    before = sys.gettrace(), builtins.getattr
     with pytest.raises(ZeroDivisionError):
         run(lambda owner: 1 / 0, 1)
-    assert "__getattribute__" not in vars(nn.Module)
+    assert (sys.gettrace(), builtins.getattr) == before
     assert torch.distributions.Distribution._validate_args
 
 
-def test_a_build_is_cached_and_a_damaged_cache_is_rebuilt(tmp_path, monkeypatch):
-    monkeypatch.setenv("RL_LIGHTNING_CACHE", str(tmp_path / "first cache $HOME"))
-    source = 'extern "C" int answer() { return 42; }'
-    assert toolchain.build(source).answer() == 42
-    (library,) = Path(os.environ["RL_LIGHTNING_CACHE"]).iterdir()
-    built_at = library.stat().st_mtime_ns
-    toolchain.build(source)
-    assert library.stat().st_mtime_ns == built_at
-
-    monkeypatch.setenv("RL_LIGHTNING_CACHE", str(tmp_path))
-    (tmp_path / library.name).write_bytes(b"junk")
-    assert toolchain.build(source).answer() == 42
+def test_a_literal_on_another_device_is_not_read_as_host_memory():
+    total = torch.zeros(2, device="meta")
+    recording = record(lambda: total.add_(torch.tensor([1.0, 2.0], device="meta")), total.device)
+    assert recording.obstacle is None and recording.calls[-1].name == "add_"
 
 
-def test_a_cache_that_cannot_be_written_is_done_without(tmp_path, monkeypatch):
-    (tmp_path / "file").touch()
-    monkeypatch.setenv("RL_LIGHTNING_CACHE", str(tmp_path / "file" / "cache"))
-    assert toolchain.build('extern "C" int answer() { return 43; }').answer() == 43
+def test_a_recording_that_would_hold_too_much_lets_go_and_finishes(monkeypatch):
+    monkeypatch.setattr("rl_lightning.compiler.recording._MOST_BYTES", 10_000)
+    total = torch.zeros(1000)
+    recording = record(lambda: [total.copy_(total + 1) for _ in range(5)])
+    assert "gigabyte" in recording.obstacle and not recording.calls and total[0] == 5
+
+
+def test_what_a_graph_captures_repeats_the_operations_and_keeps_no_intermediate_result():
+    network, rows = nn.Sequential(nn.Linear(3, 4), nn.Tanh(), nn.Linear(4, 1)), torch.randn(5, 3)
+    found = torch.zeros(4, 3)
+
+    def gradient():
+        loss = network(rows * torch.tensor(1.0).add_(1))[1:].square().mean()
+        found.copy_(torch.autograd.grad(loss, network[0].weight)[0])
+
+    recording = record(gradient)
+    made = [
+        each.untyped_storage()._weak_ref()
+        for call in recording.calls[1:]
+        for each in call.results
+        if each is not None
+    ]
+    rerun = Rerun(recording)
+    assert made and all(map(torch.UntypedStorage._expired, made))
+    for _ in range(2):
+        rows.normal_()
+        rerun()
+        repeated = found.clone()
+        gradient()
+        assert_close(repeated, found)

@@ -147,7 +147,7 @@ def test_an_update_reads_no_value_and_keeps_to_its_device(name):
     for losses, (batch, module._source, loop) in examples.items():
         if loop is not None:  # It made this on the module's device of the time.
             loop._priorities = loop._priorities.to("meta")
-        update = Update(losses, torch.optim.SGD(module.parameters()), module, max_grad_norm=1.0)
+        update = Update(losses, torch.optim.SGD(module.parameters()), max_grad_norm=1.0)
         update.load(batch.to("meta"))
         update.step(np.arange(batch.shape[1]))
         assert update._gradient.is_meta
@@ -178,7 +178,6 @@ def test_a_cuda_update_never_waits_for_the_gpu():
     update = Update(
         lambda batch: {"loss": layer(batch["x"]).square().mean()},
         torch.optim.Adam(layer.parameters()),
-        layer,
         compiled=True,
     )
     update.load(TensorDict({"x": torch.randn(1, 8, 3), "valid": torch.ones(1, 8, dtype=bool)}, [1, 8]).cuda())

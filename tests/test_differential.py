@@ -111,7 +111,10 @@ def generated(seed, steps):
     holders = generator.sample(sorted(GUARDED if is_pure else HOLDERS), 3)
     effects = generator.sample(sorted(PURE_EFFECTS if is_pure else ALL_EFFECTS), 2)
     changes = {
-        index: (generator.choice(generator.choice([holders, sorted(CHANGES)])), generator.choice([1.0, 2.0, 3.0]))
+        index: (
+            generator.choice(generator.choice([holders, sorted(CHANGES)])),
+            generator.choice([1.0, 2.0, 3.0]),
+        )
         for index in generator.sample(range(3, steps), steps // 5)
     }
     return steps, holders, effects, dict(sorted(changes.items()))

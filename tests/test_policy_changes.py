@@ -19,7 +19,6 @@ from rl_lightning.envs.making import EnvMaker
 from rl_lightning.samplers.contract import Job
 from rl_lightning.samplers.crew import Tolerance
 from rl_lightning.samplers.parallel import ParallelSampler
-from rl_lightning.samplers.process import UnpicklableError
 from rl_lightning.samplers.serial import SerialSampler
 from tests.helpers import fit, small_data, small_ppo, workers
 
@@ -138,8 +137,8 @@ def test_every_kind_of_change_reaches_the_actor(make, compiled, ahead):
 
 
 def test_a_parametrisation_reaches_the_actor():
-    edit = lambda p: parametrize.register_parametrization(p.layers[0], "weight", nn.Tanh())  # noqa: E731
-    require_to_follow(SerialSampler(dataclasses.replace(JOB, compiled=True)), [edit])
+    edits = [lambda p: parametrize.register_parametrization(p.layers[0], "weight", nn.Tanh())]
+    require_to_follow(SerialSampler(dataclasses.replace(JOB, compiled=True)), edits)
 
 
 def test_a_closure_in_a_worker_holds_that_workers_layer_and_the_latest_settings():
@@ -149,7 +148,9 @@ def test_a_closure_in_a_worker_holds_that_workers_layer_and_the_latest_settings(
         layer = policy.layers[0]
         policy.layers[1].function = lambda rows: rows * layer.bias.sum() * gain[0]
 
-    require_to_follow(ParallelSampler(JOB, [None]), [enclose, lambda p: None, lambda p: gain.__setitem__(0, 3.0)])
+    require_to_follow(
+        ParallelSampler(JOB, [None]), [enclose, lambda p: None, lambda p: gain.__setitem__(0, 3.0)]
+    )
 
 
 def test_a_replacement_worker_gets_the_policy_as_it_was_at_each_request():
@@ -175,10 +176,11 @@ def test_an_actors_own_state_outlasts_a_change_to_something_else():
     assert seen == [2, 3, 4, -5, -6, -7]  # The first step was a rehearsal.
 
 
-def test_what_cannot_be_sent_to_a_worker_is_refused_by_name():
-    with pytest.raises(UnpicklableError, match=r"`Scaled.files`.*sampler='serial'"):
-        edit = lambda p: setattr(p.layers[1], "files", [(n for n in "ab"), threading.Lock()])  # noqa: E731
-        require_to_follow(ParallelSampler(JOB, [None]), [edit])
+@pytest.mark.parametrize("hold", [lambda lock: [lock], lambda lock: lambda: lock])
+def test_what_cannot_reach_a_worker_is_refused_by_name(hold):
+    edits = [lambda p: setattr(p.layers[1], "guard", hold(threading.Lock()))]
+    with pytest.raises(TypeError, match=r"`Scaled.guard` cannot be .* outside the policy"):
+        require_to_follow(ParallelSampler(JOB, [None]), edits)
 
 
 @pytest.mark.parametrize("sampler", ["serial", "parallel", "batched"])

@@ -39,16 +39,26 @@ def pairs(rows):
 
 
 ENCODERS = {
-    "transformer": lambda: Applied(nn.TransformerEncoderLayer(2, 1, 4, batch_first=True), lambda f, x: f(pairs(x))),
+    "transformer": lambda: Applied(
+        nn.TransformerEncoderLayer(2, 1, 4, batch_first=True), lambda f, x: f(pairs(x))
+    ),
     "GRU": lambda: Applied(nn.GRU(2, 3, batch_first=True), lambda f, x: f(pairs(x))[0]),
     "LSTM": lambda: Applied(nn.LSTM(2, 3, batch_first=True), lambda f, x: f(pairs(x))[0]),
-    "convolution": lambda: nn.Sequential(nn.Unflatten(1, (2, 2)), nn.Conv1d(2, 4, 2), nn.GroupNorm(1, 4), nn.GELU(), nn.Flatten()),
+    "convolution": lambda: nn.Sequential(
+        nn.Unflatten(1, (2, 2)), nn.Conv1d(2, 4, 2), nn.GroupNorm(1, 4), nn.GELU(), nn.Flatten()
+    ),
     "embedding": lambda: Applied(nn.Embedding(2, 3), lambda f, x: f((x > 0).long())),
-    "named layers": lambda: Applied(nn.ModuleDict({"a": nn.Linear(4, 2), "b": nn.RMSNorm(4)}), lambda f, x: torch.cat([each(x) for each in f.values()], 1)),
-    "einsum": lambda: Applied(nn.ParameterList([torch.randn(4, 3), torch.randn(3, 2)]), lambda f, x: torch.einsum("bi,ij,jk->bk", x, *f)),
+    "named layers": lambda: Applied(
+        nn.ModuleDict({"a": nn.Linear(4, 2), "b": nn.RMSNorm(4)}),
+        lambda f, x: torch.cat([each(x) for each in f.values()], 1),
+    ),
+    "einsum": lambda: Applied(
+        nn.ParameterList([torch.randn(4, 3), torch.randn(3, 2)]),
+        lambda f, x: torch.einsum("bi,ij,jk->bk", x, *f),
+    ),
     "weight norm": lambda: parametrizations.weight_norm(nn.Linear(4, 3)),
     "spectral norm": lambda: parametrizations.spectral_norm(nn.Linear(4, 3)),
-}  # fmt: skip
+}
 
 
 def penalty(module, batch, outputs):
@@ -65,12 +75,22 @@ def divergence(module, batch, outputs):
 TERMS = {
     "gradient penalty": penalty,
     "divergence": divergence,
-    "categorical": lambda _, batch, out: distributions.Categorical(logits=out.features * out.value[..., None]).entropy().mean(),
-    "all weights": lambda module, *_: sum(each.square().sum() for name, each in module.named_parameters() if "bias" not in name),
-    "constants": lambda _, batch, out: np.log(2 * np.pi) * math.e * functional.smooth_l1_loss(out.value, batch["reward"]),
-    "device and hparams": lambda module, _, out: module.hparams.gamma * out.value.mean() * torch.ones((), device=module.device),
-    "progress": lambda module, _, out: (module.remaining + module.current_epoch + module.global_step) * out.value.mean(),
-}  # fmt: skip
+    "categorical": lambda _, batch, out: (
+        distributions.Categorical(logits=out.features * out.value[..., None]).entropy().mean()
+    ),
+    "all weights": lambda module, *_: sum(
+        each.square().sum() for name, each in module.named_parameters() if "bias" not in name
+    ),
+    "constants": lambda _, batch, out: (
+        np.log(2 * np.pi) * math.e * functional.smooth_l1_loss(out.value, batch["reward"])
+    ),
+    "device and hparams": lambda module, _, out: (
+        module.hparams.gamma * out.value.mean() * torch.ones((), device=module.device)
+    ),
+    "progress": lambda module, _, out: (
+        (module.remaining + module.current_epoch + module.global_step) * out.value.mean()
+    ),
+}
 
 
 def require_replays_that_agree(make, notices, change=lambda module: None, steps=96):

@@ -3,6 +3,7 @@
 import copy
 import math
 
+import gymnasium
 import numpy as np
 import pytest
 import torch
@@ -188,22 +189,30 @@ def test_a_setting_changed_in_mid_run_takes_effect_when_compiled(notices):
 
     runs = [fit(small_ppo(compiled=each), small_data(total_steps=160), Change()) for each in (False, True)]
     assert_close(*map(tensors, runs), atol=1e-5, rtol=1e-4)
-    assert sum("PPOModule.ent_coef" in notice for notice in notices) == 1
+    assert not any("eagerly" in notice for notice in notices)
 
 
-@pytest.mark.parametrize(("compiled", "expected"), [(True, [2, 1]), (False, [2, 2])])
-def test_a_native_update_uses_one_thread_and_gives_the_others_back(compiled, expected):
-    threads = []
+@pytest.mark.parametrize(
+    ("compiled", "sizes", "expected"), [(True, [8], 1), (False, [8], 1), (False, [2048, 2048], 2)]
+)
+def test_only_large_networks_get_more_than_one_thread(compiled, sizes, expected):
+    threads = set()
+
+    class Counting(gymnasium.Wrapper):
+        def step(self, action):
+            threads.add(torch.get_num_threads())
+            return self.env.step(action)
 
     class Look(Addon):
         def transform_collection(self, batch):
-            threads.append(torch.get_num_threads())
+            threads.add(torch.get_num_threads())
             return batch
 
     torch.set_num_threads(2)
     try:
-        fit(small_ppo(compiled=compiled, addons=[Look()]))
-        assert (threads, torch.get_num_threads()) == (expected, 2)
+        data = small_data(lambda: Counting(gymnasium.make("CartPole-v1")), num_envs=8, rollout_steps=4)
+        fit(small_ppo(compiled=compiled, hidden_sizes=sizes, n_epochs=1, addons=[Look()]), data)
+        assert (threads, torch.get_num_threads()) == ({expected}, 2)
     finally:
         torch.set_num_threads(1)
 

@@ -1,6 +1,7 @@
 """`python -m benchmarks.speed [NAME ...]`. Exits non-zero if a ratio misses its target."""
 
 import argparse
+import contextlib
 import functools
 import importlib.util
 import json
@@ -14,6 +15,7 @@ from statistics import median
 
 from benchmarks.speed import memory, stored
 from benchmarks.speed.work import WORK
+from rl_lightning.core.threads import usable_threads
 
 ROUNDS = 3
 
@@ -133,6 +135,20 @@ def alternating():
     return [judge("against batched", *alternate(sides, "rate", "steps/s").values(), 1.0)]
 
 
+def busy():
+    def beside_busy_processes():
+        with contextlib.ExitStack() as stack:
+            for _ in range(usable_threads()):
+                stack.callback(
+                    stack.enter_context(subprocess.Popen([sys.executable, "-c", "while True: pass"])).kill
+                )
+            return alone()
+
+    alone = functools.partial(trial, "ours", name="ppo-cartpole", steps=8 * 2048, compiled=False)
+    rates = alternate({"busy": beside_busy_processes, "alone": alone}, "rate", "steps/s")
+    return [judge("against itself, alone", *rates.values(), 0.25)]
+
+
 def search():
     verdicts = []
     for compiled in (False, True):
@@ -195,6 +211,7 @@ WORKLOADS = {
     "async": asynchronous,
     "ddp": two_ranks,
     "alternating": alternating,
+    "busy": busy,
     "search": search,
     "dreamer": dreamer,
     "memory": replay,

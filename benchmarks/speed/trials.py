@@ -18,7 +18,7 @@ def steady_state(work, marks):
     return {"rate": steps / seconds, "updates": updates / steps}
 
 
-def ours(name, steps, learns=True):
+def ours(name, steps, learns=True, compiled="auto"):
     from pytorch_lightning import Callback, Trainer
 
     import rl_lightning
@@ -34,7 +34,7 @@ def ours(name, steps, learns=True):
         def learn(self, batch):
             pass
 
-    settings, data = {"hidden_sizes": work.hidden_sizes, **work.settings}, {}
+    settings, data = {"hidden_sizes": work.hidden_sizes, "compiled": compiled, **work.settings}, {}
     if work.algorithm != "PPO":
         settings["n_step"] = 1
         data = {"warmup_steps": WARMUP_STEPS, "replay_ratio": settings["batch_size"] / work.collection}

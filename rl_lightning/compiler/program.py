@@ -35,6 +35,8 @@ class Program:
         device: where all of the function's tensors are.
     """
 
+    _reach: Reach
+
     def __init__(
         self,
         function: Callable[[], None],
@@ -51,11 +53,6 @@ class Program:
         self._recheck = Recheck()
         self._replays = self._setbacks = self._pause = 0
         self.replay: Replay | GraphReplay | None = None
-
-    @property
-    def is_settled(self) -> bool:
-        """Whether the next call will not be a recording, unless something changes."""
-        return self.replay is not None or self._pause > 0 or not self._compiled
 
     def __call__(self) -> None:
         if self.replay is not None:
@@ -91,11 +88,11 @@ class Program:
 
     def _record(self) -> None:
         known = self._trace
-        before = known and Reach(self._function, known)
+        before = None if known is None else Reach(self._function, known)
         recording = record(self._function, self._device)
         self._trace = trace = recording.trace
         after = Reach(self._function, trace)
-        if obstacle := recording.obstacle or after.obstacle or self._drawback(recording, after):
+        if obstacle := recording.obstacle or after.obstacle or self._drawback(recording):
             self._set_back(obstacle, _PATIENCE // 2)  # One more try, as a first call often fills a cache.
         elif known is None or before is None:
             pass
@@ -103,12 +100,12 @@ class Program:
             self._set_back("it takes another path at each call")
         elif not (after if trace.covers(known) else Reach(self._function, known)).is_like(before):
             self._set_back(f"it changes `{before.first_change()}`{_USE_A_BUFFER}", _PATIENCE // 4)
+        elif not recording.given <= after.memory:
+            self._set_back("it uses a tensor that is held where no guard can see it", _PATIENCE // 2)
         else:
             self._build(recording, after)
 
-    def _drawback(self, recording: Recording, reach: Reach) -> str | None:
-        if not recording.given <= reach.memory:
-            return "it uses a tensor that is held where no guard can see it"
+    def _drawback(self, recording: Recording) -> str | None:
         results = (result for call in recording.calls for result in call.results if result is not None)
         elements = sum(result.numel() for result in results if result.numel() > MOST_ELEMENTS)
         is_large = self._device.type == "cpu" and elements > _DISPATCH_BOUND_SIZE * len(recording.calls)

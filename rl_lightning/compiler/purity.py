@@ -65,7 +65,7 @@ GENERATOR_STATE |= {"get_offset", "set_offset", "graphsafe_get_state", "graphsaf
 _IMPURE_BUILTINS = {"breakpoint", "compile", "dir", "eval", "exec", "globals", "input", "locals", "open"}
 _IMPURE_BUILTINS |= {"print", "vars", "__import__", "getattr", "hasattr", "setattr", "delattr"}
 _PURE_MODULES = {"math", "cmath", "itertools", "_operator", "_functools", "_bisect", "_heapq"}
-_PURE_MODULES |= {f"torch._C.{name}" for name in ("_nn", "_linalg", "_special", "_fft")}
+_PURE_MODULES |= {f"torch._C.{name}" for name in ("_nn", "_linalg", "_special", "_fft", "_sparse", "_nested")}
 _PURE_OTHERS = [
     *(warnings.warn, torch.finfo, torch.iinfo, torch.FloatTensor, torch.LongTensor, torch.BoolTensor),
     *(torch._C._has_torch_function, torch._C._has_torch_function_unary, torch._C._log_api_usage_once),

@@ -118,7 +118,10 @@ class _Tracer:
                 self._import = frame
                 return self._await_import
             return None
-        if purity.supports_trusted(module) and frame.f_back and frame.f_back.f_trace is not self._on_line:
+        is_from_trusted = frame.f_back is not None and frame.f_back.f_trace is not self._on_line
+        if is_from_trusted and code is nn.Module.register_buffer.__code__:  # For `self.buffer = ...`.
+            return None
+        if is_from_trusted and purity.supports_trusted(module):
             self.trace.passed_over[id(code)] = code
             return None
         if (key := (id(code), id(frame.f_globals))) not in self._lines:

@@ -77,9 +77,18 @@ class Mirror:
         copies = {id(each): each for each in contents.outsiders()}
         copies |= {id(each): copy_for_acting(each, self._device) for each in contents.tensors}
         for part, own in zip([layers[0], *self._parts[1:]], self.copy.all(), strict=True):
-            is_reshaped = isinstance(part, Tensor) and form_of(part) != form_of(own)
-            copies[id(part)] = copy_for_acting(part, self._device) if is_reshaped else own
-        changes = copy.deepcopy(changes, copies)
+            if isinstance(part, Tensor) and form_of(part) != form_of(own):
+                own = copy_for_acting(part, self._device)
+            copies[id(part)] = own
+        for change in changes:
+            try:
+                change.values[:] = [copy.deepcopy(value, copies) for value in change.values]
+            except Exception as error:
+                name = f"{type(layers[change.layer]).__name__}.{change.name}"
+                raise TypeError(
+                    f"The new value of `{name}` cannot be copied for the actors ({error}). Keep open files, "
+                    "locks and generators outside the policy."
+                ) from error
         parts = PolicyParts(layers[0]).all()  # type: ignore[arg-type]
         self.counterparts = {id(part): copies[id(part)] for part in parts if id(part) in copies}
         return changes

@@ -53,6 +53,7 @@ class Update:
         self._compiled = compiled
         self._ranks = ranks or Ranks()
         self._layout: list[Any] = []
+        self._copied: list[Any] = []
         self._rules: list[FlatRule] = []
         self._gradient_programs: dict[int | None, Program] = {}
         self._inputs_recheck, self._rules_recheck = Recheck(), Recheck()
