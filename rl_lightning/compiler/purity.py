@@ -101,7 +101,8 @@ def supports_trusted(module: str) -> bool:
 
 def is_library(module: object) -> bool:
     """Whether code in the module of this name is ours or that of a package that we build on."""
-    return isinstance(module, str) and module.partition(".")[0] in _LIBRARIES
+    name = str(module)
+    return name.partition(".")[0] in _LIBRARIES or name.startswith("namedtuple_")  # Its generated methods.
 
 
 def names_in(code: types.CodeType) -> set[str]:

@@ -34,6 +34,8 @@ class Mirror:
         self._recheck = Recheck()
         self.copy = PolicyParts(acting_copy(policy), device)
         self._watch(policy)
+        self.weights: list[Tensor] = []
+        """The learner's, as of the last `take_changes`."""
         self.counterparts: dict[int, Any] = dict(zip(map(id, self._parts), self.copy.all(), strict=True))
         """The copies of the learner's layers and weights, by their ids."""
 
@@ -42,14 +44,19 @@ class Mirror:
 
     def take_changes(self, policy: Policy) -> list[Change | GlobalChange]:
         """Those since the last call. They must be applied to `copy` before the next."""
-        is_same = policy is self.original.policy
-        if is_same and not self._recheck.is_due():
+        if not self._recheck.is_due() and policy is self._original.policy:
             return []
+        changes = self._find_changes(policy)
+        self.weights = [weight.detach() for weight in self._original.weights()]
+        return changes
+
+    def _find_changes(self, policy: Policy) -> list[Change | GlobalChange]:
+        is_same = policy is self._original.policy
         topics = {topic for topic, guards in self._restless.items() if not guards.hold()}
         is_steady = is_same and self._steady.hold()
         if is_steady and not topics:
             return []
-        layers = [policy, *self.original.modules[1:]]
+        layers = [policy, *self._original.modules[1:]]
         if not is_steady:
             topics.update(topic for topic in self._steady.broken() if topic[1] != "__dict__")
             for index, layer in enumerate(layers):
@@ -99,12 +106,12 @@ class Mirror:
 
     def _watch(self, policy: Policy, restless: Iterable[Topic] = ()) -> None:
         """What has changed before is `restless`, and gets guards of its own, which are quickly made again."""
-        self.original = PolicyParts(policy)
-        layers, self._parts = self.original.modules, self.original.all()
+        self._original = PolicyParts(policy)
+        layers, self._parts = self._original.modules, self._original.all()
         self._known = set(map(id, self._parts))
         self._names = [set(vars(layer)) for layer in layers]
         self._with_loose_weights: set[Topic] = set()  # A layer in a plain list may be registered later.
-        named = globals_of(self.original) if self._is_remote else ()
+        named = globals_of(self._original) if self._is_remote else ()
         self._globals = {(owner, name): holder for owner, holder, name in named}
         topics: list[Topic] = [*self._globals]
         self._steady = Guards()
@@ -121,7 +128,7 @@ class Mirror:
 
     def _guard(self, topic: Topic, guards: Guards) -> Guards:
         owner, name = topic
-        holder = vars(self.original.modules[owner]) if isinstance(owner, int) else self._globals[topic]
+        holder = vars(self._original.modules[owner]) if isinstance(owner, int) else self._globals[topic]
         if isinstance(owner, int) or is_setting(_read(holder, name)):
             contents = Contents(self._known)  # Its own, since an object that two share changes in both.
             note: Any = guards.field if isinstance(holder, type) else guards.item

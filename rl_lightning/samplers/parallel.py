@@ -57,7 +57,7 @@ class ParallelSampler(DelegatingSampler):
     def follow(self, policy: Policy) -> None:
         self._note_changes(policy)
         slot = self._requested % len(self._blocks)
-        copy_weights(self._published.of(slot, self._mirror.copy), self._mirror.original.weights())
+        copy_weights(self._published.of(slot, self._mirror.copy), self._mirror.weights)
 
     def request(self) -> None:
         self._request(self._requested % len(self._blocks))

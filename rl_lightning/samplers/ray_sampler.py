@@ -28,7 +28,7 @@ class RaySampler(DelegatingSampler):
 
     def follow(self, policy: Policy) -> None:
         self._note_changes(policy)
-        weights = self._mirror.original.weights()
+        weights = self._mirror.weights
         self._bytes = [np.zeros(max(weight.nbytes, 8), np.uint8) for weight in weights]
         copy_weights(tensors_like(weights, self._bytes), weights)
 

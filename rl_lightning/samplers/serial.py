@@ -28,7 +28,7 @@ class SerialSampler:
 
     def follow(self, policy: Policy) -> None:
         self._mirror.copy.apply(self._mirror.take_changes(policy))
-        copy_weights(self._mirror.copy.weights(), self._mirror.original.weights())
+        copy_weights(self._mirror.copy.weights(), self._mirror.weights)
 
     def call(self, call: EnvCall) -> None:
         assert self._collector is not None

@@ -64,8 +64,8 @@ class PolicyParts:
         self.version += 1
 
 
-@torch.no_grad()
 def copy_weights(targets: list[Tensor], sources: list[Tensor]) -> None:
+    """Neither may need gradients."""
     torch._foreach_copy_(targets, sources)
 
 
