@@ -40,6 +40,15 @@ def number(name: str, value: Any, low: float = -math.inf, high: float = math.inf
     return parsed
 
 
+def optional_number(name: str, value: Any, low: float = -math.inf, high: float = math.inf) -> float | None:
+    return None if value is None else number(name, value, low, high)
+
+
+def number_or_auto(name: str, value: Any, low: float = -math.inf) -> float | None:
+    """None stands for "auto"."""
+    return None if value == "auto" else optional_number(f"{name}, if not 'auto',", value, low)
+
+
 def optional_positive(name: str, value: Any) -> float | None:
     if value is None:
         return None
@@ -63,6 +72,15 @@ def sizes(name: str, value: Any) -> tuple[int, ...]:
     if isinstance(value, str) or not isinstance(value, Iterable):
         raise ValueError(f"{name} must be a list of layer widths such as [64, 64], not {value!r}.")
     return tuple(count(f"Each of {name}", size) for size in value)
+
+
+def optional_sizes(name: str, value: Any) -> tuple[int, ...] | None:
+    return None if value is None else sizes(name, value)
+
+
+def as_given(name: str, value: Option) -> Option:
+    """For an argument that is checked with others, or where it is used."""
+    return value
 
 
 def choice(name: str, value: Option, options: Sequence[Option]) -> Option:

@@ -29,6 +29,8 @@ class RemembersArguments:
     """Keeps the arguments that an object was made with, so that a checkpoint can make it again."""
 
     init_arguments: dict[str, Any]
+    assigned_settings: Mapping[str, Any] = {}
+    """Those that were assigned later, and that must be assigned again after the constructor."""
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -122,7 +124,8 @@ def describe(value: Any) -> Any:
         return os.fspath(value)
     if isinstance(value, RemembersArguments):
         arguments = describe(getattr(value, "init_arguments", {}))
-        return {_TAG: "instance", "of": describe(type(value)), "arguments": arguments}
+        instance = {_TAG: "instance", "of": describe(type(value)), "arguments": arguments}
+        return instance | describe_assigned(value)
     if isinstance(value, functools.partial) and not value.args:
         return {_TAG: "partial", "of": describe(value.func), "arguments": describe(value.keywords)}
     if isinstance(value, list | tuple):
@@ -132,6 +135,10 @@ def describe(value: Any) -> Any:
     if (inspect.isclass(value) or inspect.isfunction(value)) and "<" not in value.__qualname__:
         return {_TAG: "name", "path": import_path(value)}
     return dict(_MISSING)
+
+
+def describe_assigned(owner: RemembersArguments) -> dict[str, Any]:
+    return {"assigned": describe(owner.assigned_settings)} if owner.assigned_settings else {}
 
 
 def resolve(stored: Any, instances_of: type | tuple[type, ...] = ()) -> Any:
@@ -152,7 +159,10 @@ def resolve(stored: Any, instances_of: type | tuple[type, ...] = ()) -> Any:
         if kind == "partial":
             return functools.partial(target, **arguments)
         if inspect.isclass(target) and issubclass(target, instances_of):
-            return target(**arguments)
+            instance: Any = target(**arguments)
+            if "assigned" in stored:
+                instance.assign_settings(resolve(stored["assigned"]))
+            return instance
     raise UnresolvedError("it was a lambda, a local definition or an object, which a checkpoint cannot hold")
 
 

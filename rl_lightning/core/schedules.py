@@ -12,7 +12,7 @@ class Schedule:
     """A non-negative setting as a function of the share of the run that remains."""
 
     def __init__(self, name: str, setting: ScheduleLike) -> None:
-        self.name = name
+        self.name, self.setting = name, setting
         self._function = setting if callable(setting) else None
         self._start = self._end = 0.0
         if self._function is None:
@@ -24,6 +24,10 @@ class Schedule:
         if self._function is None:
             return self._end + (self._start - self._end) * remaining
         return checks.number(f"{self.name}({remaining:g})", self._function(remaining), low=0)
+
+    def require_horizon(self, horizon: int | None) -> None:
+        if horizon is None and not self.is_constant:
+            raise ValueError(f"To anneal {self.name}, the run's length must be known. Set total_steps.")
 
     def _split(self, text: str) -> list[str]:
         kind, *ends = (part.strip() for part in text.split(":"))
