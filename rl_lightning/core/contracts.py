@@ -145,6 +145,9 @@ class ReplayFeed(Protocol):
     def ratio(self) -> float | None:
         """Samples trained on per sample collected since the warm-up. None until that is over."""
 
+    def follow(self, needs: ReplayNeeds) -> None:
+        """Take up the module's present batch size, discount, `n_step` and recommended ratio."""
+
     def stored(self) -> Iterator[Arrays]:
         """Blocks from a data set that are due to go into replay. Every rank gets the same number."""
 

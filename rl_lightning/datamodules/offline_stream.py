@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from rl_lightning.core.arrays import Arrays
-from rl_lightning.core.contracts import Learner, RunPlan
+from rl_lightning.core.contracts import Learner, ReplayNeeds, RunPlan
 from rl_lightning.core.seeding import Stream, derive_seed
 from rl_lightning.datamodules.replay_plan import ReplayPlan
 from rl_lightning.datamodules.stored_blocks import in_lockstep, with_blanks
@@ -64,6 +64,9 @@ class OfflineStream:
 
     def load_state_dict(self, state: dict[str, int]) -> None:
         pass
+
+    def follow(self, needs: ReplayNeeds) -> None:
+        self._replay_plan.follow(needs, self.replay)
 
     def stored(self) -> Iterator[Arrays]:
         if self.replay is None:

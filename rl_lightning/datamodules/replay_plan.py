@@ -75,21 +75,15 @@ class ReplayPlan:
     """
 
     def __init__(self, given: ReplayArguments, needs: ReplayNeeds, collection: int, ranks: int) -> None:
-        self._given = given
         self._needs = needs
         self._collection = collection
         self._ranks = ranks
-        self.batch_size = needs.batch_size
-        self.samples_per_rank = needs.samples_per_update
-        self.samples_per_update = needs.samples_per_update * ranks
-        self.ratio: float = _first(given.replay_ratio, needs.ratio)
+        self.obey(given)
+        self.follow(needs, None)
         self.warmup_steps: int = _first(given.warmup_steps, 0 if given.prefill else needs.warmup_steps)
-        self.beta = Schedule("priority_beta", _first(given.priority_beta, needs.priority_beta))
         self.alpha: float | None = None
         if _first(given.prioritized, needs.prioritized):
             self.alpha = _first(given.priority_alpha, needs.priority_alpha)
-        elif given.priority_alpha is not None or given.priority_beta is not None:
-            raise ValueError("priority_alpha and priority_beta do nothing unless prioritized=True.")
         if needs.per_task and (self.alpha is not None or given.hindsight):
             raise ValueError(
                 "This module draws its minibatches by task. Leave out prioritized and hindsight."
@@ -97,6 +91,24 @@ class ReplayPlan:
         updates = collection * self.ratio / self.samples_per_update
         self.rounds = math.ceil(1 / max(updates / _UPDATES_PER_STEP, collection / _ENV_STEPS_PER_STEP))
         """The collections of one `training_step`."""
+
+    def obey(self, given: ReplayArguments) -> None:
+        """In mid-run only the ratio and beta may differ."""
+        is_prioritized = _first(given.prioritized, self._needs.prioritized)
+        if not is_prioritized and (given.priority_alpha is not None or given.priority_beta is not None):
+            raise ValueError("priority_alpha and priority_beta do nothing unless prioritized=True.")
+        self._given = given
+        self.beta = Schedule("priority_beta", _first(given.priority_beta, self._needs.priority_beta))
+
+    def follow(self, needs: ReplayNeeds, replay: Replay | None) -> None:
+        """Take up the module's present settings. `rounds` stays, since the run's length may rest on it."""
+        self._needs = needs
+        self.batch_size = needs.batch_size
+        self.samples_per_rank = needs.samples_per_update
+        self.samples_per_update = needs.samples_per_update * self._ranks
+        self.ratio: float = _first(self._given.replay_ratio, needs.ratio)
+        if replay is not None:
+            replay.set_returns(needs.n_step, float(needs.gamma))
 
     def rounds_per_hand_over(self) -> int:
         """How many collections to join into one, so that meeting asynchronous workers costs little."""
@@ -131,8 +143,6 @@ class ReplayPlan:
         self._settings: dict[str, Any] = {
             "num_envs": num_envs,
             "capacity": capacity,
-            "gamma": needs.gamma,
-            "n_step": needs.n_step,
             "stacks": stacks,
             "sequences": needs.sequences,
             "per_task": needs.per_task,
@@ -154,7 +164,7 @@ class ReplayPlan:
 
     def _replay(self, fields: Forms) -> Replay:
         kept = {key: form for key, form in fields.items() if self._needs.stores_state or key[0] != "state"}
-        return Replay(kept, **self._settings)
+        return Replay(kept, gamma=float(self._needs.gamma), n_step=self._needs.n_step, **self._settings)
 
 
 def _first(given: Any, recommended: Any) -> Any:

@@ -9,7 +9,7 @@ from typing import IO
 import numpy as np
 
 from rl_lightning.core.arrays import Arrays
-from rl_lightning.core.contracts import Learner, RunPlan
+from rl_lightning.core.contracts import Learner, ReplayNeeds, RunPlan
 from rl_lightning.core.notices import logger
 from rl_lightning.core.seeding import Stream, derive_seed
 from rl_lightning.datamodules.replay_plan import ReplayPlan
@@ -27,14 +27,20 @@ class Pace:
     """
 
     def __init__(self, ratio: float, warmup_steps: int, samples_per_update: int, collected: int = 0) -> None:
-        self._samples_per_update = samples_per_update
-        # Whole numbers, so that a ratio such as 0.3 loses no update to rounding.
-        per_step = Fraction(ratio).limit_denominator(10**9) / samples_per_update
-        self._updates_earned, self._in_steps = per_step.as_integer_ratio()
         self._warmup_steps = warmup_steps
-        self._steps = collected - warmup_steps
-        self._updates = 0
+        self._steps = -warmup_steps
+        self._samples = 0
+        # Samples are owed in whole parts, so that a ratio such as 0.3 loses no update to rounding.
+        self._owed_parts, self._parts_per_sample = 0, 1
+        self.change(ratio, samples_per_update)
+        self.add(collected)
         self.take()
+
+    def change(self, ratio: float, samples_per_update: int) -> None:
+        """For the steps to come. The samples that earlier ones have earned stay owed."""
+        self._parts_per_step, parts = Fraction(ratio).limit_denominator(10**9).as_integer_ratio()
+        self._owed_parts = self._owed_parts * parts // self._parts_per_sample
+        self._parts_per_sample, self._samples_per_update = parts, samples_per_update
 
     @property
     def collected(self) -> int:
@@ -42,15 +48,17 @@ class Pace:
 
     def add(self, steps: int) -> None:
         self._steps += steps
+        if self._steps > 0:
+            self._owed_parts += min(steps, self._steps) * self._parts_per_step
 
     def take(self) -> int:
-        due = max(self._steps, 0) * self._updates_earned // self._in_steps - self._updates
-        self._updates += due
+        due, self._owed_parts = divmod(self._owed_parts, self._parts_per_sample * self._samples_per_update)
+        self._samples += due * self._samples_per_update
         return due
 
     @property
     def ratio(self) -> float | None:
-        return self._updates * self._samples_per_update / self._steps if self._steps > 0 else None
+        return self._samples / self._steps if self._steps > 0 else None
 
 
 class ReplayStream(Rollouts):
@@ -151,6 +159,10 @@ class Feed:
     @property
     def ratio(self) -> float | None:
         return self._stream.pace.ratio
+
+    def follow(self, needs: ReplayNeeds) -> None:
+        self._plan.follow(needs, self._stream.replay)
+        self._stream.pace.change(self._plan.ratio, self._plan.samples_per_update)
 
     def stored(self) -> Iterator[Arrays]:
         return iter(self._stream.take_prefill())

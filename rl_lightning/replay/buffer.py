@@ -80,6 +80,11 @@ class Replay:
         with self._lock:
             return len(self.storage)
 
+    def set_returns(self, n_step: int, gamma: float) -> None:
+        """For all transitions drawn from now on. The losses on sequences work out their own returns."""
+        if isinstance(self._view, Transitions):
+            self._view.set_returns(n_step, gamma)
+
     def can_sample(self) -> bool:
         with self._lock:
             return not self._selector.is_empty()

@@ -83,9 +83,12 @@ class Transitions:
 
     def __init__(self, storage: Storage, n_step: int, gamma: float) -> None:
         self._storage = storage
+        self.forms: Forms = {}
+        self.set_returns(n_step, gamma)
+
+    def set_returns(self, n_step: int, gamma: float) -> None:
         self._offsets = np.arange(n_step)[:, None]
         self._powers = (gamma ** np.arange(n_step + 1)).astype(np.float32)
-        self.forms: Forms = {}
 
     def attach(self, arrays: Arrays) -> None:
         pass
