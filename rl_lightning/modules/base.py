@@ -3,6 +3,7 @@
 import os
 from collections import ChainMap
 from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from rl_lightning.core.contracts import DataNeeds, Source
 from rl_lightning.core.policy import Policy
 from rl_lightning.core.schedules import Schedule, ScheduleLike
 from rl_lightning.core.seeding import Stream, derive_seed, seeded_globals
+from rl_lightning.core.settings import BUILT, SET_UP, TRAINING, RemembersSettings, Stage
 from rl_lightning.core.specs import Spec
 from rl_lightning.fitting import flags, lifecycle
 from rl_lightning.fitting.lightning import pl
@@ -38,7 +40,7 @@ from rl_lightning.updates.terms import joint_means
 from rl_lightning.updates.update import Losses, Update
 
 
-class RLModule(recipes.RemembersArguments, pl.LightningModule):
+class RLModule(RemembersSettings, pl.LightningModule):
     """An algorithm defines `data_needs`, `build_networks` (which sets `self.policy`), `make_updates` and
     `learn`.
 
@@ -58,6 +60,8 @@ class RLModule(recipes.RemembersArguments, pl.LightningModule):
     """
 
     policy: Policy
+    learning_rate: Any
+    _hparams_initial: dict[str, Any]
     usual_eps = 1e-8
     """That of Adam and RMSprop, unless `optimizer_kwargs` gives one."""
     _source: Source | None
@@ -80,16 +84,22 @@ class RLModule(recipes.RemembersArguments, pl.LightningModule):
     ) -> None:
         super().__init__()
         self.automatic_optimization = False
-        self.optimization = Optimization(optimizer, optimizer_kwargs, learning_rate, self.usual_eps)
-        self.gamma = checks.number("gamma", gamma, 0, 1)
-        self.hidden_sizes = None if hidden_sizes is None else checks.sizes("hidden_sizes", hidden_sizes)
-        self.normalize_observations = checks.flag("normalize_observations", normalize_observations)
+        rate = self.changeable("learning_rate", learning_rate, _schedule_as_given)
+        self.optimization = Optimization(optimizer, optimizer_kwargs, rate, self.usual_eps)
+        self.make_readable("learning_rate", rate)
+        self.gamma = self.changeable("gamma", gamma, checks.number, 0, 1)
+        self.hidden_sizes = self.changeable("hidden_sizes", hidden_sizes, checks.optional_sizes, until=BUILT)
+        self.normalize_observations = self.changeable(
+            "normalize_observations", normalize_observations, checks.flag, until=BUILT
+        )
         self.reward_normalizer = (
             RewardNormalizer() if checks.flag("normalize_rewards", normalize_rewards) else None
         )
         self.encoder_factory = find_encoder(encoder, load)
-        self.max_grad_norm = checks.optional_positive("max_grad_norm", max_grad_norm)
-        self.compiled: Any = checks.choice("compiled", compiled, ["auto", True, False])
+        self.max_grad_norm = self.changeable("max_grad_norm", max_grad_norm, checks.optional_positive)
+        self.compiled: Any = self.changeable(
+            "compiled", compiled, checks.choice, ["auto", True, False], until=TRAINING
+        )
         if not (isinstance(addons, Sequence) and all(isinstance(addon, Addon) for addon in addons)):
             raise TypeError(f"addons must be a list of instances of rl_lightning.Addon, not {addons!r}.")
         self.addons: Any = nn.ModuleList(addons)
@@ -135,7 +145,8 @@ class RLModule(recipes.RemembersArguments, pl.LightningModule):
 
     def anneal(self) -> None:
         """Bring whatever follows a schedule up to date."""
-        self.optimization.anneal(self.remaining)
+        if self.optimization.is_changing:
+            self.optimization.anneal(self.trainer.optimizers, self.remaining)
 
     def schedules(self) -> list[Schedule]:
         return [
@@ -255,6 +266,32 @@ class RLModule(recipes.RemembersArguments, pl.LightningModule):
         module = stored.load(checkpoint_path, overrides, base=RLModule, module_class=cls)
         return module if map_location is None else module.to(map_location)
 
+    # Settings that are assigned after construction.
+
+    def settings_stage(self) -> Stage:
+        if self._source is None:
+            return Stage.NEW if self.spec is None else BUILT
+        return TRAINING if self.active_updates else SET_UP
+
+    def apply_setting(self, name: str, value: Any) -> None:
+        is_fitting = self._source is not None and self.trainer.state.fn == "fit"
+        if is_fitting and self._settings[name].check in (Schedule, _schedule_as_given):
+            Schedule(name, value).require_horizon(self.source.plan.horizon)
+        for addon in self.addons:
+            if addon.is_attached:
+                addon.follow_settings(self)
+        if name == "learning_rate":
+            self.optimization.change_rate(value, self.trainer.optimizers if is_fitting else [])
+            if self.active_updates:
+                self.optimization.anneal(self.trainer.optimizers, self.remaining)
+        elif name == "max_grad_norm":
+            for update in (*self.active_updates, *self._side_updates):
+                update.max_grad_norm = self.max_grad_norm
+
+    def remember_setting(self, name: str, value: Any) -> None:
+        super().remember_setting(name, value)
+        self.hparams[name] = self._hparams_initial[name] = recipes.describe(value)  # For loggers.
+
     # The meeting with a DataModule.
 
     @property
@@ -279,9 +316,13 @@ class RLModule(recipes.RemembersArguments, pl.LightningModule):
     def build(self, spec: Spec) -> None:
         """Make the networks, unless that has been done."""
         if self.spec is None:
-            self.build_networks(spec)
-            for addon in self.addons:
-                addon.attach(self)
+            with ExitStack() as stack:
+                for part in (self, *self.addons):
+                    stack.enter_context(part.writing_attributes(type(part)))
+                self.build_networks(spec)
+                for addon in self.addons:
+                    addon.attach(self)
+                    addon.is_attached = True
         elif not self.spec.fits(spec):
             raise ValueError(f"The module was built for {self.spec}, but is now given {spec}.")
         self.spec = spec
@@ -298,8 +339,8 @@ class RLModule(recipes.RemembersArguments, pl.LightningModule):
         lifecycle.install(trainer)
         if trainer.state.fn == "fit":
             self.task = plan.task
-            if plan.horizon is None and (names := [s.name for s in self.schedules() if not s.is_constant]):
-                raise ValueError(f"To anneal {names[0]}, the run's length must be known. Set total_steps.")
+            for schedule in self.schedules():
+                schedule.require_horizon(plan.horizon)
 
     @property
     def source(self) -> Source:
@@ -311,7 +352,7 @@ class RLModule(recipes.RemembersArguments, pl.LightningModule):
         replay = self.data_needs().replay
         self.compiles = decide_on_compiling(self)
         self._replay_loop = None if replay is None else ReplayLoop(self, replay.batch_size)
-        self.optimization.follow(self.trainer.optimizers)
+        self.optimization.follow(self.trainer.optimizers, self.learning_rate)
         self.make_updates()
         for addon in self.addons:
             addon.begin(self)
@@ -326,7 +367,7 @@ class RLModule(recipes.RemembersArguments, pl.LightningModule):
         self._side_updates: list[Update] = []
         self._replay_loop = None
         self.latest_batch: TensorDict | None = None
-        self.optimization.follow([])
+        self.optimization.release()
         for addon in self.addons:
             addon.end()
 
@@ -390,6 +431,8 @@ class RLModule(recipes.RemembersArguments, pl.LightningModule):
         record: Any = state_dict.get(stored.RECORD_KEY)
         if self.spec is None and record is not None:
             self.set_extra_state(record)  # torch would look for our own parameters before building them.
+        if record is not None and not self.active_updates:
+            stored.resume_settings(self, record)
         try:
             return super().load_state_dict(state_dict, *args, **kwargs)
         except RuntimeError as error:
@@ -400,6 +443,12 @@ class RLModule(recipes.RemembersArguments, pl.LightningModule):
     def __getstate__(self) -> dict[str, Any]:
         of_the_run = dict.fromkeys(("_source", "_replay_loop", "latest_batch"))
         return super().__getstate__() | of_the_run | {"active_updates": [], "_side_updates": []}
+
+
+def _schedule_as_given(name: str, value: ScheduleLike) -> ScheduleLike:
+    """So that `module.learning_rate /= 2` works."""
+    schedule = Schedule(name, value)
+    return schedule(1.0) if schedule.is_constant else value
 
 
 def load(path: str | os.PathLike[str], **overrides: Any) -> Any:

@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -26,22 +27,52 @@ class Optimization:
             raise ValueError("optimizer_kwargs must not hold lr. Set learning_rate instead.")
         usual = {"eps": usual_eps} if self.factory in (torch.optim.Adam, torch.optim.RMSprop) else {}
         self._kwargs = {**usual, **(kwargs or {})}
-        self._groups: list[tuple[dict[str, Any], float]] = []
+        self.release()
 
     def make(self, parameters: Iterable[Tensor]) -> Optimizer:
         return self.factory(parameters, lr=self.learning_rate(1.0), **self._kwargs)
 
-    def follow(self, optimizers: Sequence[Optimizer]) -> None:
-        """Put these optimisers on the schedule. Groups with rates of their own stay in proportion."""
-        self._groups = []
-        if optimizers and not self.learning_rate.is_constant:
-            start = self.learning_rate(1.0)
-            groups = [group for optimizer in optimizers for group in optimizer.param_groups]
-            self._groups = [(group, float(group["lr"]) / start if start else 1.0) for group in groups]
+    def follow(self, optimizers: Sequence[Optimizer], nominal_rate: object = None) -> None:
+        """Note each new group's rate as a multiple of the schedule's first, to keep it in that proportion.
 
-    def anneal(self, remaining: float) -> None:
-        for group, scale in self._groups:
-            group["lr"] = scale * self.learning_rate(remaining)
+        Args:
+            nominal_rate: the module's `learning_rate`, from which a subclass may make optimisers of its own.
+        """
+        for optimizer in optimizers:
+            scales = self._scales.setdefault(optimizer, [])
+            for group in optimizer.param_groups[len(scales) :]:
+                rate, start = float(group["lr"]), self.learning_rate(1.0)
+                is_nominal = self.learning_rate.is_constant and rate == nominal_rate
+                scales.append(rate / start if start and not is_nominal else 1.0)
+
+    def change_rate(self, learning_rate: ScheduleLike, optimizers: Sequence[Optimizer]) -> None:
+        """`optimizers` get it at the next `anneal`."""
+        self.follow(optimizers)
+        self.learning_rate = Schedule("learning_rate", learning_rate)
+        for optimizer in optimizers:  # For groups that are added later.
+            optimizer.defaults["lr"] = self._scales[optimizer][0] * self.learning_rate(1.0)
+        self.is_changing = bool(optimizers) or not self.learning_rate.is_constant
+
+    def anneal(self, optimizers: Sequence[Optimizer], remaining: float) -> None:
+        self.follow(optimizers)
+        rate = self.learning_rate(remaining)
+        for optimizer, scales in self._scales.items():
+            for group, scale in zip(optimizer.param_groups, scales, strict=False):
+                group["lr"] = scale * rate
+        self.is_changing = not self.learning_rate.is_constant
+
+    def release(self) -> None:
+        # By place, since `load_state_dict` makes an optimiser's groups anew.
+        self._scales: WeakKeyDictionary[Optimizer, list[float]] = WeakKeyDictionary()
+        self.is_changing = not self.learning_rate.is_constant
+        """Whether `anneal` has work. A constant rate is left to whoever else sets the groups'."""
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_scales"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self.release()
 
 
 def _find_optimizer(optimizer: recipes.FactoryLike) -> Callable[..., Optimizer]:

@@ -1,7 +1,7 @@
 """The `training_step` of every module that learns from replay."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -37,6 +37,7 @@ class ReplayLoop:
         self._priorities = torch.zeros(batch_size, device=module.device)
         self._has_priorities = False
         self._target_updates: list[TargetUpdate] = []
+        self._following_tau: list[TargetUpdate] = []
         # Those of targets too: their scale must not lag behind replay's.
         encoders = (part for part in module.modules() if isinstance(part, ObservationEncoder))
         self._encoders = [encoder for encoder in encoders if encoder.normalizes]
@@ -70,8 +71,10 @@ class ReplayLoop:
         return batch
 
     def add_targets(self, sources: dict[torch.nn.Module, torch.nn.Module], tau: float) -> None:
-        """Target networks, each with the network that it follows."""
+        """Target networks, each with the network that it follows. Given the module's `tau`, they track it."""
         self._target_updates.append(TargetUpdate(sources, tau, self._module.compiles))
+        if tau is getattr(self._module, "tau", None):  # Not ==: a rate of its own may happen to be equal.
+            self._following_tau.append(self._target_updates[-1])
 
     def update_targets(self, times: int = 1) -> None:
         for target_update in self._target_updates:
@@ -80,6 +83,7 @@ class ReplayLoop:
     def run(self, feed: ReplayFeed) -> None:
         module = self._module
         is_loaded = False
+        self._follow_settings(feed)
         module.anneal()
         for block in feed.stored():
             feed.keep(self._digest(block))
@@ -98,6 +102,15 @@ class ReplayLoop:
             module.anneal()
         if feed.ratio is not None:
             module.step_metrics["replay/ratio"] = feed.ratio
+
+    def _follow_settings(self, feed: ReplayFeed) -> None:
+        module: Any = self._module
+        needs = module.data_needs().replay
+        feed.follow(needs)
+        if needs.batch_size != len(self._priorities):
+            self._staging, self._priorities = None, self._priorities.new_zeros(needs.batch_size)
+        for target_update in self._following_tau:
+            target_update.tau = module.tau
 
     def _latest_priorities(self) -> np.ndarray:
         if not self._has_priorities:

@@ -26,10 +26,13 @@ _FLAG = " (play and export take --import MODULE)"
 
 
 def record_of(module: "RLModule") -> dict[str, Any]:
+    histories = [part.setting_history.record() for part in (module, *module.addons)]
     return {
         "version": FORMAT_VERSION,
         "class": recipes.import_path(type(module)),
         "arguments": recipes.describe(module.init_arguments),
+        **recipes.describe_assigned(module),
+        **({"histories": histories} if any(histories) else {}),
         "spec": module.spec and module.spec.to_plain(),
         "task": module.task,
         "evaluation_seed": module.evaluation_seed,
@@ -63,13 +66,27 @@ def restore(module: "RLModule", record: Mapping[str, Any], plan: RunPlan | None)
         module.evaluation_seed = record["evaluation_seed"]
 
 
+def resume_settings(module: "RLModule", record: Mapping[str, Any]) -> None:
+    """Ahead of the weights, since an assignment may restart one, such as SAC's temperature."""
+    check_version(record)
+    for part, history in zip((module, *module.addons), record.get("histories", ()), strict=False):
+        part.resume_settings(history)
+
+
 def load(
     path: str | os.PathLike[str], overrides: Mapping[str, Any], base: type, module_class: type | None = None
 ) -> Any:
     """With no `module_class`, the record names one, which must derive from `base`."""
     checkpoint = read_checkpoint(path)
     record = find_record(checkpoint, path)
-    module = (module_class or find_class(record, base))(**find_arguments(record, overrides))
+    assigned = record.get("assigned", {})
+    for_assigning = {name: value for name, value in overrides.items() if name in assigned}
+    for_constructing = {name: value for name, value in overrides.items() if name not in assigned}
+    module = (module_class or find_class(record, base))(**find_arguments(record, for_constructing))
+    module.assign_settings(find_arguments({"arguments": assigned}, for_assigning))
+    module.setting_history.take_over(record.get("histories", [{}])[0])
+    for name, value in overrides.items():  # So that they prevail over the checkpoint, also on resuming.
+        module.setting_history.add(name, value)
     module.on_load_checkpoint(checkpoint)
     module.load_state_dict(checkpoint["state_dict"])
     return module

@@ -12,6 +12,7 @@ from rl_lightning.core.checks import Count
 from rl_lightning.core.contracts import DataNeeds, ReplayNeeds
 from rl_lightning.core.policy import acting_mode
 from rl_lightning.core.schedules import ScheduleLike
+from rl_lightning.core.settings import BUILT
 from rl_lightning.core.specs import Spec
 from rl_lightning.modules.actor_critic.shared import (
     actor_parameters,
@@ -69,18 +70,21 @@ class BEARModule(RLModule):
         **settings: Any,
     ) -> None:
         super().__init__(learning_rate=learning_rate, **settings)
-        self.batch_size = checks.count("batch_size", batch_size)
-        self.n_critics = checks.count("n_critics", n_critics)
-        self.tau = checks.number("tau", tau, 0, 1)
-        self.target_samples = checks.count("target_samples", target_samples)
-        self.pessimism = checks.number("pessimism", pessimism, 0, 1)
-        self.mmd_limit = checks.number("mmd_limit", mmd_limit, 0)
-        self.mmd_samples = checks.count("mmd_samples", mmd_samples)
-        self.kernel = checks.choice("kernel", kernel, ["laplace", "gaussian"])
-        self.kernel_width = checks.number("kernel_width", kernel_width, 1e-6)
-        self.multiplier = (
-            None if multiplier == "auto" else checks.number("multiplier, if not 'auto',", multiplier, 0)
-        )
+        self.batch_size = self.changeable("batch_size", batch_size, checks.count)
+        self.n_critics = self.changeable("n_critics", n_critics, checks.count, until=BUILT)
+        self.tau = self.changeable("tau", tau, checks.number, 0, 1)
+        self.target_samples = self.changeable("target_samples", target_samples, checks.count)
+        self.pessimism = self.changeable("pessimism", pessimism, checks.number, 0, 1)
+        self.mmd_limit = self.changeable("mmd_limit", mmd_limit, checks.number, 0)
+        self.mmd_samples = self.changeable("mmd_samples", mmd_samples, checks.count)
+        self.kernel = self.changeable("kernel", kernel, checks.choice, ["laplace", "gaussian"])
+        self.kernel_width = self.changeable("kernel_width", kernel_width, checks.number, 1e-6)
+        self.multiplier = self.changeable("multiplier", multiplier, checks.number_or_auto, 0)
+
+    def apply_setting(self, name: str, value: Any) -> None:
+        super().apply_setting(name, value)
+        if name == "multiplier" and self.spec is not None:
+            self.log_multiplier.requires_grad_(self.multiplier is None)
 
     def data_needs(self) -> DataNeeds:
         replay = ReplayNeeds(self.batch_size, self.gamma, 1, ratio=self.batch_size)

@@ -60,13 +60,13 @@ class PreQNModule(RLModule):
         **settings: Any,
     ) -> None:
         super().__init__(learning_rate=learning_rate, **settings)
-        self.batch_size = checks.count("batch_size", batch_size)
+        self.batch_size = self.changeable("batch_size", batch_size, checks.count)
         self.critic_kind = checks.choice("critic", critic, [*ACTIVATIONS, "linear"])
-        self.step_size = checks.number("step_size", step_size, 0)
-        self.min_cosine = checks.number("min_cosine", min_cosine, 0, 1)
-        self.damping = checks.number("damping", damping, 1e-12)
-        self.preconditioned = checks.flag("preconditioned", preconditioned)
-        self.exploration_noise = Schedule("exploration_noise", exploration_noise)
+        self.step_size = self.changeable("step_size", step_size, checks.number, 0)
+        self.min_cosine = self.changeable("min_cosine", min_cosine, checks.number, 0, 1)
+        self.damping = self.changeable("damping", damping, checks.number, 1e-12)
+        self.preconditioned = self.changeable("preconditioned", preconditioned, checks.flag)
+        self.exploration_noise = self.changeable("exploration_noise", exploration_noise, Schedule)
 
     def data_needs(self) -> DataNeeds:
         replay = ReplayNeeds(self.batch_size, self.gamma, 1, ratio=self.batch_size, warmup_steps=1000)

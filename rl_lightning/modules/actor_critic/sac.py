@@ -13,6 +13,7 @@ from rl_lightning.core.checks import Count
 from rl_lightning.core.contracts import DataNeeds, ReplayNeeds
 from rl_lightning.core.policy import acting_mode
 from rl_lightning.core.schedules import ScheduleLike
+from rl_lightning.core.settings import BUILT
 from rl_lightning.core.specs import Spec
 from rl_lightning.modules.actor_critic.shared import (
     actor_parameters,
@@ -95,17 +96,34 @@ class SACModule(RLModule):
             optimizer_kwargs=optimizer_kwargs,
             compiled=compiled,
         )
-        self.batch_size = checks.count("batch_size", batch_size)
-        self.n_step = checks.count("n_step", n_step)
-        self.n_critics = checks.count("n_critics", n_critics)
-        self.tau = checks.number("tau", tau, 0, 1)
-        self.target_update_interval = checks.count("target_update_interval", target_update_interval)
-        self.tunes_temperature, self.ent_coef = _read_ent_coef(ent_coef)
-        is_auto = target_entropy == "auto"
-        self.target_entropy = (
-            None if is_auto else checks.number("target_entropy, if not 'auto',", target_entropy)
+        self.batch_size = self.changeable("batch_size", batch_size, checks.count)
+        self.n_step = self.changeable("n_step", n_step, checks.count)
+        self.n_critics = self.changeable("n_critics", n_critics, checks.count, until=BUILT)
+        self.tau = self.changeable("tau", tau, checks.number, 0, 1)
+        self.target_update_interval = self.changeable(
+            "target_update_interval", target_update_interval, checks.count
         )
-        self.reward_scale = checks.number("reward_scale", reward_scale)
+        self.ent_coef = self.changeable("ent_coef", ent_coef, _first_temperature)
+        self.tunes_temperature = _is_tuned(ent_coef)
+        self.target_entropy = self.changeable("target_entropy", target_entropy, checks.number_or_auto)
+        self.reward_scale = self.changeable("reward_scale", reward_scale, checks.number)
+
+    def apply_setting(self, name: str, value: Any) -> None:
+        super().apply_setting(name, value)
+        if name == "ent_coef":
+            self._restart_temperature(_is_tuned(value))
+
+    def _restart_temperature(self, is_tuned: bool) -> None:
+        if self.spec is None:
+            self.tunes_temperature = is_tuned
+        elif is_tuned != self.tunes_temperature:  # Only a tuned one is among the weights.
+            kind, mend = ("fixed", "a number") if is_tuned else ("tuned", "a new start such as 'auto_0.1'")
+            raise AttributeError(
+                f"{type(self).__name__} was built with a {kind} temperature, and keeps that kind. Assign "
+                f"ent_coef {mend}, or pass ent_coef=... to the constructor."
+            )
+        elif is_tuned:
+            self.log_temperature.detach().fill_(math.log(self.ent_coef))
 
     def data_needs(self) -> DataNeeds:
         return DataNeeds("Pendulum-v1", 1, rollout_steps=1, total_steps=20_000, replay=self.replay_needs())
@@ -212,9 +230,12 @@ def soft_value(
     return critics.lowest(seen, action) - temperature * log_prob, log_prob
 
 
-def _read_ent_coef(setting: float | str) -> tuple[bool, float]:
-    """Whether the temperature is tuned, and its first value."""
-    if not (isinstance(setting, str) and (setting == "auto" or setting.startswith("auto_"))):
-        return False, checks.number("ent_coef, if not 'auto' or such as 'auto_0.1',", setting, 0)
-    start = 1.0 if setting == "auto" else setting.removeprefix("auto_")
-    return True, checks.number("The number after 'auto_' in ent_coef", start, 1e-30)
+def _is_tuned(ent_coef: float | str) -> bool:
+    return isinstance(ent_coef, str) and (ent_coef == "auto" or ent_coef.startswith("auto_"))
+
+
+def _first_temperature(name: str, value: Any) -> float:
+    if not _is_tuned(value):
+        return checks.number(f"{name}, if not 'auto' or such as 'auto_0.1',", value, 0)
+    start = 1.0 if value == "auto" else value.removeprefix("auto_")
+    return checks.number(f"The number after 'auto_' in {name}", start, 1e-30)

@@ -59,10 +59,28 @@ class VIRELModule(SACVModule):
 
     def __init__(self, *, residual_scale: float | None = None, **settings: Any) -> None:
         super().__init__(**settings)
-        self.residual_scale = checks.optional_positive("residual_scale", residual_scale)
-        if self.residual_scale and self.tunes_temperature:
+        self.residual_scale = self.changeable("residual_scale", residual_scale, checks.optional_positive)
+        self.register_buffer("residual", torch.tensor(self._first_residual()))
+
+    def check_settings(self) -> None:
+        super().check_settings()
+        self._refuse_two_weights(self.tunes_temperature)
+
+    def apply_setting(self, name: str, value: Any) -> None:
+        super().apply_setting(name, value)
+        if name == "ent_coef" or (name == "residual_scale" and not self.updates):
+            self.residual.fill_(self._first_residual())
+
+    def _restart_temperature(self, is_tuned: bool) -> None:
+        self._refuse_two_weights(is_tuned)
+        super()._restart_temperature(is_tuned)
+
+    def _refuse_two_weights(self, is_tuned: bool) -> None:
+        if self.residual_scale and is_tuned:
             raise ValueError("ent_coef='auto' and residual_scale both set the entropy's weight. Drop one.")
-        self.register_buffer("residual", torch.tensor(self.ent_coef / (self.residual_scale or 1)))
+
+    def _first_residual(self) -> float:
+        return self.ent_coef / (self.residual_scale or 1)
 
     def temperature(self) -> Tensor | float:
         return self.residual_scale * self.residual if self.residual_scale else super().temperature()

@@ -12,6 +12,7 @@ from rl_lightning.core.checks import Count
 from rl_lightning.core.contracts import DataNeeds, ReplayNeeds
 from rl_lightning.core.policy import acting_mode
 from rl_lightning.core.schedules import Schedule, ScheduleLike
+from rl_lightning.core.settings import BUILT
 from rl_lightning.core.specs import Spec
 from rl_lightning.modules.actor_critic.shared import (
     actor_parameters,
@@ -93,14 +94,16 @@ class TD3Module(RLModule):
             optimizer_kwargs=optimizer_kwargs,
             compiled=compiled,
         )
-        self.batch_size = checks.count("batch_size", batch_size)
-        self.n_step = checks.count("n_step", n_step)
-        self.n_critics = checks.count("n_critics", n_critics)
-        self.tau = checks.number("tau", tau, 0, 1)
-        self.policy_delay = checks.count("policy_delay", policy_delay)
-        self.target_policy_noise = checks.number("target_policy_noise", target_policy_noise, 0)
-        self.target_noise_clip = checks.number("target_noise_clip", target_noise_clip, 0)
-        self.exploration_noise = Schedule("exploration_noise", exploration_noise)
+        self.batch_size = self.changeable("batch_size", batch_size, checks.count)
+        self.n_step = self.changeable("n_step", n_step, checks.count)
+        self.n_critics = self.changeable("n_critics", n_critics, checks.count, until=BUILT)
+        self.tau = self.changeable("tau", tau, checks.number, 0, 1)
+        self.policy_delay = self.changeable("policy_delay", policy_delay, checks.count)
+        self.target_policy_noise = self.changeable(
+            "target_policy_noise", target_policy_noise, checks.number, 0
+        )
+        self.target_noise_clip = self.changeable("target_noise_clip", target_noise_clip, checks.number, 0)
+        self.exploration_noise = self.changeable("exploration_noise", exploration_noise, Schedule)
 
     def data_needs(self) -> DataNeeds:
         replay = ReplayNeeds(self.batch_size, self.gamma, self.n_step, ratio=self.batch_size)

@@ -9,8 +9,9 @@ from torch import Tensor
 from rl_lightning.core import checks
 from rl_lightning.core.checks import Count
 from rl_lightning.core.schedules import Schedule, ScheduleLike
+from rl_lightning.core.settings import TRAINING, Stage
 from rl_lightning.modules.addons.encoding import EncoderAddon
-from rl_lightning.networks.augmenting import Views
+from rl_lightning.modules.views import changeable_views, follow_views
 from rl_lightning.networks.latents import TemporalContrast
 from rl_lightning.updates.targets import TargetUpdate
 
@@ -48,16 +49,28 @@ class ATC(EncoderAddon):
         tau: float = 0.01,
     ) -> None:
         super().__init__(stop_gradient)
-        self.updates_per_step = Schedule("updates_per_step", updates_per_step)
-        self.learning_rate = checks.number("learning_rate", learning_rate, 0)
-        self.batch_size = checks.count("batch_size", batch_size, 2)
-        self.replay_capacity = checks.count("replay_capacity", replay_capacity)
-        self.delta = checks.count("delta", delta)
-        self.views = Views(shift)
-        self.tau = checks.number("tau", tau, 0, 1)
+        self.updates_per_step = self.changeable("updates_per_step", updates_per_step, Schedule)
+        self.learning_rate = self.changeable("learning_rate", learning_rate, checks.number, 0)
+        self.batch_size = self.changeable("batch_size", batch_size, checks.count, 2)
+        self.replay_capacity = self.changeable(
+            "replay_capacity", replay_capacity, checks.count, until=TRAINING
+        )
+        self.delta = self.changeable("delta", delta, checks.count, until=TRAINING)
+        self.views = changeable_views(self, shift=shift)
+        self.tau = self.changeable("tau", tau, checks.number, 0, 1)
         self.updates = 0
         self._optimizer_state: dict[str, Any] | None = None
         self._run: _Run | None = None
+
+    def settings_stage(self) -> Stage:
+        return super().settings_stage() if self._run is None else TRAINING
+
+    def apply_setting(self, name: str, value: Any) -> None:
+        super().apply_setting(name, value)
+        follow_views(self, name)
+        if (run := self._run) is not None:
+            self.updates_per_step.require_horizon(run.horizon)
+            run.optimizer.param_groups[0]["lr"], run.follow.tau = self.learning_rate, self.tau
 
     def attach(self, module: "RLModule") -> None:
         super().attach(module)
@@ -121,7 +134,7 @@ class _Run:
         self.update = module.add_side_update(addon.pair_losses, self.optimizer)
         self.follow = TargetUpdate({addon.contrast.target_encoder: addon.encoder}, addon.tau, module.compiles)
         self.frames = _RecentFrames(addon.replay_capacity, addon.delta)
-        self.env_steps, self.owed = module.env_steps, 0.0
+        self.env_steps, self.owed, self.horizon = module.env_steps, 0.0, module.source.plan.horizon
 
 
 class _RecentFrames:

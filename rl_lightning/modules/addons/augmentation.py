@@ -1,11 +1,13 @@
 """Reinforcement learning with augmented data (Laskin et al. 2020, arXiv:2004.14990)."""
 
+from typing import Any
+
 from tensordict import TensorDict
 
 from rl_lightning.core.checks import Count
 from rl_lightning.core.specs import Spec
 from rl_lightning.modules.addons.base import Addon
-from rl_lightning.networks.augmenting import Views
+from rl_lightning.modules.views import changeable_views, follow_views
 
 
 class Augmentation(Addon):
@@ -24,7 +26,11 @@ class Augmentation(Addon):
         self, *, shift: Count = 4, crop: float = 1.0, cutout: float = 0.0, color: float = 0.0
     ) -> None:
         super().__init__()
-        self.views = Views(shift, crop, cutout, color)
+        self.views = changeable_views(self, shift=shift, crop=crop, cutout=cutout, color=color)
+
+    def apply_setting(self, name: str, value: Any) -> None:
+        super().apply_setting(name, value)
+        follow_views(self, name, self.layout if self.is_attached else None)
 
     def build(self, spec: Spec, feature_size: int) -> None:
         self.views.require_pictures(self, spec.observations)

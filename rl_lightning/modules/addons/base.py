@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING
 from tensordict import TensorDict
 from torch import Tensor, nn
 
-from rl_lightning.core.recipes import RemembersArguments
 from rl_lightning.core.schedules import Schedule
+from rl_lightning.core.settings import BUILT, RemembersSettings, Stage
 from rl_lightning.core.specs import Spec
 
 if TYPE_CHECKING:
@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from rl_lightning.policies.encoding import Informant
 
 
-class Addon(RemembersArguments, nn.Module):
+class Addon(RemembersSettings, nn.Module):
     """Changes a batch or adds a loss, in any module that is given it in `addons=`.
 
     Override what you need. An addon's parameters are trained, saved and all-reduced with the module's.
@@ -26,12 +26,20 @@ class Addon(RemembersArguments, nn.Module):
     """It reads episodes in order, so PPO's minibatches must be sequences."""
     info: dict[str, str] = {}  # noqa: RUF012
     """Numbers that each step's `info` must hold, with what each means. Batches have them under `info`."""
+    is_attached = False
+    argument_mend = "Pass {name}=... to the constructor of a new addon."
+
+    def settings_stage(self) -> Stage:
+        return BUILT if self.is_attached else Stage.NEW
 
     def build(self, spec: Spec, feature_size: int) -> None:
         """Make any networks, once `spec.observation_space` and `spec.action_space` are known."""
 
     def attach(self, module: "RLModule") -> None:
         """After `build`, for one that needs more of its module, such as `policy_encoder()`."""
+
+    def follow_settings(self, module: "RLModule") -> None:
+        """After a setting of the module has been assigned. An error refuses the assignment."""
 
     def begin(self, module: "RLModule") -> None:
         """At the start of training: the place to call `module.add_side_update`."""

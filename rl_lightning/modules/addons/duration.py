@@ -19,6 +19,9 @@ class DurationDiscount(Addon):
     info = {"duration": "how many primitive steps it took, which the wrapper MacroSteps gives"}  # noqa: RUF012
 
     def attach(self, module: "RLModule") -> None:
+        self.follow_settings(module)
+
+    def follow_settings(self, module: "RLModule") -> None:
         replay = module.data_needs().replay
         if replay is not None and (replay.sequences or replay.n_step != 1):
             raise ValueError(
@@ -35,6 +38,6 @@ class DurationDiscount(Addon):
         )
 
     def transform_minibatch(self, batch: TensorDict) -> TensorDict:
-        if self._is_replayed:
-            batch["discount"] = batch["duration_discount"] * ~batch["terminated"]
+        if self._is_replayed:  # The stored discount, a field of saved replay, may be from an earlier gamma.
+            batch["discount"] = self._gamma ** batch["info", "duration"] * ~batch["terminated"]
         return batch

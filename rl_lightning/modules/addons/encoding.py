@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING
 
 from rl_lightning.core import checks
+from rl_lightning.core.settings import BUILT
 from rl_lightning.modules.addons.base import Addon
 from rl_lightning.networks.observations import ObservationEncoder
 
@@ -15,7 +16,7 @@ class EncoderAddon(Addon):
 
     def __init__(self, stop_gradient: bool) -> None:
         super().__init__()
-        self.stop_gradient = checks.flag("stop_gradient", stop_gradient)
+        self.stop_gradient = self.changeable("stop_gradient", stop_gradient, checks.flag, until=BUILT)
 
     def attach(self, module: "RLModule") -> None:
         self._encoder = (module.policy_encoder(),)  # In a tuple, its weights do not count as this addon's.

@@ -1,6 +1,6 @@
 """Addons that train an agent's encoder by decoding its features."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 from tensordict import TensorDict
@@ -8,8 +8,9 @@ from torch import Tensor
 
 from rl_lightning.core import checks
 from rl_lightning.core.checks import Count
+from rl_lightning.core.settings import BUILT
 from rl_lightning.modules.addons.encoding import EncoderAddon
-from rl_lightning.networks.augmenting import Views
+from rl_lightning.modules.views import changeable_views, follow_views
 from rl_lightning.networks.decoders import default_decoder
 from rl_lightning.networks.latents import Posterior
 from rl_lightning.ops.losses import gaussian_kl
@@ -40,9 +41,9 @@ class Autoencoder(EncoderAddon):
         stop_gradient: bool = False,
     ) -> None:
         super().__init__(stop_gradient)
-        self.coef = checks.number("coef", coef, 0)
-        self.latent_coef = checks.number("latent_coef", latent_coef, 0)
-        self.channels = checks.count("channels", channels, 2)
+        self.coef = self.changeable("coef", coef, checks.number, 0)
+        self.latent_coef = self.changeable("latent_coef", latent_coef, checks.number, 0)
+        self.channels = self.changeable("channels", channels, checks.count, 2, until=BUILT)
 
     def attach(self, module: "RLModule") -> None:
         super().attach(module)
@@ -87,22 +88,33 @@ class TwoViewVAE(EncoderAddon):
         stop_gradient: bool = False,
     ) -> None:
         super().__init__(stop_gradient)
-        self.tied = checks.optional_count("tied", tied)
-        self.tie_coef = checks.number("tie_coef", tie_coef, 0)
-        self.kl_coef = checks.number("kl_coef", kl_coef, 0)
-        self.coef = checks.number("coef", coef, 0)
-        self.views = Views(shift, crop, cutout, color)
-        self.channels = checks.count("channels", channels, 2)
+        self.tied = self.changeable("tied", tied, checks.optional_count)
+        self.tie_coef = self.changeable("tie_coef", tie_coef, checks.number, 0)
+        self.kl_coef = self.changeable("kl_coef", kl_coef, checks.number, 0)
+        self.coef = self.changeable("coef", coef, checks.number, 0)
+        self.views = changeable_views(self, shift=shift, crop=crop, cutout=cutout, color=color)
+        self.channels = self.changeable("channels", channels, checks.count, 2, until=BUILT)
 
     def attach(self, module: "RLModule") -> None:
         super().attach(module)
         size = self.encoder.size
         self.views.require_pictures(self, self.encoder.layout)
+        self._settle_tied()
+        self.posterior = Posterior(size)
+        self.decoder = default_decoder(self.encoder, size, _HIDDEN_SIZES, self.channels)
+
+    def apply_setting(self, name: str, value: Any) -> None:
+        super().apply_setting(name, value)
+        follow_views(self, name, self.encoder.layout if self.is_attached else None)
+        if name == "tied" and self.is_attached:
+            with self.writing_attributes(TwoViewVAE):
+                self._settle_tied()
+
+    def _settle_tied(self) -> None:
+        size = self.encoder.size
         self.tied = self.tied or max(3 * size // 4, 1)
         if self.tied > size:
             raise ValueError(f"tied={self.tied} is more than the encoder's {size} features. Lower it.")
-        self.posterior = Posterior(size)
-        self.decoder = default_decoder(self.encoder, size, _HIDDEN_SIZES, self.channels)
 
     def losses(self, batch: TensorDict, features: Tensor) -> dict[str, Tensor]:
         errors, divergences, posteriors = [], [], []

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from rl_lightning.core import checks
 from rl_lightning.core.checks import Count
+from rl_lightning.core.settings import BUILT
 from rl_lightning.core.spaces import Tree
 from rl_lightning.core.specs import Spec
 from rl_lightning.modules.addons.base import Addon
@@ -48,11 +49,11 @@ class RND(Addon):
         latent_size: Count = 32,
     ) -> None:
         super().__init__()
-        self.coef = checks.number("coef", coef, 0)
-        self.gamma = checks.number("gamma", gamma, 0, 1)
-        self.warmup_steps = checks.count("warmup_steps", warmup_steps, 0)
-        self.hidden_sizes = checks.sizes("hidden_sizes", hidden_sizes)
-        self.latent_size = checks.count("latent_size", latent_size)
+        self.coef = self.changeable("coef", coef, checks.number, 0)
+        self.gamma = self.changeable("gamma", gamma, checks.number, 0, 1)
+        self.warmup_steps = self.changeable("warmup_steps", warmup_steps, checks.count, 0)
+        self.hidden_sizes = self.changeable("hidden_sizes", hidden_sizes, checks.sizes, until=BUILT)
+        self.latent_size = self.changeable("latent_size", latent_size, checks.count, until=BUILT)
         self.scaler = RewardNormalizer()
         self.end()
 

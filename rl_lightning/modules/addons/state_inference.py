@@ -1,7 +1,7 @@
 """A classifier of what the env hides, whose belief the policy reads."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from tensordict import TensorDict
 from torch import Tensor
@@ -9,6 +9,7 @@ from torch import Tensor
 from rl_lightning.core import checks
 from rl_lightning.core.checks import Count
 from rl_lightning.core.policy import unprefixed
+from rl_lightning.core.settings import BUILT
 from rl_lightning.core.specs import Spec
 from rl_lightning.modules.addons.base import Addon
 from rl_lightning.modules.policy_gradient.values import first_state, steps_of
@@ -44,13 +45,21 @@ class StateInference(Addon):
         coef: float = 1.0,
     ) -> None:
         super().__init__()
-        self.classes, self.label = checks.count("classes", classes, 2), label
+        self.classes = self.changeable("classes", classes, checks.count, 2, until=BUILT)
+        self.label = self.changeable("label", label, checks.as_given, until=BUILT)
         self.memory_size = checks.memory_size(recurrent)
-        self.hidden_sizes = checks.sizes("hidden_sizes", hidden_sizes)
-        self.coef = checks.number("coef", coef, 0)
+        self.hidden_sizes = self.changeable("hidden_sizes", hidden_sizes, checks.sizes, until=BUILT)
+        self.coef = self.changeable("coef", coef, checks.number, 0)
         self.has_memory = bool(self.memory_size)
-        self.info = {label: f"the hidden label, a whole number from 0 to {self.classes - 1}"}
+        self._describe_label()
         self._classifier: tuple[Informant, ...] = ()  # In a tuple, since its weights are the policy's.
+
+    def apply_setting(self, name: str, value: Any) -> None:
+        super().apply_setting(name, value)
+        self._describe_label()
+
+    def _describe_label(self) -> None:
+        self.info = {self.label: f"the hidden label, a whole number from 0 to {self.classes - 1}"}
 
     def informant(self, module: "RLModule", spec: Spec) -> Informant:
         encoder = module.make_encoder(spec)

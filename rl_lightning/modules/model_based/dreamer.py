@@ -13,6 +13,7 @@ from rl_lightning.core.checks import Count
 from rl_lightning.core.contracts import DataNeeds, ReplayNeeds, SequenceShape
 from rl_lightning.core.policy import State
 from rl_lightning.core.schedules import ScheduleLike
+from rl_lightning.core.settings import BUILT, SET_UP
 from rl_lightning.core.spaces import Tree
 from rl_lightning.core.specs import Spec
 from rl_lightning.modules.model_based.forecasting import Forecaster
@@ -85,20 +86,22 @@ class DreamerModule(Forecaster):
         super().__init__(
             learning_rate=learning_rate, hidden_sizes=hidden_sizes, max_grad_norm=max_grad_norm, **settings
         )
-        self.batch_size = checks.count("batch_size", batch_size)
-        self.sequence_length = checks.count("sequence_length", sequence_length)
-        self.horizon = checks.count("horizon", horizon)
-        self.gae_lambda = checks.number("gae_lambda", gae_lambda, 0, 1)
-        self.ent_coef = checks.number("ent_coef", ent_coef)
-        self.memory_size = checks.count("memory_size", memory_size)
-        self.latents = checks.count("latents", latents)
-        self.classes = checks.count("classes", classes, 2)
-        self.channels = checks.count("channels", channels, 2)
-        self.n_bins = checks.count("n_bins", n_bins, 2)
-        self.dynamics_coef = checks.number("dynamics_coef", dynamics_coef, 0)
-        self.representation_coef = checks.number("representation_coef", representation_coef, 0)
-        self.free_nats = checks.number("free_nats", free_nats, 0)
-        self.tau = checks.number("tau", tau, 0, 1)
+        self.batch_size = self.changeable("batch_size", batch_size, checks.count)
+        self.sequence_length = self.changeable("sequence_length", sequence_length, checks.count, until=SET_UP)
+        self.horizon = self.changeable("horizon", horizon, checks.count)
+        self.gae_lambda = self.changeable("gae_lambda", gae_lambda, checks.number, 0, 1)
+        self.ent_coef = self.changeable("ent_coef", ent_coef, checks.number)
+        self.memory_size = self.changeable("memory_size", memory_size, checks.count, until=BUILT)
+        self.latents = self.changeable("latents", latents, checks.count, until=BUILT)
+        self.classes = self.changeable("classes", classes, checks.count, 2, until=BUILT)
+        self.channels = self.changeable("channels", channels, checks.count, 2, until=BUILT)
+        self.n_bins = self.changeable("n_bins", n_bins, checks.count, 2, until=BUILT)
+        self.dynamics_coef = self.changeable("dynamics_coef", dynamics_coef, checks.number, 0)
+        self.representation_coef = self.changeable(
+            "representation_coef", representation_coef, checks.number, 0
+        )
+        self.free_nats = self.changeable("free_nats", free_nats, checks.number, 0)
+        self.tau = self.changeable("tau", tau, checks.number, 0, 1)
 
     def data_needs(self) -> DataNeeds:
         # Each sequence starts from a blank state: a stored one would be that of an older model.

@@ -67,7 +67,7 @@ class DynamicsModule(PretrainingModule):
             optimizer_kwargs=optimizer_kwargs,
             compiled=compiled,
         )
-        self.residual = checks.flag("residual", residual)
+        self.residual = self.changeable("residual", residual, checks.flag)
 
     def usual_encoder(self) -> None:
         return None

@@ -13,6 +13,7 @@ from rl_lightning.core.checks import Count
 from rl_lightning.core.contracts import DataNeeds, ReplayNeeds, SequenceShape
 from rl_lightning.core.policy import acting_mode
 from rl_lightning.core.schedules import Schedule, ScheduleLike
+from rl_lightning.core.settings import BUILT, SET_UP
 from rl_lightning.core.specs import Spec
 from rl_lightning.modules.base import RLModule
 from rl_lightning.modules.requirements import require_discrete, require_one_grid
@@ -85,24 +86,67 @@ class MuZeroModule(RLModule):
         super().__init__(
             learning_rate=learning_rate, hidden_sizes=hidden_sizes, max_grad_norm=max_grad_norm, **settings
         )
-        self.batch_size = checks.count("batch_size", batch_size)
-        self.simulations = checks.count("simulations", simulations, 0)
-        self.players = int(checks.choice("players", players, [1, 2]))
-        self.unroll_steps = checks.count("unroll_steps", unroll_steps)
-        self.n_step = checks.count("n_step", n_step)
-        several: Any = temperature if isinstance(temperature, list | tuple) and temperature else [temperature]
-        self.temperatures = [Schedule("temperature", each) for each in several]
-        self.root_noise_alpha = checks.number("root_noise_alpha", root_noise_alpha, 1e-3)
-        self.root_noise_share = checks.number("root_noise_share", root_noise_share, 0, 1)
-        self.value_rescaling = checks.flag("value_rescaling", value_rescaling)
-        self.support_size = checks.count("support_size", support_size, 0)
-        self.vf_coef = checks.number("vf_coef", vf_coef, 0)
-        self.tau = checks.number("tau", tau, 0, 1)
-        self.network = checks.choice("network", network, ["auto", "mlp", "conv"])
-        self.channels = checks.count("channels", channels, 2)
-        self.blocks = checks.count("blocks", blocks)
-        # What is good for the player who moves next is bad for this one.
-        self.discount = self.gamma if self.players == 1 else -self.gamma
+        self.batch_size = self.changeable("batch_size", batch_size, checks.count)
+        self.simulations = self.changeable("simulations", simulations, checks.count, 0)
+        self.players = self.changeable("players", players, _check_players, until=BUILT)
+        self.unroll_steps = self.changeable("unroll_steps", unroll_steps, checks.count, until=SET_UP)
+        self.n_step = self.changeable("n_step", n_step, checks.count, until=SET_UP)
+        self.temperature = self.changeable("temperature", temperature, checks.as_given)
+        self.temperatures = _temperature_schedules(temperature)
+        self.root_noise_alpha = self.changeable("root_noise_alpha", root_noise_alpha, checks.number, 1e-3)
+        self.root_noise_share = self.changeable("root_noise_share", root_noise_share, checks.number, 0, 1)
+        self.value_rescaling = self.changeable("value_rescaling", value_rescaling, checks.flag, until=BUILT)
+        self.support_size = self.changeable("support_size", support_size, checks.count, 0, until=BUILT)
+        self.vf_coef = self.changeable("vf_coef", vf_coef, checks.number, 0)
+        self.tau = self.changeable("tau", tau, checks.number, 0, 1)
+        self.network = self.changeable(
+            "network", network, checks.choice, ["auto", "mlp", "conv"], until=BUILT
+        )
+        self.channels = self.changeable("channels", channels, checks.count, 2, until=BUILT)
+        self.blocks = self.changeable("blocks", blocks, checks.count, until=BUILT)
+        self.discount = self._signed_discount()
+
+    def check_settings(self) -> None:
+        super().check_settings()
+        if self.active_updates:
+            self._require_search()
+
+    def apply_setting(self, name: str, value: Any) -> None:
+        super().apply_setting(name, value)
+        if name == "temperature":
+            self._change_temperatures(_temperature_schedules(value))
+        self.discount = self._signed_discount()
+        if self.spec is not None:
+            self._tune_search()
+
+    def _change_temperatures(self, schedules: list[Schedule]) -> None:
+        if self.active_updates:
+            if len(schedules) != len(self.temperatures):
+                raise ValueError(
+                    f"This run divides its envs among {len(self.temperatures)} values of temperature. Assign "
+                    "as many, or assign it before or after `fit`."
+                )
+            for schedule in schedules:
+                schedule.require_horizon(self.source.plan.horizon)
+        elif self.spec is not None and len(schedules) != len(self.temperatures):
+            self.policy.temperatures = self.policy.temperatures.new_ones(len(schedules))
+        self.temperatures = schedules
+
+    def _signed_discount(self) -> float:
+        """What is good for the player who moves next is bad for this one."""
+        return self.gamma if self.players == 1 else -self.gamma
+
+    def _tune_search(self) -> None:
+        policy = self.policy
+        policy._simulations, policy._discount = self.simulations, self.discount
+        policy._noise_alpha, policy._noise_share = self.root_noise_alpha, self.root_noise_share
+        policy.is_always_compiled = (
+            bool(self.compiled) and self.simulations >= _SIMULATIONS_THAT_REPAY_COMPILING
+        )
+
+    def _require_search(self) -> None:
+        if not self.simulations:
+            raise ValueError("MuZeroModule learns from its search, so training needs simulations above 0.")
 
     def data_needs(self) -> DataNeeds:
         replay = ReplayNeeds(
@@ -130,9 +174,7 @@ class MuZeroModule(RLModule):
             self.root_noise_share,
             len(self.temperatures),
         )
-        self.policy.is_always_compiled = (
-            bool(self.compiled) and self.simulations >= _SIMULATIONS_THAT_REPAY_COMPILING
-        )
+        self._tune_search()
         self.target = target_copy(self.policy.networks)
         for addon in self.addons:
             addon.build(spec, self.target.state_size)
@@ -159,8 +201,7 @@ class MuZeroModule(RLModule):
         self.step_metrics["train/temperature"] = sum(temperatures) / len(temperatures)
 
     def make_updates(self) -> None:
-        if not self.simulations:
-            raise ValueError("MuZeroModule learns from its search, so training needs simulations above 0.")
+        self._require_search()
         self.replay_loop.add_update(self.losses, self.encode, self.only_optimizer())
         self.replay_loop.add_targets({self.target: self.policy.networks}, self.tau)
 
@@ -214,3 +255,12 @@ class MuZeroModule(RLModule):
             "train/value": first_value.mean(),
             "priority": (first_value - target[0]).abs(),
         }
+
+
+def _check_players(name: str, value: Any) -> int:
+    return int(checks.choice(name, value, [1, 2]))
+
+
+def _temperature_schedules(setting: Any) -> list[Schedule]:
+    several = setting if isinstance(setting, list | tuple) and setting else [setting]
+    return [Schedule("temperature", each) for each in several]

@@ -15,6 +15,7 @@ from rl_lightning.core.checks import Count
 from rl_lightning.core.contracts import DataNeeds
 from rl_lightning.core.policy import acting_mode
 from rl_lightning.core.schedules import ScheduleLike
+from rl_lightning.core.settings import BUILT
 from rl_lightning.core.spaces import Tree
 from rl_lightning.core.specs import Spec
 from rl_lightning.modules.compiling import threads_for_updates
@@ -74,14 +75,21 @@ class WorldModelModule(Forecaster):
         )
         if self.reward_normalizer is not None:
             raise ValueError("WorldModelModule reads no rewards, so normalize_rewards would do nothing.")
-        self.core = checks.choice("core", core, ["lstm", "variational", "conv-gru"])
-        self.remembers = checks.flag("remembers", remembers)
-        self.batch_size = checks.count("batch_size", batch_size)
-        self.n_epochs = checks.count("n_epochs", n_epochs)
-        self.memory_size = checks.count("memory_size", memory_size)
-        self.latent_size = checks.count("latent_size", latent_size)
-        self.kl_coef = checks.number("kl_coef", kl_coef, 0)
-        self.channels = checks.count("channels", channels, 2)
+        self.core = self.changeable(
+            "core", core, checks.choice, ["lstm", "variational", "conv-gru"], until=BUILT
+        )
+        self.remembers = self.changeable("remembers", remembers, checks.flag)
+        self.batch_size = self.changeable("batch_size", batch_size, checks.count)
+        self.n_epochs = self.changeable("n_epochs", n_epochs, checks.count)
+        self.memory_size = self.changeable("memory_size", memory_size, checks.count, until=BUILT)
+        self.latent_size = self.changeable("latent_size", latent_size, checks.count, until=BUILT)
+        self.kl_coef = self.changeable("kl_coef", kl_coef, checks.number, 0)
+        self.channels = self.changeable("channels", channels, checks.count, 2, until=BUILT)
+
+    def apply_setting(self, name: str, value: Any) -> None:
+        super().apply_setting(name, value)
+        if name == "remembers" and self.spec is not None:
+            self.policy._remembers = self.remembers
 
     def data_needs(self) -> DataNeeds:
         return DataNeeds("rl_lightning/Maze-v0", num_envs=64, rollout_steps=16, total_steps=500_000)

@@ -36,8 +36,14 @@ class ConstrainedPPOModule(PPOModule):
         self, *, cost_limit: float = 2.0, pid_gains: Sequence[float] = (0.1, 0.1, 0.1), **settings: Any
     ) -> None:
         super().__init__(**settings)
-        self.cost_limit = checks.number("cost_limit", cost_limit)
-        self.controller = PIDController(pid_gains)
+        self.cost_limit = self.changeable("cost_limit", cost_limit, checks.number)
+        self.pid_gains = self.changeable("pid_gains", pid_gains, _check_gains)
+        self.controller = PIDController(self.pid_gains)
+
+    def apply_setting(self, name: str, value: Any) -> None:
+        super().apply_setting(name, value)
+        if name == "pid_gains":
+            self.controller.gains = self.pid_gains
 
     def data_needs(self) -> DataNeeds:
         usual = super().data_needs()
@@ -82,6 +88,12 @@ class ConstrainedPPOModule(PPOModule):
         }
 
 
+def _check_gains(name: str, gains: Any) -> tuple[float, ...]:
+    if not isinstance(gains, list | tuple) or len(gains) != 3:
+        raise ValueError(f"{name} must be three numbers, such as [0.1, 0.1, 0.1], not {gains!r}.")
+    return tuple(checks.number(f"Each of {name}", gain, 0) for gain in gains)
+
+
 class PIDController(nn.Module):
     """Its integral and its output never fall below 0, and its derivative only resists a rise."""
 
@@ -91,14 +103,12 @@ class PIDController(nn.Module):
 
     def __init__(self, gains: Sequence[float]) -> None:
         super().__init__()
-        if not isinstance(gains, list | tuple) or len(gains) != 3:
-            raise ValueError(f"pid_gains must be three numbers, such as [0.1, 0.1, 0.1], not {gains!r}.")
-        self._gains = [checks.number("Each of pid_gains", gain, 0) for gain in gains]
+        self.gains = gains
         for name, start in {"output": 0.0, "integral": 0.0, "last_error": torch.finfo().max / 2}.items():
             self.register_buffer(name, torch.tensor(start))
 
     def update(self, error: float) -> None:
-        proportional, integral, derivative = self._gains
+        proportional, integral, derivative = self.gains
         self.integral.add_(integral * error).clamp_(min=0)
         rise = max(error - float(self.last_error), 0)
         self.output.copy_((self.integral + proportional * error + derivative * rise).clamp(min=0))

@@ -11,6 +11,7 @@ from rl_lightning.core import checks
 from rl_lightning.core.checks import Count
 from rl_lightning.core.contracts import DataNeeds
 from rl_lightning.core.schedules import ScheduleLike
+from rl_lightning.core.settings import BUILT
 from rl_lightning.core.specs import Spec
 from rl_lightning.modules.policy_gradient.ppo import PPOModule
 from rl_lightning.modules.policy_gradient.values import Outputs, rollout_values, unroll
@@ -54,8 +55,8 @@ class OptionCriticModule(PPOModule):
             normalize_advantage=normalize_advantage,
             **settings,
         )
-        self.n_options = checks.count("n_options", n_options, 2)
-        self.deliberation_cost = checks.number("deliberation_cost", deliberation_cost, 0)
+        self.n_options = self.changeable("n_options", n_options, checks.count, 2, until=BUILT)
+        self.deliberation_cost = self.changeable("deliberation_cost", deliberation_cost, checks.number, 0)
 
     def data_needs(self) -> DataNeeds:
         return DataNeeds("rl_lightning/FourRooms-v0", num_envs=16, rollout_steps=16, total_steps=300_000)

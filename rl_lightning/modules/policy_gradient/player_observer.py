@@ -42,11 +42,24 @@ class PlayerObserverModule(PPOModule):
         self, *, read_cost: float | list[float] = 0.05, observer_learns: bool = True, **settings: Any
     ) -> None:
         super().__init__(**settings)
-        several = read_cost if isinstance(read_cost, list | tuple) else [read_cost]
-        costs = torch.tensor([checks.number("read_cost", cost, 0) for cost in several])
-        self.register_buffer("read_costs", costs, persistent=False)
-        self.observer_learns = checks.flag("observer_learns", observer_learns)
+        self.read_cost = self.changeable("read_cost", read_cost, _check_costs)
+        self.register_buffer("read_costs", torch.tensor(self.read_cost).reshape(-1), persistent=False)
+        self.observer_learns = self.changeable("observer_learns", observer_learns, checks.flag)
         self.observer_normalizer = self.reward_normalizer and RewardNormalizer()
+
+    def apply_setting(self, name: str, value: Any) -> None:
+        super().apply_setting(name, value)
+        if name == "read_cost":
+            costs = torch.as_tensor(self.read_cost).reshape(-1).to(self.read_costs)
+            if self.spec is not None:
+                self._require_fit(costs)
+            self.read_costs = costs
+        elif self.observer_learns and len(self.active_updates) == 1:
+            self.add_update(self.observer_losses, self.trainer.optimizers[1])
+
+    def _require_fit(self, costs: Tensor) -> None:
+        if len(costs) not in (1, self._features):
+            raise ValueError(f"read_cost has {len(costs)} entries for {self._features} features.")
 
     @property
     def actor(self) -> Actor:
@@ -63,8 +76,7 @@ class PlayerObserverModule(PPOModule):
                 "gymnasium.wrappers.FlattenObservation."
             )
         (self._features,) = space.shape
-        if len(self.read_costs) not in (1, self._features):
-            raise ValueError(f"read_cost has {len(self.read_costs)} entries for {self._features} features.")
+        self._require_fit(self.read_costs)
         super().build_networks(Spec(view_space(self._features), spec.action_space))
 
     def build_actor_and_critic(self, spec: Spec, sizes: Sequence[int], informants: list[Informant]) -> None:
@@ -122,3 +134,9 @@ class PlayerObserverModule(PPOModule):
     def observer_losses(self, batch: TensorDict) -> dict[str, Tensor]:
         terms = self.losses(batch, outputs_of(self.policy.observer, self.observer_critic, batch))
         return {"{}{}observer_{}".format(*name.rpartition("/")): term for name, term in terms.items()}
+
+
+def _check_costs(name: str, value: Any) -> float | list[float]:
+    if isinstance(value, list | tuple):
+        return [checks.number(name, cost, 0) for cost in value]
+    return checks.number(name, value, 0)

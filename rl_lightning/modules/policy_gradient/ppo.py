@@ -99,14 +99,14 @@ class PPOModule(RLModule):
             addons=addons,
             compiled=compiled,
         )
-        self.gae_lambda = checks.number("gae_lambda", gae_lambda, 0, 1)
-        self.clip_range = Schedule("clip_range", clip_range)
-        self.n_epochs = checks.count("n_epochs", n_epochs)
-        self.batch_size = checks.optional_count("batch_size", batch_size)
-        self.ent_coef = checks.number("ent_coef", ent_coef)
-        self.vf_coef = checks.number("vf_coef", vf_coef, 0)
-        self.target_kl = checks.optional_positive("target_kl", target_kl)
-        self.normalize_advantage = checks.flag("normalize_advantage", normalize_advantage)
+        self.gae_lambda = self.changeable("gae_lambda", gae_lambda, checks.number, 0, 1)
+        self.clip_range = self.changeable("clip_range", clip_range, Schedule)
+        self.n_epochs = self.changeable("n_epochs", n_epochs, checks.count)
+        self.batch_size = self.changeable("batch_size", batch_size, checks.optional_count)
+        self.ent_coef = self.changeable("ent_coef", ent_coef, checks.number)
+        self.vf_coef = self.changeable("vf_coef", vf_coef, checks.number, 0)
+        self.target_kl = self.changeable("target_kl", target_kl, checks.optional_positive)
+        self.normalize_advantage = self.changeable("normalize_advantage", normalize_advantage, checks.flag)
         self.memory_size = checks.memory_size(recurrent)
         self.has_memory = bool(self.memory_size) or any(addon.has_memory for addon in self.addons)
         self.register_buffer("clip", torch.zeros(()), persistent=False)  # So that annealing never recompiles.

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from rl_lightning.core import checks
 from rl_lightning.core.checks import Count
+from rl_lightning.core.settings import BUILT
 from rl_lightning.core.specs import Spec
 from rl_lightning.modules.films import films
 from rl_lightning.modules.pretraining.base import PICTURED, PretrainingModule
@@ -45,11 +46,11 @@ class AttentiveVAEModule(PretrainingModule):
         **settings: Any,
     ) -> None:
         super().__init__(**settings)
-        self.objects = checks.count("objects", objects)
-        self.what_size = checks.count("what_size", what_size)
-        self.patch_size = checks.count("patch_size", patch_size)
-        self.object_size = checks.number("object_size", object_size, 1e-3, 1)
-        self.kl_coef = checks.number("kl_coef", kl_coef, 0)
+        self.objects = self.changeable("objects", objects, checks.count, until=BUILT)
+        self.what_size = self.changeable("what_size", what_size, checks.count, until=BUILT)
+        self.patch_size = self.changeable("patch_size", patch_size, checks.count, until=BUILT)
+        self.object_size = self.changeable("object_size", object_size, checks.number, 1e-3, 1)
+        self.kl_coef = self.changeable("kl_coef", kl_coef, checks.number, 0)
 
     def build_heads(self, spec: Spec, encoder: ObservationEncoder) -> None:
         self.grid = grid = require_picture(self, spec)

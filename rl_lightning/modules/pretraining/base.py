@@ -13,6 +13,7 @@ from rl_lightning.core.checks import Count
 from rl_lightning.core.contracts import DataNeeds, ReplayNeeds, SequenceShape
 from rl_lightning.core.policy import acting_mode
 from rl_lightning.core.schedules import ScheduleLike
+from rl_lightning.core.settings import BUILT
 from rl_lightning.core.specs import Spec
 from rl_lightning.modules.base import RLModule
 from rl_lightning.networks.latents import LatentEncoder
@@ -20,6 +21,7 @@ from rl_lightning.networks.observations import EncoderFactory, ObservationEncode
 from rl_lightning.policies.predict import read_observation
 from rl_lightning.policies.uniform import UniformPolicy
 
+_USUAL_SIZES = (128,)
 PICTURED = 8
 """The columns of a logged picture."""
 
@@ -58,10 +60,15 @@ class PretrainingModule(RLModule):
         super().__init__(
             learning_rate=learning_rate, hidden_sizes=hidden_sizes, max_grad_norm=max_grad_norm, **settings
         )
-        self.batch_size = checks.count("batch_size", batch_size)
-        self.latent_size = checks.count("latent_size", latent_size)
-        self.channels = checks.count("channels", channels, 2)
-        self.sizes = self.hidden_sizes or (128,)
+        self.batch_size = self.changeable("batch_size", batch_size, checks.count)
+        self.latent_size = self.changeable("latent_size", latent_size, checks.count, until=BUILT)
+        self.channels = self.changeable("channels", channels, checks.count, 2, until=BUILT)
+        self.sizes = self.hidden_sizes or _USUAL_SIZES
+
+    def apply_setting(self, name: str, value: Any) -> None:
+        super().apply_setting(name, value)
+        if name == "hidden_sizes":
+            self.sizes = self.hidden_sizes or _USUAL_SIZES
 
     def build_heads(self, spec: Spec, encoder: ObservationEncoder) -> None:
         raise NotImplementedError

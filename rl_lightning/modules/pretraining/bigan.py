@@ -36,7 +36,7 @@ class BiGANModule(PretrainingModule):
         if optimizer_kwargs is None and "optimizer" not in settings:
             optimizer_kwargs = {"betas": (0.5, 0.999)}
         super().__init__(optimizer_kwargs=optimizer_kwargs, **settings)
-        self.input_noise = checks.number("input_noise", input_noise, 0)
+        self.input_noise = self.changeable("input_noise", input_noise, checks.number, 0)
 
     def build_heads(self, spec: Spec, encoder: ObservationEncoder) -> None:
         self.shape = spec.observations.leaves[0].shape

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from rl_lightning.core import checks
 from rl_lightning.core.checks import Count
+from rl_lightning.core.settings import BUILT, SET_UP
 from rl_lightning.core.specs import Spec
 from rl_lightning.modules.pretraining.base import PretrainingModule
 from rl_lightning.networks.heads import ActionEncoder
@@ -40,9 +41,9 @@ class CPCModule(PretrainingModule):
         **settings: Any,
     ) -> None:
         super().__init__(batch_size=batch_size, **settings)
-        self.sequence_length = checks.count("sequence_length", sequence_length)
+        self.sequence_length = self.changeable("sequence_length", sequence_length, checks.count, until=SET_UP)
         self.n_step = checks.count("horizon", horizon)
-        self.memory_size = checks.count("memory_size", memory_size)
+        self.memory_size = self.changeable("memory_size", memory_size, checks.count, until=BUILT)
 
     def build_heads(self, spec: Spec, encoder: ObservationEncoder) -> None:
         self.action_encoder = ActionEncoder(spec.actions)

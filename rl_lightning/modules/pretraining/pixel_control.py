@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from rl_lightning.core import checks
 from rl_lightning.core.checks import Count
 from rl_lightning.core.policy import acting_mode
+from rl_lightning.core.settings import BUILT
 from rl_lightning.core.specs import Spec
 from rl_lightning.modules.pretraining.base import PretrainingModule
 from rl_lightning.modules.requirements import require_discrete, require_picture
@@ -32,8 +33,8 @@ class PixelControlModule(PretrainingModule):
         self, *, gamma: float = 0.9, cell_size: Count = 4, tau: float = 0.01, **settings: Any
     ) -> None:
         super().__init__(gamma=gamma, **settings)
-        self.cell_size = checks.count("cell_size", cell_size)
-        self.tau = checks.number("tau", tau, 0, 1)
+        self.cell_size = self.changeable("cell_size", cell_size, checks.count, until=BUILT)
+        self.tau = self.changeable("tau", tau, checks.number, 0, 1)
 
     def build_heads(self, spec: Spec, encoder: ObservationEncoder) -> None:
         require_discrete(self, spec)

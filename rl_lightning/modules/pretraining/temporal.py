@@ -10,7 +10,7 @@ from rl_lightning.core.checks import Count
 from rl_lightning.core.spaces import Tree
 from rl_lightning.core.specs import Spec
 from rl_lightning.modules.pretraining.base import PretrainingModule
-from rl_lightning.networks.augmenting import Views
+from rl_lightning.modules.views import changeable_views, follow_views
 from rl_lightning.networks.latents import TemporalContrast
 from rl_lightning.networks.layers import normed_mlp
 from rl_lightning.networks.observations import ObservationEncoder
@@ -29,9 +29,15 @@ class ATCModule(PretrainingModule):
 
     def __init__(self, *, delta: Count = 3, shift: Count = 4, tau: float = 0.01, **settings: Any) -> None:
         super().__init__(**settings)
-        self.n_step = checks.count("delta", delta)
-        self.views = Views(shift)
-        self.tau = checks.number("tau", tau, 0, 1)
+        self.n_step = self.delta = self.changeable("delta", delta, checks.count)
+        self.views = changeable_views(self, shift=shift)
+        self.tau = self.changeable("tau", tau, checks.number, 0, 1)
+
+    def apply_setting(self, name: str, value: Any) -> None:
+        super().apply_setting(name, value)
+        follow_views(self, name)
+        if name == "delta":
+            self.n_step = self.delta
 
     def build_heads(self, spec: Spec, encoder: ObservationEncoder) -> None:
         self.contrast = TemporalContrast(encoder, self.sizes)
@@ -65,7 +71,7 @@ class ATSModule(ATCModule):
     def __init__(self, *, predictor: bool = True, stop_gradient: bool = True, **settings: Any) -> None:
         super().__init__(**settings)
         self.has_predictor = checks.flag("predictor", predictor)
-        self.stop_gradient = checks.flag("stop_gradient", stop_gradient)
+        self.stop_gradient = self.changeable("stop_gradient", stop_gradient, checks.flag)
 
     def build_heads(self, spec: Spec, encoder: ObservationEncoder) -> None:
         self.target_encoder = target_copy(encoder)

@@ -24,7 +24,7 @@ class VAEModule(PretrainingModule):
 
     def __init__(self, *, kl_coef: float = 0.1, **settings: Any) -> None:
         super().__init__(**settings)
-        self.kl_coef = checks.number("kl_coef", kl_coef, 0)
+        self.kl_coef = self.changeable("kl_coef", kl_coef, checks.number, 0)
 
     def build_heads(self, spec: Spec, encoder: ObservationEncoder) -> None:
         self.posterior = Posterior(encoder.size)

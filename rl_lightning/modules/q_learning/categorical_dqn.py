@@ -8,6 +8,7 @@ from torch import Tensor
 
 from rl_lightning.core import checks
 from rl_lightning.core.checks import Count
+from rl_lightning.core.settings import BUILT
 from rl_lightning.modules.q_learning.dqn import DQNModule
 from rl_lightning.ops.values import project, value_of
 
@@ -25,10 +26,14 @@ class CategoricalDQNModule(DQNModule):
         self, *, n_atoms: Count = 51, v_min: float = -100.0, v_max: float = 100.0, **settings: Any
     ) -> None:
         super().__init__(**settings)
-        self.n_atoms = checks.count("n_atoms", n_atoms, 2)
-        self.v_min, self.v_max = checks.number("v_min", v_min), checks.number("v_max", v_max)
+        self.n_atoms = self.changeable("n_atoms", n_atoms, checks.count, 2, until=BUILT)
+        self.v_min = self.changeable("v_min", v_min, checks.number, until=BUILT)
+        self.v_max = self.changeable("v_max", v_max, checks.number, until=BUILT)
+
+    def check_settings(self) -> None:
+        super().check_settings()
         if self.v_min >= self.v_max:
-            raise ValueError(f"v_min must be below v_max, but they are {v_min} and {v_max}.")
+            raise ValueError(f"v_min must be below v_max, but they are {self.v_min} and {self.v_max}.")
 
     def make_support(self) -> Tensor:
         return torch.linspace(self.v_min, self.v_max, self.n_atoms)

@@ -11,6 +11,7 @@ from rl_lightning.core.checks import Count
 from rl_lightning.core.contracts import DataNeeds, ReplayNeeds
 from rl_lightning.core.policy import acting_mode
 from rl_lightning.core.schedules import ScheduleLike
+from rl_lightning.core.settings import BUILT
 from rl_lightning.core.specs import Spec
 from rl_lightning.modules.addons.base import Addon
 from rl_lightning.modules.base import RLModule
@@ -90,16 +91,32 @@ class DQNModule(RLModule):
             optimizer_kwargs=optimizer_kwargs,
             compiled=compiled,
         )
-        self.batch_size = checks.count("batch_size", batch_size)
-        self.n_step = checks.count("n_step", n_step)
-        self.double_q = checks.flag("double", double)  # `double` is a method of every nn.Module.
-        self.dueling = checks.flag("dueling", dueling)
-        self.tau = checks.number("tau", tau, 0, 1)
-        self.target_update_interval = checks.count("target_update_interval", target_update_interval)
-        self.exploration_fraction = checks.number("exploration_fraction", exploration_fraction, 0, 1)
-        self.exploration_initial_eps = checks.number("exploration_initial_eps", exploration_initial_eps, 0, 1)
-        self.exploration_final_eps = checks.number("exploration_final_eps", exploration_final_eps, 0, 1)
-        self.exploration_spread = checks.number("exploration_spread", exploration_spread, 0)
+        self.batch_size = self.changeable("batch_size", batch_size, checks.count)
+        self.n_step = self.changeable("n_step", n_step, checks.count)
+        # `double` is a method of every nn.Module.
+        self.double_q = self.changeable("double", double, checks.flag, attribute="double_q")
+        self.dueling = self.changeable("dueling", dueling, checks.flag, until=BUILT)
+        self.tau = self.changeable("tau", tau, checks.number, 0, 1)
+        self.target_update_interval = self.changeable(
+            "target_update_interval", target_update_interval, checks.count
+        )
+        self.exploration_fraction = self.changeable(
+            "exploration_fraction", exploration_fraction, checks.number, 0, 1
+        )
+        self.exploration_initial_eps = self.changeable(
+            "exploration_initial_eps", exploration_initial_eps, checks.number, 0, 1
+        )
+        self.exploration_final_eps = self.changeable(
+            "exploration_final_eps", exploration_final_eps, checks.number, 0, 1
+        )
+        self.exploration_spread = self.changeable("exploration_spread", exploration_spread, checks.number, 0)
+
+    def apply_setting(self, name: str, value: Any) -> None:
+        super().apply_setting(name, value)
+        if name == "target_update_interval":
+            self._target_updates = self.env_steps // self.target_update_interval
+        elif name == "exploration_spread" and self.spec is not None:
+            self.policy._spread = self.exploration_spread
 
     def data_needs(self) -> DataNeeds:
         replay = ReplayNeeds(self.batch_size, self.gamma, self.n_step, ratio=self.batch_size / 4)

@@ -14,6 +14,7 @@ from rl_lightning.core.checks import Count
 from rl_lightning.core.contracts import DataNeeds, ReplayNeeds, SequenceShape
 from rl_lightning.core.policy import State, acting_mode
 from rl_lightning.core.schedules import ScheduleLike
+from rl_lightning.core.settings import BUILT, SET_UP
 from rl_lightning.core.specs import Spec
 from rl_lightning.modules.q_learning.dqn import DQNModule
 from rl_lightning.ops.masked import masked_mean
@@ -60,13 +61,14 @@ class R2D1Module(DQNModule):
             hidden_sizes=hidden_sizes,
             **settings,
         )
+        self.restrict("n_step", until=SET_UP)  # It is part of a sequence's shape.
         self.memory_size = checks.memory_size(recurrent)
-        self.reads_past = checks.flag("reads_past", reads_past)
-        self.sequence_length = checks.count("sequence_length", sequence_length)
-        self.burn_in = checks.count("burn_in", burn_in, 0)
-        self.stored_state = checks.flag("stored_state", stored_state)
-        self.value_rescaling = checks.flag("value_rescaling", value_rescaling)
-        self.priority_eta = checks.number("priority_eta", priority_eta, 0, 1)
+        self.reads_past = self.changeable("reads_past", reads_past, checks.flag, until=BUILT)
+        self.sequence_length = self.changeable("sequence_length", sequence_length, checks.count, until=SET_UP)
+        self.burn_in = self.changeable("burn_in", burn_in, checks.count, 0, until=SET_UP)
+        self.stored_state = self.changeable("stored_state", stored_state, checks.flag)
+        self.value_rescaling = self.changeable("value_rescaling", value_rescaling, checks.flag)
+        self.priority_eta = self.changeable("priority_eta", priority_eta, checks.number, 0, 1)
 
     def data_needs(self) -> DataNeeds:
         replay = ReplayNeeds(

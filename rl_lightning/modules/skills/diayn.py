@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from rl_lightning.core import checks
 from rl_lightning.core.checks import Count
 from rl_lightning.core.contracts import DataNeeds
+from rl_lightning.core.settings import BUILT
 from rl_lightning.core.specs import Spec
 from rl_lightning.modules.actor_critic.sac import SACModule
 from rl_lightning.networks.densities import StateVector
@@ -45,11 +46,19 @@ class DIAYNModule(SACModule):
         **settings: Any,
     ) -> None:
         super().__init__(reward_scale=reward_scale, ent_coef=ent_coef, **settings)
-        self.n_skills = self.latent_size = checks.count("n_skills", n_skills)
-        self.skill_coef = checks.number("skill_coef", skill_coef, 0)
-        self.state_dims = state_dims
+        self.n_skills = self.latent_size = self.changeable("n_skills", n_skills, checks.count, until=BUILT)
+        self.skill_coef = self.changeable("skill_coef", skill_coef, checks.number, 0)
+        self.state_dims = self.changeable("state_dims", state_dims, checks.as_given, until=BUILT)
+
+    def check_settings(self) -> None:
+        super().check_settings()
         if self.n_step != 1:
             raise ValueError(f"{type(self).__name__} rewards one step at a time. Leave n_step at 1.")
+
+    def apply_setting(self, name: str, value: Any) -> None:
+        super().apply_setting(name, value)
+        if name == "n_skills":
+            self.latent_size = self.n_skills
 
     def data_needs(self) -> DataNeeds:
         replay = dataclasses.replace(

@@ -12,6 +12,7 @@ from rl_lightning.core import checks
 from rl_lightning.core.checks import Count
 from rl_lightning.core.contracts import DataNeeds, TaskShape
 from rl_lightning.core.policy import State, acting_mode
+from rl_lightning.core.settings import BUILT, SET_UP
 from rl_lightning.core.specs import Spec
 from rl_lightning.modules.actor_critic.sac import SACModule, soft_value
 from rl_lightning.modules.actor_critic.shared import critic_terms
@@ -59,26 +60,37 @@ class PEARLModule(SACModule):
         **settings: Any,
     ) -> None:
         super().__init__(**settings)
-        self.latent_size = checks.count("latent_size", latent_size)
-        self.adaptation_episodes = checks.count("adaptation_episodes", adaptation_episodes)
-        self.task_shape = TaskShape(
-            checks.count("tasks_per_batch", tasks_per_batch),
-            checks.count("context_size", context_size),
-            checks.count("recent_steps", recent_steps, int(context_size)),
-        )
-        self.kl_coef = checks.number("kl_coef", kl_coef, 0)
+        self.latent_size = self.changeable("latent_size", latent_size, checks.count, until=BUILT)
+        self.adaptation_episodes = self.changeable("adaptation_episodes", adaptation_episodes, checks.count)
+        self.tasks_per_batch = self.changeable("tasks_per_batch", tasks_per_batch, checks.count, until=SET_UP)
+        self.context_size = self.changeable("context_size", context_size, checks.count, until=SET_UP)
+        self.recent_steps = self.changeable("recent_steps", recent_steps, checks.count, until=SET_UP)
+        self.kl_coef = self.changeable("kl_coef", kl_coef, checks.number, 0)
         self.memory_size = checks.memory_size(recurrent)
         self.has_explorer = checks.flag("explorer", explorer)
-        if self.batch_size % self.task_shape.tasks:
-            raise ValueError(
-                f"batch_size={self.batch_size} is no multiple of tasks_per_batch={tasks_per_batch}."
-            )
         if self.reward_normalizer is not None:
             raise ValueError(
                 "PEARLModule infers a task from raw rewards. Use reward_scale, not normalize_rewards."
             )
+
+    def check_settings(self) -> None:
+        super().check_settings()
+        checks.count("recent_steps", self.recent_steps, self.context_size)
+        if self.batch_size % self.tasks_per_batch:
+            raise ValueError(
+                f"batch_size={self.batch_size} is no multiple of tasks_per_batch={self.tasks_per_batch}."
+            )
         if self.n_step != 1:
             raise ValueError("PEARLModule infers a task from single steps. Leave n_step at 1.")
+
+    def apply_setting(self, name: str, value: Any) -> None:
+        super().apply_setting(name, value)
+        if name == "adaptation_episodes" and self.spec is not None:
+            self.policy.adaptation_episodes = self.adaptation_episodes
+
+    @property
+    def task_shape(self) -> TaskShape:
+        return TaskShape(self.tasks_per_batch, self.context_size, self.recent_steps)
 
     def data_needs(self) -> DataNeeds:
         changes: Any = {"per_task": self.task_shape, "takes_stored_data": False, "warmup_steps": 4000}

@@ -10,6 +10,7 @@ from torch import Tensor
 from rl_lightning.core import checks
 from rl_lightning.core.checks import Count
 from rl_lightning.core.contracts import DataNeeds
+from rl_lightning.core.settings import BUILT
 from rl_lightning.core.specs import Spec
 from rl_lightning.modules.skills.diayn import DIAYNModule
 from rl_lightning.networks.densities import DensityVAE, Histogram, StateVector
@@ -49,16 +50,26 @@ class SMMModule(DIAYNModule):
     ) -> None:
         super().__init__(reward_scale=reward_scale, **settings)
         self.density_kind = checks.choice("density", density, ["vae", "histogram"])
-        self.n_bins = checks.count("n_bins", n_bins, 2)
-        self.density_coef = checks.number("density_coef", density_coef, 0)
-        self.history = checks.count("history", history, 0)
-        self.history_interval = checks.count("history_interval", history_interval)
-        self.success_return = (
-            None if success_return is None else checks.number("success_return", success_return)
+        self.n_bins = self.changeable("n_bins", n_bins, checks.count, 2, until=BUILT)
+        self.density_coef = self.changeable("density_coef", density_coef, checks.number, 0)
+        self.history = self.changeable("history", history, checks.count, 0, until=BUILT)
+        self.history_interval = self.changeable("history_interval", history_interval, checks.count)
+        self.success_return = self.changeable(
+            "success_return", success_return, checks.optional_number, until=BUILT
         )
-        self.adaptation_episodes = checks.count("adaptation_episodes", adaptation_episodes, 0)
-        if self.adaptation_episodes and success_return is None:
+        self.adaptation_episodes = self.changeable(
+            "adaptation_episodes", adaptation_episodes, checks.count, 0
+        )
+
+    def check_settings(self) -> None:
+        super().check_settings()
+        if self.adaptation_episodes and self.success_return is None:
             raise ValueError("adaptation_episodes would do nothing without a success_return. Set that too.")
+
+    def apply_setting(self, name: str, value: Any) -> None:
+        super().apply_setting(name, value)
+        if name == "adaptation_episodes" and self.spec is not None:
+            self.mixture.adaptation_episodes = self.adaptation_episodes
 
     def data_needs(self) -> DataNeeds:
         return dataclasses.replace(super().data_needs(), env="rl_lightning/Cross-v0", total_steps=40_000)
