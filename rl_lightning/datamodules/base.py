@@ -6,6 +6,7 @@ from rl_lightning.callbacks import Evaluation
 from rl_lightning.core import checks
 from rl_lightning.core.checks import Count
 from rl_lightning.core.contracts import Learner
+from rl_lightning.core.settings import SET_UP, HasSettings
 from rl_lightning.envs.making import EnvLike, EnvMaker
 from rl_lightning.fitting.flags import callbacks_of
 from rl_lightning.fitting.lightning import pl
@@ -13,7 +14,7 @@ from rl_lightning.fitting.lightning import pl
 Kind = TypeVar("Kind")
 
 
-class RLDataModule(pl.LightningDataModule):
+class RLDataModule(HasSettings, pl.LightningDataModule):
     def __init__(
         self,
         env: EnvLike | None,
@@ -23,13 +24,23 @@ class RLDataModule(pl.LightningDataModule):
         seed: int | None,
     ) -> None:
         super().__init__()
-        EnvMaker("" if env is None else env, env_kwargs)  # Refuses a wrong type now, not at `fit`.
-        self.env = env
-        self.env_kwargs = env_kwargs
-        self.total_steps = checks.optional_count("total_steps", total_steps)
-        self.steps_per_epoch = checks.optional_count("steps_per_epoch", steps_per_epoch)
-        self.seed = checks.optional_count("seed", seed, 0)
+        self.env = self.changeable("env", env, checks.as_given, until=SET_UP)
+        self.env_kwargs = self.changeable("env_kwargs", env_kwargs, checks.as_given, until=SET_UP)
+        self.total_steps = self.changeable("total_steps", total_steps, checks.optional_count, until=SET_UP)
+        self.steps_per_epoch = self.changeable(
+            "steps_per_epoch", steps_per_epoch, checks.optional_count, until=SET_UP
+        )
+        self.seed = self.changeable("seed", seed, checks.optional_count, 0, until=SET_UP)
         self._own_evaluation: Evaluation | None = None
+
+    def check_settings(self) -> None:
+        EnvMaker("" if self.env is None else self.env, self.env_kwargs)  # Refuses a wrong type before `fit`.
+
+    def state_dict(self) -> dict[str, Any]:
+        return self.setting_history.record()
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self.resume_settings(state_dict)
 
     def parties(self) -> tuple[Any, Learner]:
         name = type(self).__name__

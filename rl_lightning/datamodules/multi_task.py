@@ -11,6 +11,7 @@ import numpy as np
 
 from rl_lightning.core import checks
 from rl_lightning.core.contracts import Learner
+from rl_lightning.core.settings import SET_UP
 from rl_lightning.datamodules.sampler import SamplerDataModule
 from rl_lightning.envs.making import EnvLike, EnvMaker
 from rl_lightning.envs.task_sets import TaskSet, own_tasks
@@ -43,13 +44,14 @@ class MultiTaskDataModule(SamplerDataModule):
         **settings: Any,
     ) -> None:
         super().__init__(env, **settings)
-        if tasks is not None and not (isinstance(tasks, list | tuple | np.ndarray) and len(tasks)):
-            raise ValueError(f"tasks must be a list with at least one task, not {tasks!r}.")
-        self.tasks = tasks.tolist() if isinstance(tasks, np.ndarray) else tasks and list(tasks)
-        self.held_out = checks.number("held_out", held_out, 0)
+        self.tasks = self.changeable("tasks", tasks, _check_tasks, until=SET_UP)
+        self.held_out = self.changeable("held_out", held_out, checks.number, 0, until=SET_UP)
+        self.show_task = self.changeable("show_task", show_task, checks.flag, until=SET_UP)
+
+    def check_settings(self) -> None:
+        super().check_settings()
         if self.held_out >= 1:
-            checks.count("held_out, unless below 1,", held_out)
-        self.show_task = checks.flag("show_task", show_task)
+            checks.count("held_out, unless below 1,", self.held_out)
         if self.wait_reset:
             raise ValueError(
                 "A policy that adapts would take idle steps for experience. Leave out wait_reset."
@@ -78,6 +80,14 @@ class MultiTaskDataModule(SamplerDataModule):
 
     def _recommend_envs(self, by_module: int) -> int:
         return self._least_envs
+
+
+def _check_tasks(name: str, tasks: Any) -> list[Any] | None:
+    if tasks is None:
+        return None
+    if not (isinstance(tasks, list | tuple | np.ndarray) and len(tasks)):
+        raise ValueError(f"{name} must be a list with at least one task, not {tasks!r}.")
+    return tasks.tolist() if isinstance(tasks, np.ndarray) else list(tasks)
 
 
 def _count_tasks(maker: EnvMaker) -> int:

@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO, Any
 
@@ -13,9 +13,10 @@ from rl_lightning.callbacks import AsyncThrottle, Evaluation, Snapshot, Transfer
 from rl_lightning.core import checks
 from rl_lightning.core.arrays import Arrays
 from rl_lightning.core.checks import Count
-from rl_lightning.core.contracts import Learner, RunPlan, Statistics
+from rl_lightning.core.contracts import Learner, ReplayNeeds, RunPlan, Statistics
 from rl_lightning.core.notices import logger
 from rl_lightning.core.seeding import fresh_seed, seeded_globals
+from rl_lightning.core.settings import SET_UP, Stage
 from rl_lightning.datamodules.base import RLDataModule
 from rl_lightning.datamodules.budget import Budget, settle_budget
 from rl_lightning.datamodules.offline_stream import OfflineStream, updates_per_training_step
@@ -64,13 +65,21 @@ class OfflineDataModule(RLDataModule):
         replay_ratio: float | None = None,
     ) -> None:
         super().__init__(env, env_kwargs, total_steps, steps_per_epoch, seed)
-        self.paths = as_paths("path", path)
-        self.validation = None if validation is None else checks.number("validation", validation, 0, 0.99)
-        self.replay_capacity = checks.optional_count("replay_capacity", replay_capacity)
-        self.replay_ratio = checks.optional_positive("replay_ratio", replay_ratio) or _USUAL_REPLAY_RATIO
+        self.paths = self.changeable("path", path, as_paths, until=SET_UP, attribute="paths")
+        self.validation = self.changeable(
+            "validation", validation, checks.optional_number, 0, 0.99, until=SET_UP
+        )
+        self.replay_capacity = self.changeable(
+            "replay_capacity", replay_capacity, checks.optional_count, until=SET_UP
+        )
+        self.replay_ratio = self.changeable("replay_ratio", replay_ratio, _check_ratio, until=SET_UP)
         self._corpus: Corpus | None = None
         self._stream: OfflineStream | None = None
         self._held_out_batches: list[Arrays] = []
+        self._drawn_for: ReplayNeeds | None = None
+
+    def settings_stage(self) -> Stage:
+        return Stage.NEW if self._corpus is None else SET_UP
 
     @property
     def maker(self) -> EnvMaker:
@@ -120,13 +129,15 @@ class OfflineDataModule(RLDataModule):
                 for _ in corpus.pieces(own):  # A bad value should show now, and not hours into the run.
                     pass
             self._stream = OfflineStream(learner, self.plan, replay_plan, corpus, own, trainer.global_rank)
-        self._held_out_batches = list(self._draw_held_out()) if self.plan.validates else []
+        self._drawn_for, self._held_out_batches = None, []
+        if self.plan.validates:
+            self._held_out()
 
     def train_dataloader(self) -> OfflineStream | None:
         return self._stream
 
     def val_dataloader(self) -> "_HeldOut | range":
-        return _HeldOut(self._held_out_batches) if self._held_out_batches else range(1)
+        return _HeldOut(self._held_out) if self._held_out_batches else range(1)
 
     def test_dataloader(self) -> "_HeldOut | range":
         return self.val_dataloader()
@@ -218,6 +229,12 @@ class OfflineDataModule(RLDataModule):
         usual = max(_USUAL_REPLAY_BYTES * least // planned(least).nbytes, least)
         return planned(min(max(shares), self.replay_capacity or usual))
 
+    def _held_out(self) -> list[Arrays]:
+        """They are drawn again if the module's batch size or discount has changed."""
+        if (needs := self.parties()[1].data_needs().replay) != self._drawn_for:
+            self._drawn_for, self._held_out_batches = needs, list(self._draw_held_out())
+        return self._held_out_batches
+
     def _draw_held_out(self) -> Iterator[Arrays]:
         """The same minibatches on every rank and in every epoch, from as many episodes as replay holds."""
         corpus, learner = self._corpus, self.parties()[1]
@@ -233,14 +250,18 @@ class OfflineDataModule(RLDataModule):
         return (replay.sample(plan.batch_size, generator)[0] for _ in range(_VALIDATION_BATCHES))
 
 
+def _check_ratio(name: str, value: Any) -> float:
+    return checks.optional_positive(name, value) or _USUAL_REPLAY_RATIO
+
+
 class _HeldOut:
     """Lightning would take a list for several loaders."""
 
-    def __init__(self, batches: list[Arrays]) -> None:
+    def __init__(self, batches: Callable[[], list[Arrays]]) -> None:
         self._batches = batches
 
     def __len__(self) -> int:
-        return len(self._batches)
+        return _VALIDATION_BATCHES
 
     def __iter__(self) -> Iterator[TensorDict]:
-        return map(to_batch, self._batches)
+        return map(to_batch, self._batches())

@@ -1,5 +1,6 @@
 """The DataModule for online algorithms."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Callable
@@ -14,6 +15,7 @@ from rl_lightning.core.contracts import Learner, RunPlan, Statistics
 from rl_lightning.core.notices import logger
 from rl_lightning.core.schedules import ScheduleLike
 from rl_lightning.core.seeding import Stream, derive_seed, fresh_seed, seeded_globals
+from rl_lightning.core.settings import SET_UP, Stage
 from rl_lightning.datamodules.base import RLDataModule
 from rl_lightning.datamodules.budget import Budget, settle_budget
 from rl_lightning.datamodules.replay_plan import ReplayArguments, ReplayPlan
@@ -28,6 +30,8 @@ from rl_lightning.envs.making import EnvFacts, EnvLike, EnvMaker, maker_of_task
 from rl_lightning.samplers.contract import Job, Sampler
 from rl_lightning.samplers.probing import find_missing_info, find_stacks, may_hold_stacks
 from rl_lightning.samplers.process import Found, probe_in_worker
+
+_FREE_IN_A_RUN = ("replay_ratio", "priority_beta")
 
 
 class SamplerDataModule(RLDataModule):
@@ -90,16 +94,20 @@ class SamplerDataModule(RLDataModule):
         prefill: Paths | None = None,
     ) -> None:
         super().__init__(env, env_kwargs, total_steps, steps_per_epoch, seed)
-        self.num_envs = checks.optional_count("num_envs", num_envs)
-        self.rollout_steps = checks.optional_count("rollout_steps", rollout_steps)
-        self.sampling_arguments = SamplingArguments(
-            sampler, num_workers, affinity, sampler_device, worker_timeout, worker_restarts
+        self._given: dict[str, Any] = {}
+        self.num_envs = self.changeable("num_envs", num_envs, checks.optional_count, until=SET_UP)
+        self.rollout_steps = self.changeable(
+            "rollout_steps", rollout_steps, checks.optional_count, until=SET_UP
         )
-        self.max_decorrelation_steps = checks.optional_count(
-            "max_decorrelation_steps", max_decorrelation_steps, 0
+        self.sampling_arguments = self._changeable_group(
+            SamplingArguments, sampler, num_workers, affinity, sampler_device, worker_timeout, worker_restarts
         )
-        self.wait_reset = checks.flag("wait_reset", wait_reset or False)
-        self.replay_arguments = ReplayArguments(
+        self.max_decorrelation_steps = self.changeable(
+            "max_decorrelation_steps", max_decorrelation_steps, checks.optional_count, 0, until=SET_UP
+        )
+        self.wait_reset = self.changeable("wait_reset", wait_reset or False, checks.flag, until=SET_UP)
+        self.replay_arguments = self._changeable_group(
+            ReplayArguments,
             replay_capacity,
             warmup_steps,
             replay_ratio,
@@ -115,6 +123,29 @@ class SamplerDataModule(RLDataModule):
         self._replay_plan: ReplayPlan | None = None
         self._saved_replay: Path | None = None
         self._goal_rules: GoalRules | None = None
+
+    def _changeable_group(self, group: type[Any], *values: Any) -> Any:
+        """Declare the arguments that the dataclass `group` checks together."""
+        for name, value in zip(_names_in(group), values, strict=True):
+            self.changeable(name, value, checks.as_given, until=None if name in _FREE_IN_A_RUN else SET_UP)
+            self._given[name] = value
+            self.make_readable(name, value)
+        return group(*values)
+
+    def settings_stage(self) -> Stage:
+        return Stage.NEW if self._sampling is None else SET_UP
+
+    def apply_setting(self, name: str, value: Any) -> None:
+        if name not in self._given:
+            return
+        given = self._given | {name: value}
+        sampling = SamplingArguments(*(given[each] for each in _names_in(SamplingArguments)))
+        replay = ReplayArguments(*(given[each] for each in _names_in(ReplayArguments)))
+        if self._replay_plan is not None:
+            self._replay_plan.obey(replay)
+        elif self._sampling is not None and (learner := self.parties()[1]).data_needs().replay is None:
+            replay.refuse_for(learner)
+        self._given, self.sampling_arguments, self.replay_arguments = given, sampling, replay
 
     def setup(self, stage: str) -> None:
         trainer, learner = self.parties()
@@ -304,3 +335,7 @@ class SamplerDataModule(RLDataModule):
             device=self._sampling.device,
         )
         return self._sampling.start(job, learner.acting_policy())
+
+
+def _names_in(group: type[Any]) -> list[str]:
+    return [field.name for field in dataclasses.fields(group)]
