@@ -192,6 +192,22 @@ def test_a_setting_changed_in_mid_run_takes_effect_when_compiled(notices):
     assert not any("eagerly" in notice for notice in notices)
 
 
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("moment", ["on_fit_start", "on_train_batch_end"])
+def test_an_optimiser_that_a_callback_replaces_or_slows_is_obeyed(compiled, moment):
+    def stop(_, trainer, module, *rest):
+        marks.append(tensors(module))
+        if moment == "on_fit_start":
+            trainer.optimizers[0].param_groups[0]["lr"] = 0.0
+        else:
+            trainer.optimizers[0] = torch.optim.Adam(module.parameters(), lr=0.0)
+
+    marks = []
+    module = fit(small_ppo(compiled=compiled), small_data(), type("Stop", (Callback,), {moment: stop})())
+    assert_close(tensors(module), marks[0], atol=0, rtol=0)
+    assert module.step_metrics["train/learning_rate"] == 0
+
+
 @pytest.mark.parametrize(
     ("compiled", "sizes", "expected"), [(True, [8], 1), (False, [8], 1), (False, [2048, 2048], 2)]
 )

@@ -4,6 +4,8 @@ import warnings
 from contextlib import ExitStack
 from typing import Any
 
+from torch.optim import Optimizer
+
 from rl_lightning.core.notices import logger
 from rl_lightning.core.seeding import Stream, derive_seed, seeded_globals
 from rl_lightning.fitting import saved_replay
@@ -24,7 +26,7 @@ _OPTIMIZERS_KEY = "optimizer_names"
 class Lifecycle(pl.Callback):
     def __init__(self) -> None:
         self._run = ExitStack()
-        self._settings: list[dict[str, Any]] = []
+        self._before_training = ExitStack()
         self._saved_optimizers: str | None = None
 
     def on_save_checkpoint(self, trainer: pl.Trainer, module: Any, checkpoint: dict[str, Any]) -> None:
@@ -52,15 +54,12 @@ class Lifecycle(pl.Callback):
         unused = "num_sanity_val_steps" if module.source.plan.validates else "limit_val_batches"
         self._run.callback(setattr, trainer, unused, getattr(trainer, unused))
         setattr(trainer, unused, 0)
-        self._settings = [
-            {name: value for name, value in group.items() if name != "params"} for group in _groups(trainer)
-        ]
+        for optimizer in trainer.optimizers:
+            self._before_training.enter_context(optimizer.register_load_state_dict_pre_hook(_keep_settings))
         _excuse_frozen_encoders(module)
 
     def on_train_start(self, trainer: pl.Trainer, module: Any) -> None:
-        # Lightning has restored a checkpoint's optimiser settings over those that this run was given.
-        for group, settings in zip(_groups(trainer), self._settings, strict=True):
-            group.update(settings)
+        self._before_training.close()
         seed = derive_seed(module.source.plan.seed, Stream.LEARNER, trainer.global_rank, module.env_steps)
         self._run.enter_context(seeded_globals(seed, module.device))
         advise_on_device(module)
@@ -117,8 +116,10 @@ def _optimizer_names(trainer: pl.Trainer) -> str:
     return " and ".join(type(optimizer).__name__ for optimizer in trainer.optimizers)
 
 
-def _groups(trainer: pl.Trainer) -> list[dict[str, Any]]:
-    return [group for optimizer in trainer.optimizers for group in optimizer.param_groups]
+def _keep_settings(optimizer: Optimizer, saved: dict[str, Any]) -> None:
+    """A resumed run takes the optimiser's state from its checkpoint, but not its settings."""
+    for stored, own in zip(saved["param_groups"], optimizer.param_groups, strict=False):
+        stored.update({name: value for name, value in own.items() if name != "params"})
 
 
 def _is_spent(module: Any) -> bool:

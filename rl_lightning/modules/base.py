@@ -380,6 +380,7 @@ class RLModule(RemembersSettings, pl.LightningModule):
     def training_step(self, batch: Any, batch_idx: int) -> None:
         """`batch` is a rollout, or for a module that needs replay a `ReplayFeed`."""
         self.step_metrics = {}
+        self.optimization.hand_over(self.trainer, self.active_updates + self._side_updates)
         with threads_for_step(self.active_updates):
             if self._replay_loop is not None:
                 with threads_for_updates(self.active_updates), period_of_replay(self):

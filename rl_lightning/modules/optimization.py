@@ -11,9 +11,13 @@ from torch.optim import Optimizer
 
 from rl_lightning.core import checks, recipes
 from rl_lightning.core.schedules import Schedule, ScheduleLike
+from rl_lightning.fitting.lightning import pl
+from rl_lightning.updates.update import Update
 
 
 class Optimization:
+    _in_use: list[Optimizer]
+
     def __init__(
         self,
         optimizer: recipes.FactoryLike,
@@ -38,12 +42,28 @@ class Optimization:
         Args:
             nominal_rate: the module's `learning_rate`, from which a subclass may make optimisers of its own.
         """
+        self._in_use = self._in_use or list(optimizers)
         for optimizer in optimizers:
             scales = self._scales.setdefault(optimizer, [])
             for group in optimizer.param_groups[len(scales) :]:
                 rate, start = float(group["lr"]), self.learning_rate(1.0)
                 is_nominal = self.learning_rate.is_constant and rate == nominal_rate
                 scales.append(rate / start if start and not is_nominal else 1.0)
+
+    def hand_over(self, trainer: pl.Trainer, updates: Sequence[Update]) -> None:
+        """To optimisers that a callback has put in the place of the Trainer's."""
+        if self._in_use == trainer.optimizers:
+            return
+        if len(self._in_use) != len(trainer.optimizers):
+            raise ValueError(
+                f"trainer.optimizers held {len(self._in_use)}, and now holds {len(trainer.optimizers)}. "
+                "Replace an optimiser by one other, or give it more weights with add_param_group."
+            )
+        successors = dict(zip(self._in_use, trainer.optimizers, strict=True))
+        for update in updates:
+            update.optimizer = successors.get(update.optimizer, update.optimizer)
+        self._in_use = list(trainer.optimizers)
+        trainer.optimizers = list(self._in_use)  # Lightning wraps them anew.
 
     def change_rate(self, learning_rate: ScheduleLike, optimizers: Sequence[Optimizer]) -> None:
         """`optimizers` get it at the next `anneal`."""
@@ -62,13 +82,14 @@ class Optimization:
         self.is_changing = not self.learning_rate.is_constant
 
     def release(self) -> None:
+        self._in_use = []
         # By place, since `load_state_dict` makes an optimiser's groups anew.
         self._scales: WeakKeyDictionary[Optimizer, list[float]] = WeakKeyDictionary()
         self.is_changing = not self.learning_rate.is_constant
         """Whether `anneal` has work. A constant rate is left to whoever else sets the groups'."""
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_scales"}
+        return {name: value for name, value in vars(self).items() if name not in ("_scales", "_in_use")}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)

@@ -83,18 +83,19 @@ class ReplayLoop:
     def run(self, feed: ReplayFeed) -> None:
         module = self._module
         is_loaded = False
+        counters = vars(module)  # A module's `__setattr__` is slow beside a small update.
         self._follow_settings(feed)
         module.anneal()
         for block in feed.stored():
             feed.keep(self._digest(block))
         for collection in feed.collections():
-            module.env_steps += feed.store(self._digest(collection))
+            counters["env_steps"] += feed.store(self._digest(collection))
             for minibatch in feed.minibatches():
                 if not is_loaded:
                     staging, is_loaded = self._load(minibatch), True
                 staging.fill(minibatch)
                 module.learn(staging.batch)
-                module.updates += 1
+                counters["updates"] += 1
                 if feed.is_prioritized:
                     feed.reprioritize(self._latest_priorities())
             for addon in module.addons:
