@@ -23,6 +23,21 @@ def available_bytes() -> int:
     return max(min(room), 0)
 
 
+class Room:
+    """The share of one of this machine's `ranks` in what is available now."""
+
+    def __init__(self, ranks: int) -> None:
+        self._bytes = available_bytes() // ranks
+        self._whose = f" to each of this machine's {ranks} ranks" if ranks > 1 else ""
+
+    def require(self, needed: int, what: str, mend: str) -> None:
+        if needed > self._bytes:
+            raise ValueError(
+                f"{what} needs at least {show_bytes(needed)} of memory, but {show_bytes(self._bytes)} are "
+                f"available{self._whose}. {mend}, or ask for more memory."
+            )
+
+
 def _room_in_cgroups() -> Iterator[int]:
     for version, folder in cgroups.folders("memory"):
         limit, use, cache = _NAMES[version]

@@ -66,6 +66,9 @@ class Policy(nn.Module):
     def initial_state(self, count: int) -> State:
         return {}
 
+    def show_reward(self, is_shown: bool) -> None:
+        """For one that can do with the last reward or without, and sets `reads_reward` to match."""
+
     def draw_noise(self, generator: np.random.Generator, steps: int) -> np.ndarray:
         """One env's exploration noise for a whole collection, as `[steps, size]`.
 

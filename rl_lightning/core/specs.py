@@ -23,7 +23,22 @@ class Spec:
         return f"observations {self.observation_space} and actions {self.action_space}"
 
     def fits(self, other: "Spec") -> bool:
-        return self.observations.fits(other.observations) and self.actions.fits(other.actions)
+        """Whether a module built for one serves the other. Its actions are shares of their bounds."""
+        return (
+            self.observations.fits(other.observations)
+            and self.actions.fits(other.actions)
+            and all(map(_has_same_bounds, self.actions.leaves, other.actions.leaves))
+        )
+
+    def contrast(self, env: "Spec") -> str:
+        """The end of a sentence that refuses an env which does not fit."""
+        is_only_bounds = self.observations.fits(env.observations) and self.actions.fits(env.actions)
+        mend = " Wrap the env in gymnasium.wrappers.RescaleAction, to the first bounds." * is_only_bounds
+        return f"{self}, but the env has {env}.{mend}"
+
+    @property
+    def observation_bytes(self) -> int:
+        return sum(leaf.size * leaf.observation_dtype.itemsize for leaf in self.observations.leaves)
 
     def to_plain(self) -> dict[str, Any]:
         """Builtin types only, which `torch.load(weights_only=True)` accepts."""
@@ -32,6 +47,14 @@ class Spec:
     @classmethod
     def from_plain(cls, plain: dict[str, Any]) -> "Spec":
         return cls(_restore(plain["observation"]), _restore(plain["action"]))
+
+
+def _has_same_bounds(one: Any, other: Any) -> bool:
+    return not one.is_box or (
+        (one.dtype.kind == "f") == (other.dtype.kind == "f")
+        and np.allclose(one.space.low, other.space.low, rtol=1e-6, atol=0)  # As float32 is to float64.
+        and np.allclose(one.space.high, other.space.high, rtol=1e-6, atol=0)
+    )
 
 
 def _describe(space: Space) -> dict[str, Any]:

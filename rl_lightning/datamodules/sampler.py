@@ -16,6 +16,7 @@ from rl_lightning.core.notices import logger
 from rl_lightning.core.schedules import ScheduleLike
 from rl_lightning.core.seeding import Stream, derive_seed, fresh_seed, seeded_globals
 from rl_lightning.core.settings import SET_UP, Stage
+from rl_lightning.datamodules import limits
 from rl_lightning.datamodules.base import RLDataModule
 from rl_lightning.datamodules.budget import Budget, settle_budget
 from rl_lightning.datamodules.replay_plan import ReplayArguments, ReplayPlan
@@ -157,6 +158,7 @@ class SamplerDataModule(RLDataModule):
         self.maker.info = learner.needed_info()
         seed = trainer.strategy.broadcast(fresh_seed() if self.seed is None else self.seed)
         usual_envs = self._sampling.usual_envs(self._recommend_envs(needs.num_envs))
+        limits.require_room_for_envs(self.num_envs or usual_envs, 0, trainer.num_devices)
         facts = self._probe(functools.partial(self.maker.probe, self.num_envs or usual_envs), seed)
         num_envs = self.num_envs or (
             self._sampling.usual_envs(facts.width, facts.unit) if facts.width else usual_envs
@@ -165,6 +167,7 @@ class SamplerDataModule(RLDataModule):
         budget = Budget(None, 1, None)
         self._replay_plan = replay = self._saved_replay = None
         if stage == "fit":
+            self._require_room(facts, num_envs, rollout_steps, seed)
             width = num_envs * trainer.world_size
             if needs.replay is None:
                 self.replay_arguments.refuse_for(learner)
@@ -257,6 +260,14 @@ class SamplerDataModule(RLDataModule):
             return probe_in_worker(probe, self.sampling_arguments.worker_timeout)
         with seeded_globals(seed):
             return probe()
+
+    def _require_room(self, facts: EnvFacts, num_envs: int, rollout_steps: int, seed: int) -> None:
+        ranks = self.parties()[0].num_devices
+        limits.require_room_for_rollouts(facts.spec, num_envs, rollout_steps, self._ahead, ranks)
+        are_elsewhere = self._sampling is not None and self._sampling.kind == "ray"
+        if not facts.width and num_envs > limits.MOST_UNMEASURED_ENVS and not are_elsewhere:
+            each = self._probe(functools.partial(limits.measure_env, self.maker, num_envs), seed)
+            limits.require_room_for_envs(num_envs, each, ranks)
 
     def _reserve(self, replay: ReplayPlan) -> None:
         (trainer, learner), plan = self.parties(), self.plan

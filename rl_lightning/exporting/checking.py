@@ -23,7 +23,11 @@ def check(module: Any, graph: Standalone, run: Runner) -> None:
         for _ in range(_STEPS):
             inputs = _make_up(module, graph, size, state, generator)
             observation = module.spec.observations.assemble([*inputs.values()])
-            extras = {name: inputs.get(name) for name in ("episode_start", "reward", "action_mask")}
+            extras: dict[str, Any] = {
+                name: inputs.get(name) for name in ("episode_start", "reward", "action_mask")
+            }
+            if graph.mask_leaf is None:
+                extras["action_mask"] = inputs.get("action_mask", True)
             action, state = module.predict(observation, state, **extras)
             outputs = run(inputs)
             is_turned = np.zeros(size, bool)
@@ -53,6 +57,8 @@ def _make_up(module: Any, graph: Standalone, size: int, state: Any, generator: A
     mask = generator.random((size, spec.masks.size)) < 0.5
     always_allowed = np.cumsum(options) - options + generator.integers(options, size=(size, len(options)))
     np.put_along_axis(mask, always_allowed, True, axis=1)
+    if graph.mask_leaf is not None:
+        observations[graph.mask_leaf] = mask.reshape(observations[graph.mask_leaf].shape)
     values = dict(zip((port.name for port in graph.inputs), observations, strict=False)) | {
         "state": 0 if state is None else _packed(state),
         "episode_start": (generator.random(size) < 0.25) | (state is None),

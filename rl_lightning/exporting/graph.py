@@ -24,11 +24,13 @@ class Port(NamedTuple):
 class Standalone(nn.Module):
     """A policy's memory and its previous action travel side by side, as the columns of one `state`."""
 
-    def __init__(self, policy: Policy, spec: Spec, takes_mask: bool) -> None:
+    def __init__(self, policy: Policy, spec: Spec, takes_mask: bool, mask_leaf: int | None) -> None:
         super().__init__()
         self.policy = policy
         self.decoders = nn.ModuleList(_Decoder(leaf) for leaf in spec.actions.leaves)
         self._spec = spec
+        self.mask_leaf = mask_leaf
+        """The index of the observation's part that is read as the mask."""
         memory = policy.initial_state(1)
         self._names = list(memory)
         self._forms = [
@@ -61,12 +63,15 @@ class Standalone(nn.Module):
             values.to(getattr(torch, leaf.observation_dtype.name))
             for leaf, values in zip(spec.observations.leaves, tensors, strict=False)
         ]
+        mask = given.get("action_mask", (zeros == 0)[:, None].expand(-1, spec.masks.size))
+        if self.mask_leaf is not None:
+            mask = observation[self.mask_leaf].reshape(zeros.shape[0], -1).float() != 0
         step = Step(
             spec.observations.nest(observation),
             spec.actions.nest(previous_action),
             reward if self.policy.outlives_episodes else torch.where(first, zeros, reward),
             first,
-            given.get("action_mask", (zeros == 0)[:, None].expand(-1, spec.masks.size)),
+            mask,
             zeros[:, None][:, :0],
             zeros,
         )

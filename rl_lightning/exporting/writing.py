@@ -10,6 +10,7 @@ from rl_lightning.exporting import checking
 from rl_lightning.exporting.formats import WRITERS
 from rl_lightning.exporting.graph import Port, Standalone
 from rl_lightning.modules.base import RLModule, load
+from rl_lightning.policies.predict import mask_in_observation
 from rl_lightning.samplers.weights import acting_copy
 
 
@@ -26,17 +27,20 @@ def export(
     Args:
         source: a module, or a checkpoint.
         path: an .onnx file, or a .pt2 file for `torch.export.load`.
-        action_mask: whether masks are an input. None is yes if the env gave any during training.
+        action_mask: whether masks are an input. None is yes if the env gave any during training, unless the
+            observation holds them.
     """
     path = Path(path).expanduser()
     write = WRITERS[checks.choice("An export's suffix", path.suffix.lower(), list(WRITERS))]
     module = source if isinstance(source, RLModule) else load(source)
     if module.spec is None:
         raise RuntimeError("This module has no networks yet. Fit it, or get one from rl_lightning.load.")
-    takes_mask = module.saw_masks if action_mask is None else checks.flag("action_mask", action_mask)
+    mask_leaf = mask_in_observation(module.spec) if action_mask is None else None
+    by_default = module.saw_masks and mask_leaf is None
+    takes_mask = by_default if action_mask is None else checks.flag("action_mask", action_mask)
     if takes_mask and not module.spec.masks.size:
         raise ValueError(f"Actions of {module.spec.action_space} have no masks. Leave out action_mask.")
-    graph = Standalone(acting_copy(module.playing_policy()), module.spec, takes_mask).eval()
+    graph = Standalone(acting_copy(module.playing_policy()), module.spec, takes_mask, mask_leaf).eval()
     with seeded_globals(0, module.device), replacing(path) as partial:
         checking.check(module, graph, write(graph, partial))
     return graph.inputs, graph.outputs

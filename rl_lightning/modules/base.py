@@ -28,6 +28,7 @@ from rl_lightning.modules.compiling import (
     threads_for_step,
     threads_for_updates,
 )
+from rl_lightning.modules.limits import require_room_for_minibatches, weights_that_fit
 from rl_lightning.modules.optimization import Optimization
 from rl_lightning.modules.replay_loop import ReplayLoop
 from rl_lightning.modules.saved_encoder import EncoderLike, SavedEncoder, find_encoder
@@ -65,6 +66,7 @@ class RLModule(RemembersSettings, pl.LightningModule):
     usual_eps = 1e-8
     """That of Adam and RMSprop, unless `optimizer_kwargs` gives one."""
     _source: Source | None
+    _seed_to_restore: int | None = None
     _replay_loop: ReplayLoop | None
 
     def __init__(
@@ -252,11 +254,22 @@ class RLModule(RemembersSettings, pl.LightningModule):
             state: what the last call returned. None starts new episodes.
             episode_start: per env, whether the observation opens an episode.
             deterministic: take the most likely action, not a random draw.
-            reward: the last raw reward, which a recurrent policy reads.
-            action_mask: the env's `info["action_mask"]`, or one for each observation of a batch.
+            reward: the last raw reward. A policy that reads it needs it.
+            action_mask: the env's, or one for each observation of a batch. True allows every action. A policy
+                that was trained with masks needs one, unless the observation holds it.
         """
         spec, policy = self.built_spec(), self.playing_policy()
-        return predict(policy, spec, observation, state, episode_start, deterministic, reward, action_mask)
+        return predict(
+            policy,
+            spec,
+            observation,
+            state,
+            episode_start,
+            deterministic,
+            reward,
+            action_mask,
+            self.saw_masks,
+        )
 
     @classmethod
     def load_from_checkpoint(cls, checkpoint_path: Any, map_location: Any = None, **overrides: Any) -> Any:  # type: ignore[override]
@@ -273,8 +286,14 @@ class RLModule(RemembersSettings, pl.LightningModule):
             return Stage.NEW if self.spec is None else BUILT
         return TRAINING if self.active_updates else SET_UP
 
+    @property
+    def _is_fitting(self) -> bool:
+        return self._source is not None and self.trainer.state.fn == "fit"
+
     def apply_setting(self, name: str, value: Any) -> None:
-        is_fitting = self._source is not None and self.trainer.state.fn == "fit"
+        is_fitting = self._is_fitting
+        if is_fitting and name == "batch_size":
+            require_room_for_minibatches(self)
         if is_fitting and self._settings[name].check in (Schedule, _schedule_as_given):
             Schedule(name, value).require_horizon(self.source.plan.horizon)
         for addon in self.addons:
@@ -317,19 +336,23 @@ class RLModule(RemembersSettings, pl.LightningModule):
         """Make the networks, unless that has been done."""
         if self.spec is None:
             with ExitStack() as stack:
+                ranks = self.trainer.num_devices if self._is_fitting else None
+                stack.enter_context(weights_that_fit(self.hidden_sizes, ranks))
                 for part in (self, *self.addons):
                     stack.enter_context(part.writing_attributes(type(part)))
                 self.build_networks(spec)
                 for addon in self.addons:
                     addon.attach(self)
                     addon.is_attached = True
+            self.spec = spec
         elif not self.spec.fits(spec):
-            raise ValueError(f"The module was built for {self.spec}, but is now given {spec}.")
-        self.spec = spec
+            raise ValueError(f"The module was built for {self.spec.contrast(spec)}")
 
     def bind(self, source: Source) -> None:
         trainer, plan = self.trainer, source.plan
         self._source = source
+        if not self._is_fitting:  # Its seed is for this once.
+            self._seed_to_restore = self.evaluation_seed
         if plan.seed_is_chosen or self.evaluation_seed is None:
             self.evaluation_seed = plan.seed
         self.ranks = Ranks(trainer.global_rank, trainer.world_size)
@@ -337,7 +360,8 @@ class RLModule(RemembersSettings, pl.LightningModule):
             self.build(plan.spec)
         flags.refuse_unworkable(trainer, self)
         lifecycle.install(trainer)
-        if trainer.state.fn == "fit":
+        if self._is_fitting:
+            require_room_for_minibatches(self)
             self.task = plan.task
             for schedule in self.schedules():
                 schedule.require_horizon(plan.horizon)
@@ -360,6 +384,8 @@ class RLModule(RemembersSettings, pl.LightningModule):
     def release(self) -> None:
         """Drop what belongs to one run, so that the module can be copied, pickled or fitted again."""
         self._source = None
+        if self._seed_to_restore is not None:
+            self.evaluation_seed, self._seed_to_restore = self._seed_to_restore, None
         self.ranks.close()
         self.ranks = Ranks()
         self.compiles = False

@@ -17,7 +17,7 @@ from rl_lightning.modules.saved_encoder import SavedEncoder
 if TYPE_CHECKING:
     from rl_lightning.modules.base import RLModule
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 RECORD_KEY = "_extra_state"  # Where `state_dict` puts what `get_extra_state` returns.
 
 # Acting does not need these, so a checkpoint that cannot hold them still loads.
@@ -55,7 +55,7 @@ def restore(module: "RLModule", record: Mapping[str, Any], plan: RunPlan | None)
             with seeded_globals(0):  # The weights are about to be replaced: leave the user's stream be.
                 module.build(spec)
         elif not module.spec.fits(spec):
-            raise ValueError(f"The checkpoint was trained with {spec}, but the env has {module.spec}.")
+            raise ValueError(f"The checkpoint was trained with {spec.contrast(module.spec)}")
     if module.active_updates:  # A callback that puts back earlier weights does not turn back the clock.
         return
     module.env_steps, module.updates = record["env_steps"], record["updates"]

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from rl_lightning.core.spaces import Tree
+from rl_lightning.networks.atoms import move_atoms
 from rl_lightning.networks.layers import OneHot, normed, normed_mlp
 from rl_lightning.networks.maps import Conv, Residual
 from rl_lightning.networks.observations import ObservationEncoder
@@ -52,6 +53,12 @@ class PlanningNetworks(nn.Module):
             reading = [_on_maps(maps, normed(Conv(maps[2], _HEAD_CHANNELS, 1)))]
             read_size = maps[0] * maps[1] * _HEAD_CHANNELS
         self.prediction = nn.Sequential(*reading, *normed_mlp(read_size, inner, sum(self._outputs), 0.0))
+
+    def widen(self, limit: float) -> None:
+        """The range of values and rewards, keeping the predictions about as they are."""
+        old = self.code.bins.clone()
+        self.code.set_limit(limit)
+        move_atoms(self.prediction[-1], old, self.code.bins, start=self._outputs[0])  # type: ignore[arg-type]
 
     def represent(self, observation: Tree) -> Tensor:
         features = self.encoder(observation)

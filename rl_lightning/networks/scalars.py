@@ -23,9 +23,17 @@ class ScalarCode(nn.Module):
     def __init__(self, size: int, limit: float, shrink: Transform, grow: Transform) -> None:
         super().__init__()
         self.size = size
-        self._limit = limit
+        self.limit = limit
         self._shrink, self._grow = shrink, grow
         self.register_buffer("bins", torch.linspace(-limit, limit, size), persistent=False)
+
+    def set_limit(self, limit: float) -> None:
+        self.limit = limit
+        self.bins.copy_(torch.linspace(-limit, limit, self.size))
+
+    def reach(self, *targets: Tensor) -> Tensor:
+        """The least `limit` that covers them."""
+        return self._shrink(torch.cat([each.detach().flatten() for each in targets]).abs().amax())
 
     def forward(self, outputs: Tensor) -> Tensor:
         """From `[..., size]` to `[...]`."""
@@ -39,5 +47,5 @@ class ScalarCode(nn.Module):
             losses = [(outputs[..., 0] - target).square() for target in shrunk]
         else:
             log_probs = outputs.log_softmax(-1)
-            losses = [two_hot_cross_entropy(log_probs, target, self._limit) for target in shrunk]
+            losses = [two_hot_cross_entropy(log_probs, target, self.limit) for target in shrunk]
         return sum(losses[1:], losses[0])

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
+from rl_lightning.networks.atoms import move_atoms
 from rl_lightning.networks.layers import relu_mlp
 from rl_lightning.networks.observations import ObservationEncoder
 
@@ -38,6 +39,13 @@ class QHead(nn.Module):
         if self.per_state is None:
             return outputs
         return outputs - outputs.mean(-2, keepdim=True) + self.per_state(features).float().unsqueeze(-2)
+
+    def move_support(self, support: Tensor) -> None:
+        """To a wider range, keeping the distributions about as they are."""
+        assert self.support is not None
+        for stream in filter(None, (self.per_action, self.per_state)):
+            move_atoms(stream[-1], self.support, support)  # type: ignore[arg-type]
+        self.support.copy_(support)
 
     def values(self, features: Tensor) -> Tensor:
         """The expected return of each action, as `[..., options]`."""

@@ -20,6 +20,24 @@ def value_of(values: Tensor, action: Tensor) -> Tensor:
     return values.gather(dim, index).squeeze(dim)
 
 
+def overshoot(returns: Tensor, probabilities: Tensor, discount: Tensor, low: float, high: float) -> Tensor:
+    """How far a minibatch shows that returns go below `low`, and above `high`.
+
+    That is the furthest mean of a target, or if it is more, the bias that clipping leaves in the values: the
+    mean that is cut off in one step, summed over the horizon. Probability counts for that only above an even
+    share, which is what an untrained network gives to every atom.
+
+    Args:
+        returns, probabilities: `[..., atoms]`.
+        discount: `[...]`.
+    """
+    beyond = torch.stack([low - returns, returns - high]).flatten(1, -2)
+    probabilities = probabilities.flatten(0, -2)
+    cut_off = (beyond.clamp(min=0) * (probabilities - 1 / returns.shape[-1]).clamp(min=0)).sum(-1)
+    bias = (cut_off / (1 - discount.flatten()).clamp(min=0.01)).mean(-1)
+    return (beyond * probabilities).sum(-1).amax(-1).maximum(bias)
+
+
 def project(returns: Tensor, probabilities: Tensor, low: float, high: float) -> Tensor:
     """Move a distribution onto evenly spaced atoms (Bellemare et al. 2017, arXiv:1707.06887, equation 7).
 

@@ -35,15 +35,23 @@ class EncodingPolicy(Policy):
         super().__init__()
         self.encoder = encoder
         self.feature_size = memory_size or encoder.size
-        self.reads_reward = bool(memory_size) and reads_past
         self.core: LSTMCore | None = None
         if memory_size:
             self.action_encoder = ActionEncoder(spec.actions)
             self.core = LSTMCore(encoder.size + reads_past * (self.action_encoder.size + 1), memory_size)
-        self._reads_past = self.reads_reward
+        self._reads_past = bool(memory_size) and reads_past
         self.informants: Any = nn.ModuleList(informants)
         self.feature_size += sum(each.classes for each in informants)
-        self.reads_reward |= any(each.reads_reward for each in informants)
+        self.show_reward(True)
+
+    def show_reward(self, is_shown: bool) -> None:
+        """To each LSTM that reads the past. Otherwise that input is 0, so the same weights fit."""
+        self._is_shown_reward = is_shown
+        for informant in self.informants:
+            informant.show_reward(is_shown)
+        self.reads_reward = (is_shown and self._reads_past) or any(
+            each.reads_reward for each in self.informants
+        )
 
     def features(
         self, observation: Tree, previous_action: Tree, previous_reward: Tensor, first: Tensor, state: State
@@ -69,7 +77,7 @@ class EncodingPolicy(Policy):
             return inputs, {}
         if self._reads_past:
             # The logarithm keeps rewards of any scale from saturating the gates.
-            reward = symlog(previous_reward)
+            reward = symlog(previous_reward) if self._is_shown_reward else torch.zeros_like(previous_reward)
             past = torch.cat([self.action_encoder(previous_action, first.shape), reward.unsqueeze(-1)], -1)
             inputs = torch.cat([inputs, past * ~first.unsqueeze(-1)], dim=-1)
         if first.dim() == 1:

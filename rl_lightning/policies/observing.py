@@ -28,7 +28,11 @@ class PlayerAndObserver(Policy):
     def __init__(self, player: Actor, observer: Actor, features: int) -> None:
         super().__init__()
         self.player, self.observer, self._features = player, observer, features
-        self.reads_reward = player.reads_reward
+
+    def show_reward(self, is_shown: bool) -> None:
+        self.player.show_reward(is_shown)
+        self.observer.show_reward(is_shown)
+        self.reads_reward = self.player.reads_reward
 
     def initial_state(self, count: int) -> State:
         view = self.is_warming_up.new_zeros(count, 2 * self._features).float()

@@ -1,6 +1,5 @@
 """Acting on raw observations from outside a run, in Stable-Baselines3's `predict` protocol."""
 
-import warnings
 from typing import Any
 
 import numpy as np
@@ -24,6 +23,7 @@ def predict(
     deterministic: bool,
     reward: Any,
     action_mask: Any,
+    needs_mask: bool,
 ) -> tuple[Any, PredictState | None]:
     observations, is_batch = read_observation(spec, observation)
     count = len(observations[0])
@@ -45,14 +45,15 @@ def predict(
             dict(zip(memory, tensors(state[split:]), strict=True)),
         )
         first = _per_env("episode_start", False if episode_start is None else episode_start, count, bool)
-    if reward is None and policy.reads_reward and not first.all():
-        warnings.warn(
-            "This policy reads the last reward, and takes it as 0 unless `predict` is given reward=.",
-            stacklevel=3,
+    is_continued = state is not None and (policy.outlives_episodes or not first.all())
+    if reward is None and policy.reads_reward and is_continued:
+        raise ValueError(
+            "This policy reads the last reward, so pass reward=. For one that does without, train with "
+            "reads_reward=False, or for R2D1 with reads_past=False."
         )
     rewards = _per_env("reward", 0 if reward is None else reward, count, np.float32)
     rewards = rewards * (policy.outlives_episodes | ~first)
-    masks = _read_masks(spec, action_mask, count, is_batch)
+    masks = _read_masks(spec, action_mask, observations, is_batch, needs_mask)
     noise = (
         np.zeros((count, 0))
         if deterministic
@@ -110,8 +111,24 @@ def _per_env(name: str, value: Any, count: int, dtype: type) -> np.ndarray:
     return np.broadcast_to(values, count)
 
 
-def _read_masks(spec: Spec, action_mask: Any, count: int, is_batch: bool) -> np.ndarray:
-    if action_mask is None or not spec.masks.size:
+def mask_in_observation(spec: Spec) -> int | None:
+    """The index of the leaf that is the action mask, if one is."""
+    forms = [(leaf.path, leaf.size) for leaf in spec.observations.leaves]
+    return forms.index(wanted) if (wanted := (("action_mask",), spec.masks.size)) in forms else None
+
+
+def _read_masks(
+    spec: Spec, action_mask: Any, observations: list[np.ndarray], is_batch: bool, is_needed: bool
+) -> np.ndarray:
+    count = len(observations[0])
+    if action_mask is None and (index := mask_in_observation(spec)) is not None:
+        action_mask, is_batch = observations[index].reshape(count, -1), True
+    if action_mask is None and is_needed:
+        raise ValueError(
+            "This policy was trained with action masks, so it has not learned to avoid forbidden actions. "
+            "Pass the env's mask as action_mask=, or action_mask=True to allow every action."
+        )
+    if action_mask is None or action_mask is True or not spec.masks.size:
         return np.ones((count, spec.masks.size), bool)
     masks = action_mask if is_batch else [action_mask]
     if len(masks) != count:

@@ -30,7 +30,8 @@ class StateInference(Addon):
     Args:
         classes: how many values the label has, counting from 0.
         label: its key in `info`.
-        recurrent: it has an LSTM over observations, actions and rewards: True for 64 units, or a size.
+        recurrent: it has an LSTM over observations and actions, and over rewards if the module's
+            `reads_reward` says so: True for 64 units, or a size.
         hidden_sizes: the layers of its MLP.
         coef: the weight of its cross-entropy.
     """

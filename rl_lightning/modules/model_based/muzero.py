@@ -8,6 +8,7 @@ import torch
 from tensordict import TensorDict
 from torch import Tensor
 
+from rl_lightning.compiler.periods import disturb
 from rl_lightning.core import checks
 from rl_lightning.core.checks import Count
 from rl_lightning.core.contracts import DataNeeds, ReplayNeeds, SequenceShape
@@ -17,6 +18,7 @@ from rl_lightning.core.settings import BUILT, SET_UP
 from rl_lightning.core.specs import Spec
 from rl_lightning.modules.base import RLModule
 from rl_lightning.modules.requirements import require_discrete, require_one_grid
+from rl_lightning.networks.atoms import UPDATES_BETWEEN_LOOKS, widened
 from rl_lightning.networks.encoders import is_image
 from rl_lightning.networks.maps import MapEncoder
 from rl_lightning.networks.planning import PlanningNetworks
@@ -47,6 +49,7 @@ class MuZeroModule(RLModule):
         root_noise_share: its weight against the prior.
         value_rescaling: learn rewards and values on a square-root scale.
         support_size: learn them as distributions over the whole numbers up to this far from 0, on that scale.
+            Those atoms spread out when returns go beyond them.
             0 learns them by squared error.
         vf_coef: the weight of the value loss.
         tau: how far each update moves the target network, whose values the targets bootstrap from.
@@ -59,6 +62,7 @@ class MuZeroModule(RLModule):
     """
 
     policy: SearchPolicy
+    _reach: Tensor
 
     def __init__(
         self,
@@ -175,6 +179,7 @@ class MuZeroModule(RLModule):
             len(self.temperatures),
         )
         self._tune_search()
+        self.register_buffer("_reach", torch.zeros(()), persistent=False)  # Of targets since the last look.
         self.target = target_copy(self.policy.networks)
         for addon in self.addons:
             addon.build(spec, self.target.state_size)
@@ -208,6 +213,24 @@ class MuZeroModule(RLModule):
     def learn(self, batch: TensorDict) -> None:
         self.active_updates[0].step()
         self.replay_loop.update_targets()
+        if self.support_size and not self.updates % UPDATES_BETWEEN_LOOKS:
+            self._cover_returns()
+
+    def _cover_returns(self) -> None:
+        limit, reach = self.target.code.limit, float(self.ranks.sum(self._reach)) / self.ranks.size
+        self._reach.zero_()
+        if reach > limit:
+            for networks in (self.policy.networks, self.target):
+                networks.widen(widened(0, limit, 0, reach)[1])
+            disturb()
+
+    def get_extra_state(self) -> dict[str, Any]:
+        return super().get_extra_state() | ({"support_limit": self.target.code.limit} if self.spec else {})
+
+    def set_extra_state(self, state: dict[str, Any]) -> None:
+        super().set_extra_state(state)
+        for networks in (self.policy.networks, self.target) if self.spec else ():
+            networks.code.set_limit(state.get("support_limit", self.support_size))
 
     def encode(self, batch: TensorDict) -> Tensor:
         """The model sees only a sequence's first observation, but addons are owed the features of all."""
@@ -245,6 +268,7 @@ class MuZeroModule(RLModule):
             return (batch["weight"][0] * (first + later.mean(0))).mean()
 
         target = self.value_targets(batch)
+        self._reach.copy_(self._reach.maximum(networks.code.reach(target, steps["reward"])))
         policy_loss = -(steps["search_policy"] * logits.log_softmax(-1)).sum(-1) * valid
         value_loss = self.vf_coef * networks.code.loss(value, target) * is_known
         first_value = networks.code(value[0].detach())

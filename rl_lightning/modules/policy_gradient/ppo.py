@@ -15,6 +15,7 @@ from rl_lightning.core.checks import Count
 from rl_lightning.core.contracts import DataNeeds
 from rl_lightning.core.policy import acting_mode
 from rl_lightning.core.schedules import Schedule, ScheduleLike
+from rl_lightning.core.settings import BUILT
 from rl_lightning.core.specs import Spec
 from rl_lightning.modules.addons.base import Addon
 from rl_lightning.modules.base import RLModule
@@ -49,7 +50,9 @@ class PPOModule(RLModule):
         normalize_advantage: standardise the advantages of each minibatch.
         hidden_sizes: the layers of the actor's and the critic's MLP. None is (64, 64), or none on an image.
         encoder: makes the network that actor and critic share, from the observation space.
-        recurrent: add an LSTM that also reads the previous action and reward: True for 64 units, or a size.
+        recurrent: add an LSTM that also reads the previous action: True for 64 units, or a size.
+        reads_reward: the LSTM reads the last reward too, which `predict` then needs. None is no, unless the
+            checkpoint that is loaded or resumed does.
         normalize_observations: standardise Box observations, other than bytes, by running statistics.
         normalize_rewards: divide rewards by the running spread of the discounted return.
         addons: parts that change the batch or add losses.
@@ -79,6 +82,7 @@ class PPOModule(RLModule):
         hidden_sizes: Sequence[int] | None = None,
         encoder: EncoderLike | None = None,
         recurrent: bool | int = False,
+        reads_reward: bool | None = None,
         normalize_observations: bool = False,
         normalize_rewards: bool = False,
         addons: Sequence[Addon] = (),
@@ -109,7 +113,13 @@ class PPOModule(RLModule):
         self.normalize_advantage = self.changeable("normalize_advantage", normalize_advantage, checks.flag)
         self.memory_size = checks.memory_size(recurrent)
         self.has_memory = bool(self.memory_size) or any(addon.has_memory for addon in self.addons)
+        self.reads_reward = self.changeable("reads_reward", reads_reward, _optional_flag, until=BUILT)
         self.register_buffer("clip", torch.zeros(()), persistent=False)  # So that annealing never recompiles.
+
+    def check_settings(self) -> None:
+        super().check_settings()
+        if self.reads_reward and not self.has_memory:
+            raise ValueError("reads_reward=True needs an LSTM to read it. Pass recurrent=True as well.")
 
     @property
     def actor(self) -> Actor:
@@ -123,12 +133,26 @@ class PPOModule(RLModule):
         sizes = self.layer_sizes(spec, usual=(64, 64), on_images=())
         informants = [each for addon in self.addons if (each := addon.informant(self, spec))]
         self.build_actor_and_critic(spec, sizes, informants)
+        self.policy.show_reward(bool(self.reads_reward))
         for addon in self.addons:
             addon.build(spec, self.actor.feature_size)
 
     def build_actor_and_critic(self, spec: Spec, sizes: Sequence[int], informants: list[Informant]) -> None:
         self.policy = Actor(spec, self.make_encoder(spec), sizes, self.memory_size, informants)
         self.critic = mlp(self.policy.feature_size, sizes, 1, output_gain=1.0)
+
+    def get_extra_state(self) -> dict[str, Any]:
+        return super().get_extra_state() | ({"reads_reward": self.policy.reads_reward} if self.spec else {})
+
+    def set_extra_state(self, state: dict[str, Any]) -> None:
+        super().set_extra_state(state)
+        if state["spec"] is not None and self.has_memory:
+            stored = state.get("reads_reward", True)  # In version 1 every LSTM does.
+            if self.reads_reward not in (None, stored):
+                raise ValueError(
+                    f"The checkpoint was trained with reads_reward={stored}. Pass that, or none."
+                )
+            self.policy.show_reward(stored)
 
     def schedules(self) -> list[Schedule]:
         return [*super().schedules(), self.clip_range]
@@ -224,3 +248,7 @@ class PPOModule(RLModule):
             "approx_kl": masked_mean(approximate_kl(log_ratio.detach()), valid),
             "clip_fraction": masked_mean(((ratio.detach() - 1).abs() > self.clip).float(), valid),
         }
+
+
+def _optional_flag(name: str, value: Any) -> bool | None:
+    return None if value is None else checks.flag(name, value)

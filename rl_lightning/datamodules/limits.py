@@ -1,0 +1,40 @@
+"""Refuses envs and rollouts that cannot fit in memory, before time is spent on making them."""
+
+from contextlib import ExitStack
+
+import psutil
+
+from rl_lightning.core import memory
+from rl_lightning.core.specs import Spec
+from rl_lightning.envs.making import EnvMaker
+
+_LEAST_BYTES_PER_ENV = 2000  # Its generator of noise, and its places in lists and arrays.
+MOST_UNMEASURED_ENVS = 128
+_BYTES_THAT_SHOW = 2**25  # Beside the steps in which a heap grows.
+_BYTES_PER_STEP = 4000  # The collector's plan of what to copy where.
+_COPIES_OF_A_ROLLOUT = 3  # The sampler's, the batch, and that of a compiled update.
+
+
+def require_room_for_envs(num_envs: int, bytes_per_env: int, ranks: int) -> None:
+    needed = num_envs * max(bytes_per_env, _LEAST_BYTES_PER_ENV)
+    memory.Room(ranks).require(needed, f"num_envs={num_envs:,}", "Lower num_envs")
+
+
+def measure_env(maker: EnvMaker, num_envs: int) -> int:
+    """The bytes that one more single env takes, from a sample that is small beside `num_envs`."""
+    process = psutil.Process()
+    with ExitStack() as stack:
+        for count in range(min(num_envs // 16, 4096) + 1):
+            stack.callback(maker.make(1, count).close)
+            if not count:  # The first pays for imports and caches.
+                before = process.memory_info().rss
+            if (growth := process.memory_info().rss - before) > _BYTES_THAT_SHOW:
+                break
+    return growth // count
+
+
+def require_room_for_rollouts(spec: Spec, num_envs: int, rollout_steps: int, ahead: int, ranks: int) -> None:
+    per_row = 2 * spec.observation_bytes + 8 * sum(leaf.size for leaf in spec.actions.leaves) + 16
+    per_step = num_envs * per_row * (_COPIES_OF_A_ROLLOUT + ahead) + _BYTES_PER_STEP * (1 + ahead)
+    what = f"A collection of num_envs={num_envs:,} by rollout_steps={rollout_steps:,}"
+    memory.Room(ranks).require(rollout_steps * per_step, what, "Lower either")
