@@ -102,6 +102,6 @@ class CategoricalDQNModule(DQNModule):
                 f"The checkpoint was trained with v_min={first[0]} and v_max={first[1]}, which its outputs "
                 "stand for. Pass those. The range widens by itself where returns need it."
             )
-        self._range = state.get("range", own)
+        self._range = low, high = state.get("range", own)
         for network in (self.policy, self.target):
-            network.head.support.copy_(torch.linspace(*self._range, self.n_atoms))  # type: ignore[union-attr]
+            network.head.support.copy_(torch.linspace(low, high, self.n_atoms))  # type: ignore[union-attr]
