@@ -4,6 +4,12 @@
 #define INLINE static ALWAYS
 #define UNROLL _Pragma("GCC unroll 16")
 
+INLINE double number(void **word) {
+    double value;
+    __builtin_memcpy(&value, word, 8);
+    return value;
+}
+
 // Both keep a NaN, as PyTorch's do.
 template <class T> INLINE T min_(T a, T b) { return (a < b) | (a != a) ? a : b; }
 template <class T> INLINE T max_(T a, T b) { return (a > b) | (a != a) ? a : b; }

@@ -28,6 +28,8 @@ class Kernel(NamedTuple):
     tensors: Sequence[Tensor]
     has_parts: bool = False
     """Whether it does only the share `part` of its work, so that threads can split it."""
+    numbers: Sequence[float] = ()
+    """Doubles that follow the addresses in `p`. As data, they can change with no new build."""
 
 
 class Axis(NamedTuple):
@@ -37,19 +39,23 @@ class Axis(NamedTuple):
 
 def pointwise(out: Tensor, expression: str, dtype: torch.dtype | None = None, /, **operands: Any) -> Kernel:
     """`out = expression`, whose `{name}` fields are tensors or numbers, cast to `dtype` (the type `T`)."""
-    names = [name for name, value in operands.items() if isinstance(value, Tensor)]
-    tensors = [out, *(operands[name].expand(out.shape) for name in names)]
+    arrays = {name: value for name, value in operands.items() if isinstance(value, Tensor)}
+    numbers = {name: value for name, value in operands.items() if isinstance(value, float)}
+    shape = out.shape
+    tensors = [out, *(each if each.shape == shape else each.expand(shape) for each in arrays.values())]
     axes = _axes(tensors)
-    fields = {
-        name: f"T({_element(axes, names.index(name) + 1) if name in names else literal(value)})"
-        for name, value in operands.items()
-    }
+    opening = f"typedef {C_TYPES[dtype or out.dtype]} T;\n{_pointers(tensors)}"
+    fields = {name: f"T({_integer(value)})" for name, value in operands.items() if isinstance(value, int)}
+    for index, name in enumerate(arrays, 1):
+        fields[name] = f"T({_element(axes, index)})"
+    for index, name in enumerate(numbers, len(tensors)):
+        opening += f"const T n{index} = T(number(p + {index}));\n"
+        fields[name] = f"n{index}"
     statement = f"{_element(axes, 0)} = {expression.format(**fields)};"
-    typedef = f"typedef {C_TYPES[dtype or out.dtype]} T;\n"
     has_parts = out.numel() >= _ELEMENTS_WORTH_SHARING
     span = _span(axes[0].size, 16 if len(axes) == 1 else 1, has_parts)
     loops = _nest(axes, statement, "simd", outer=span)
-    return Kernel(typedef + _pointers(tensors) + loops, tensors, has_parts)
+    return Kernel(opening + loops, tensors, has_parts, list(numbers.values()))
 
 
 def copy(out: Tensor, source: Tensor) -> Kernel:
@@ -118,11 +124,14 @@ def over_images(
     return Kernel(f"{_pointers(tensors)}{function}({', '.join(operands)});", tensors, has_parts)
 
 
-def over_rows(opening: str, tensors: Sequence[Tensor], width: int) -> Kernel:
-    """Calls a function of rows.h on the rows of the first tensor. `opening` is the call up to their span."""
+def over_rows(opening: str, tensors: Sequence[Tensor], width: int, *numbers: float) -> Kernel:
+    """Calls a function of rows.h on the rows of the first tensor. `opening` is the call up to `numbers`."""
     has_parts = tensors[0].numel() >= _ELEMENTS_WORTH_SHARING
-    begin, end = _span(tensors[0].numel() // width, 1, has_parts)
-    return Kernel(f"{_pointers(tensors)}{opening}, {begin}, {end});", tensors, has_parts)
+    rest = [
+        *(f"number(p + {index})" for index, _ in enumerate(numbers, len(tensors))),
+        *_span(tensors[0].numel() // width, 1, has_parts),
+    ]
+    return Kernel(f"{_pointers(tensors)}{opening}, {', '.join(rest)});", tensors, has_parts, numbers)
 
 
 def product(out: Tensor, left: Tensor, right: Tensor, bias: Tensor | None) -> Kernel:
@@ -150,21 +159,14 @@ def transposing_copy(out: Tensor, source: Tensor) -> Kernel:
     return Kernel(_pointers([out, source]) + call, [out, source], has_parts)
 
 
-def literal(value: bool | int | float) -> str:
-    if not isinstance(value, float):
-        return f"i64({int(value) % 2**64}ULL)"
-    if math.isfinite(value):
-        return repr(float(value))
-    return '__builtin_nan("")' if math.isnan(value) else f"{'-' * (value < 0)}__builtin_inf()"
+def _integer(value: int) -> str:
+    return f"i64({value % 2**64}ULL)" if value < 2**63 else f"{value}ULL"
 
 
 def _axes(tensors: Sequence[Tensor]) -> list[Axis]:
     """The loops, outermost first: in the first tensor's memory order, and merged wherever possible."""
-    found = [
-        Axis(size, tuple(tensor.stride(dim) for tensor in tensors))
-        for dim, size in enumerate(tensors[0].shape)
-        if size != 1
-    ]
+    by_dim = zip(*(tensor.stride() for tensor in tensors), strict=True)
+    found = [Axis(size, strides) for size, strides in zip(tensors[0].shape, by_dim, strict=True) if size != 1]
     merged: list[Axis] = []
     for axis in sorted(found, key=lambda axis: -axis.strides[0]):
         if merged and merged[-1].strides == tuple(stride * axis.size for stride in axis.strides):

@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
 from rl_lightning.compiler.convolutions import Convolution, is_plain_convolution
 from rl_lightning.compiler.loops import (
@@ -23,6 +22,7 @@ from rl_lightning.compiler.loops import (
     product,
     transposing_copy,
 )
+from rl_lightning.compiler.operands import tensors_in, tensors_of
 from rl_lightning.compiler.recording import Call
 from rl_lightning.compiler.rows import layer_norm, softmax_of_rows
 
@@ -95,11 +95,7 @@ class Lowering:
     def __call__(self, call: Call) -> Kernels:
         kernels = self._lower(call)
         if call.op._schema.is_mutable:
-            written = {
-                tensor.untyped_storage().data_ptr()
-                for tensor in tree_leaves((call.args, call.kwargs))
-                if isinstance(tensor, Tensor)
-            }
+            written = {tensor.untyped_storage().data_ptr() for tensor in tensors_of(call)}
             self._packed = {key: value for key, value in self._packed.items() if key[0] not in written}
         return kernels
 
@@ -176,12 +172,11 @@ def suits_a_team(calls: Sequence[Call]) -> bool:
 
 def is_large(call: Call) -> bool:
     """Whether PyTorch's threads can gain on it, were it left to PyTorch."""
-    tensors = [leaf for leaf in tree_leaves((call.args, call.results)) if isinstance(leaf, Tensor)]
-    return "conv" in call.name or any(tensor.numel() > MOST_ELEMENTS for tensor in tensors)
+    return "conv" in call.name or any(tensor.numel() > MOST_ELEMENTS for tensor in tensors_of(call))
 
 
 def _suits(out: Tensor, arguments: Arguments, takes_any_size: bool) -> bool:
-    tensors = [leaf for leaf in tree_leaves(arguments) if isinstance(leaf, Tensor)]
+    tensors = tensors_in(arguments.values())
     # Picking a minibatch's rows costs as much as the rows, however large the rollout is.
     sized = [] if takes_any_size else [out] if "index" in arguments else [out, *tensors]
     return all(tensor.numel() <= MOST_ELEMENTS for tensor in sized) and all(
@@ -205,11 +200,15 @@ def _pointwise(name: str, out: Tensor, arguments: Arguments) -> Kernels:
         dtype = torch.bool
     if expression is None or arguments.get("rounding_mode") is not None:
         return None
-    fields = {field for _, field, _, _ in string.Formatter().parse(expression) if field}
-    operands = {field: arguments.get(field) for field in sorted(fields)}
+    operands = {field: arguments.get(field) for field in _fields(expression)}
     if not all(isinstance(value, Tensor | bool | int | float) for value in operands.values()):
         return None
     return [pointwise(out, expression, dtype, **operands)]
+
+
+@functools.cache
+def _fields(expression: str) -> list[str]:
+    return sorted({field for _, field, _, _ in string.Formatter().parse(expression) if field})
 
 
 def _kept_shape(source: Tensor, dims: list[int] | None) -> list[int]:

@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import struct
 from collections.abc import Callable
 
 from torch import Tensor
@@ -33,14 +34,18 @@ class Replay:
         # Equal kernels share one function, so an unrolled LSTM builds as fast as a single step.
         native = [kernel for part in self._stretches if isinstance(part, list) for kernel in part]
         bodies = [kernel.body for kernel in native]
-        self._names = {body: f"kernel{index}" for index, body in enumerate(dict.fromkeys(bodies))}
+        names = {body: f"kernel{index}" for index, body in enumerate(dict.fromkeys(bodies))}
         self._library = toolchain.build(
             "".join(
                 f'extern "C" int {name}(void **p, int part) {{\n{body}\nreturn 0;\n}}\n'
-                for body, name in self._names.items()
+                for body, name in names.items()
             )
         )
-        self._library.run.argtypes = [ctypes.c_void_p, ctypes.c_longlong, ctypes.c_void_p]
+        self._library.run.argtypes = [ctypes.c_char_p, ctypes.c_longlong, ctypes.c_void_p]
+        self._functions = {
+            body: ctypes.cast(getattr(self._library, name), ctypes.c_void_p).value
+            for body, name in names.items()
+        }
         self.left_to_torch = [part.name for part in self._stretches if isinstance(part, Call)]
         """The names of the operations that have no native kernel."""
         self.uses_torch_threads = any(is_large(part) for part in self._stretches if isinstance(part, Call))
@@ -60,13 +65,14 @@ class Replay:
                 raise IndexError("An index is out of range. Pass compiled=False to see where.")
 
     def _native(self, kernels: list[Kernel]) -> Callable[[object], int | None]:
-        words: list[int | None] = []
-        for body, tensors, has_parts in kernels:
-            function = ctypes.cast(getattr(self._library, self._names[body]), ctypes.c_void_p).value
-            addresses = (tensor.data_ptr() + self._moves.get(memory_of(tensor), 0) for tensor in tensors)
-            words += [function, int(has_parts), len(tensors), *addresses]
-        table = (ctypes.c_void_p * len(words))(*words)
-        return functools.partial(self._library.run, table, len(kernels))
+        return functools.partial(self._library.run, b"".join(map(self._row, kernels)), len(kernels))
+
+    def _row(self, kernel: Kernel) -> bytes:
+        """As `run` in running.h reads it."""
+        body, tensors, has_parts, numbers = kernel
+        head = (self._functions[body], has_parts, len(tensors) + len(numbers))
+        addresses = (tensor.data_ptr() + self._moves.get(memory_of(tensor), 0) for tensor in tensors)
+        return struct.pack(f"{len(head) + len(tensors)}P{len(numbers)}d", *head, *addresses, *numbers)
 
 
 def _run_in_torch(call: Call, _team: object = None) -> None:

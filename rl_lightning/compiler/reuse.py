@@ -5,9 +5,9 @@ from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
 from rl_lightning.compiler.loops import Kernel
+from rl_lightning.compiler.operands import tensors_of
 from rl_lightning.compiler.recording import Call, memory_of
 
 _BYTES_WORTH_REUSING = 2**15
@@ -18,15 +18,17 @@ def private_results(calls: Sequence[Call]) -> dict[int, int]:
 
     Whatever the recorded function has returned or put aside must keep its own memory.
     """
+    results = (result for call in calls for result in call.results if result is not None)
+    large = [result for result in results if result.untyped_storage().nbytes() >= _BYTES_WORTH_REUSING]
+    if not large:
+        return {}
     held = Counter(map(memory_of, _tensors(calls)))
     lone = torch.empty(1)
     others = _users(lone) - 1
-    results = (result for call in calls for result in call.results if result is not None)
     return {
-        memory_of(result): size
-        for result in results
-        if (size := result.untyped_storage().nbytes()) >= _BYTES_WORTH_REUSING
-        and _users(result) == held[memory_of(result)] + others
+        memory_of(result): result.untyped_storage().nbytes()
+        for result in large
+        if _users(result) == held[memory_of(result)] + others
     }
 
 
@@ -34,6 +36,8 @@ def plan_moves(
     kernels: Sequence[Kernel], sizes: dict[int, int], left_to_torch: Sequence[Call]
 ) -> dict[int, int]:
     """How many bytes to move each of the results in `sizes`, by address. PyTorch's operands stay."""
+    if not sizes:
+        return {}
     fixed = set(map(memory_of, _tensors(left_to_torch)))
     uses = [
         [
@@ -57,8 +61,7 @@ def plan_moves(
 
 
 def _tensors(calls: Sequence[Call]) -> Iterable[Tensor]:
-    leaves = tree_leaves([(call.args, call.kwargs, call.results) for call in calls])
-    return {id(leaf): leaf for leaf in leaves if isinstance(leaf, Tensor)}.values()
+    return {id(tensor): tensor for call in calls for tensor in tensors_of(call)}.values()
 
 
 def _users(tensor: Tensor) -> int:

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rl_lightning.compiler.loops import PARTS, Kernel, accumulate, copy, literal, over_rows
+from rl_lightning.compiler.loops import PARTS, Kernel, accumulate, copy, over_rows
 
 _SHORTEST_ROW = 8  # Below a vector's width, passes over the whole tensor are quicker.
 
@@ -26,8 +26,8 @@ def layer_norm(arguments: dict[str, Any], results: list[Any]) -> list[Kernel] | 
     if not _are_plain(source, weight, bias, *(result for result in results if result is not None)):
         return None
     if "grad_out" not in arguments:
-        call = f"layer_norm<{width}>(t0, t1, t2, t3, t4, t5, {literal(arguments['eps'])}"
-        return [*kernels, over_rows(call, [*results, source, weight, bias], width)]
+        call = f"layer_norm<{width}>(t0, t1, t2, t3, t4, t5"
+        return [*kernels, over_rows(call, [*results, source, weight, bias], width, float(arguments["eps"]))]
 
     of_source, *of_parameters = results
     sums = source.new_zeros(PARTS, 2, width)  # Threads must not add to the same numbers.

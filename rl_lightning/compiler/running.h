@@ -70,8 +70,8 @@ static void share(Team *team, Kernel kernel, void **pointers) {
     for (i64 waits = 0; LOAD(team->finished) < job * PARTS;) rest(waits++);
 }
 
-// A row is a kernel, whether it has parts, the number of its pointers, and the pointers. A kernel that has
-// no parts may fail, with non-zero.
+// A row is a kernel, whether it has parts, the number of its operands, and those: pointers, and then doubles. A
+// kernel that has no parts may fail, with non-zero.
 extern "C" int run(void **table, i64 rows, Team *team) {
     [[maybe_unused]] FlushDenormals flush;
     for (; rows; rows--, table += 3 + (i64)table[2]) {

@@ -23,11 +23,17 @@ class BuildError(Exception):
 
 
 def build(source: str) -> ctypes.CDLL:
-    command = [*_find_compiler(), *_FLAGS, *_TARGET]
+    """A source that this process has loaded already costs only a look-up."""
+    return _build(source, os.environ.get("CXX", ""), (*_FLAGS, *_TARGET), _cache_folder())
+
+
+@functools.cache  # Unbounded, since ctypes never unloads a library anyway.
+def _build(source: str, compiler: str, flags: tuple[str, ...], folder: Path) -> ctypes.CDLL:
+    command = [*_find_compiler(compiler), *flags]
     source = "".join((Path(__file__).parent / name).read_text() for name in _HEADERS) + source
     # The processor is part of the key, since a cluster's machines often share a home folder.
     digest = hashlib.sha256(repr((command, _processor(), source)).encode()).hexdigest()
-    cached = _cache_folder() / f"{digest[:32]}.so"
+    cached = folder / f"{digest[:32]}.so"
     try:
         return ctypes.CDLL(str(cached))
     except OSError:
@@ -66,8 +72,8 @@ def _run(command: list[str], source: str) -> None:
         raise BuildError(f"the C++ compiler failed ({errors[0] if errors else command[0]})")
 
 
-def _find_compiler() -> list[str]:
-    chosen = shlex.split(os.environ.get("CXX", ""))
+def _find_compiler(setting: str) -> list[str]:
+    chosen = shlex.split(setting)
     for command in [chosen] if chosen else [["c++"], ["g++"], ["clang++"]]:
         if shutil.which(command[0]):
             return command

@@ -1,0 +1,327 @@
+"""Native kernels give eager PyTorch's results, to rounding."""
+
+import functools
+import gc
+import math
+import threading
+import weakref
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional
+from torch.testing import assert_close
+
+from rl_lightning.compiler import lowering, toolchain
+from rl_lightning.compiler.recording import record
+from rl_lightning.compiler.replay import Replay
+from rl_lightning.compiler.team import team_of
+
+pytestmark = pytest.mark.optimised
+
+
+def replayed(function, inputs, refill):
+    """Record on one set of values and replay on another. Returns both results and the replay."""
+    outputs = []
+    recording = record(lambda: outputs.extend(function(*inputs)))
+    assert recording.obstacle is None
+    replay = Replay(recording)
+    with torch.no_grad():
+        for tensor in inputs:
+            tensor.copy_(refill(tensor))
+    replay()
+    return outputs, function(*inputs), recording, replay
+
+
+def every_operation(x, y, index):
+    flag, other = x > 0, y < 0.5
+    return [
+        *(x.double(), x.clone(), x.clone().zero_(), x.clone().copy_(y), x.clone().fill_(2), flag.float()),
+        *(
+            torch.zeros(2),
+            torch.zeros_like(x),
+            x.new_zeros(3),
+            torch.ones(2),
+            torch.ones_like(x),
+            x.new_ones(3),
+        ),
+        *(torch.full((2,), -math.inf), torch.full_like(index, -7), x.new_full((2,), 1e-9)),
+        *(
+            x.sgn(),
+            x.sign(),
+            x.abs(),
+            x.add(y, alpha=2),
+            x.sub(y, alpha=3),
+            1 - x,
+            -x,
+            x * y,
+            x / y,
+            index / 2,
+        ),
+        *(x.addcdiv(x, y, value=2), x.addcmul(x, y, value=-2), x.lerp(y, 0.3), x.reciprocal(), x**2, x**1),
+        *(flag & other, flag | other, ~flag, x.logical_and(y), x.logical_or(y), x.logical_not(), index & 2),
+        *(x.clamp(-1, 1), x.clamp(min=y), x.clamp(max=0), x.clamp_min(0), x.clamp_max(0), x.relu()),
+        *(x.exp(), x.log(), x.log1p(), x.sqrt(), x.rsqrt(), x.sigmoid(), x.tanh(), x.double().tanh().exp()),
+        *(x.maximum(y), x.minimum(y), x.masked_fill(flag, 3), torch.where(flag, x, 2.0), flag + other),
+        *(x == y, x != y, x < y, x <= 0, index > 1.5, x >= y, index.byte() / 255, index.int() * 3),
+        *(x.sum(), x.sum(0), x.sum(-1, keepdim=True), x.sum((0, 2)), flag.sum(), x.mean(), x.mean(1)),
+        *(x.log_softmax(-1), x.log_softmax(0), x.argmax(-1), x.argmax(0, keepdim=True), index.argmax(1)),
+        *(x.gather(1, index), x.index_select(-1, index[0, 0]), x.scatter_add(1, index, x)),
+        *(functional.silu(x), x.softmax(-1), x.softmax(1), x.cumsum(-1), x.cumsum(0), index.cumsum(1)),
+        *(x.amin(1), x.amin(-1)),
+        *(x.amax(0), x.amax(), torch.cat([x, x * 2], 1), torch.stack([x, x * 2], -1)),
+        torch.ops.aten.sigmoid_backward(x, y),
+        torch.ops.aten.silu_backward(x, x * y),
+        torch.ops.aten._softmax_backward_data(x, x.softmax(1), 1, x.dtype),
+        torch.ops.aten.tanh_backward(x, y),
+        torch.ops.aten.threshold_backward(y, x, 0),
+        torch.ops.aten._log_softmax_backward_data(x, x.log_softmax(1), 1, x.dtype),
+        torch.ops.aten.select_backward(x[0], x.shape, 0, -1),
+        torch.ops.aten.slice_backward(x[:, 1::2], x.shape, 1, 1, 2**62, 2),
+    ]
+
+
+@pytest.mark.parametrize("layout", ["contiguous", "permuted", "sliced", "not finite"])
+def test_every_kernel_agrees_with_torch(layout):
+    x = {
+        "permuted": torch.randn(19, 3, 4).permute(1, 2, 0),
+        "sliced": torch.randn(4, 8, 20)[1:, ::2, 1:],
+    }.get(layout, torch.randn(3, 4, 19))
+
+    def refill(tensor):
+        if not tensor.is_floating_point():
+            return torch.randint(4, tensor.shape)
+        values = torch.randn(tensor.shape)
+        if layout == "not finite" and tensor is x:
+            values[0, 0, 0], values[1, 1, 1], values[2, 2, 2] = math.nan, math.inf, 0.0
+        return values
+
+    inputs = [x, torch.randn(4, 1), torch.randint(4, (3, 2, 19))]
+    ours, expected, recording, replay = replayed(every_operation, inputs, refill)
+    assert replay.left_to_torch == []
+    listed = {*lowering._POINTWISE, *lowering._COMPARISONS, *lowering._STRUCTURED}
+    assert listed - {call.name.removesuffix("_") for call in recording.calls} == set()
+    for position, (got, wanted) in enumerate(zip(ours, expected, strict=True)):
+        assert_close(got, wanted, equal_nan=True, msg=lambda text, at=position: f"result {at}: {text}")
+
+
+def test_exp_and_tanh_are_accurate_over_their_whole_range():
+    tiny = torch.logspace(-30, 0, 2000)
+    points = torch.cat(
+        [torch.linspace(-86, 88.7, 50_000), tiny, -tiny, torch.tensor([200, math.inf, math.nan])]
+    )
+    ours, _, _, _ = replayed(lambda x: [x.exp(), x.tanh()], [points * 0], lambda _: points)
+    assert_close(ours[0], points.double().exp().float(), rtol=4e-7, atol=0, equal_nan=True)
+    assert_close(ours[1], points.double().tanh().float(), rtol=4e-7, atol=0, equal_nan=True)
+
+
+def test_logarithms_are_accurate_over_their_whole_range():
+    sizes = torch.cat([torch.logspace(-37, 38, 20_000), torch.linspace(0.5, 2, 20_001)])
+    points = torch.cat([sizes, -sizes, torch.tensor([0, math.inf, -math.inf, math.nan])])
+    ours, _, _, _ = replayed(lambda x: [x.log(), x.log1p()], [torch.ones_like(points)], lambda _: points)
+    assert_close(ours[0], points.double().log().float(), rtol=4e-7, atol=0, equal_nan=True)
+    assert_close(ours[1], points.double().log1p().float(), rtol=4e-7, atol=0, equal_nan=True)
+
+
+def test_layer_norm_and_softmax_of_short_and_long_rows_with_their_gradients():
+    def by_rows(pool):
+        results = []
+        for rows, width in [(3, 5), (300, 8), (290, 127), (2, 1100)]:
+            x, weight, bias = pool[:rows, :width], pool[-1, :width], pool[-2, :width]
+            normed = functional.layer_norm(x, [width], weight, bias, 1e-3)
+            results += [normed, normed.softmax(-1), normed.log_softmax(-1)]
+            results += torch.autograd.grad((results[-1] * results[-2]).sum(), [x, weight, bias])
+            results += torch.autograd.grad(
+                functional.layer_norm(x.detach(), [width], weight, bias).sum(), bias
+            )
+        return results
+
+    ours, expected, _, replay = replayed(
+        by_rows, [torch.randn(302, 1100, requires_grad=True)], torch.randn_like
+    )
+    assert replay.left_to_torch == []
+    assert_close(ours, expected, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("target", [toolchain._TARGET, []], ids=["this processor", "baseline"])
+def test_products_of_any_shape_and_layout(target, monkeypatch):
+    monkeypatch.setattr(toolchain, "_TARGET", target)
+    shapes = [(1, 1, 1), (64, 4, 64), (7, 33, 2), (5, 9, 83), (2, 64, 256), (250, 130, 255)]
+
+    def products(pool):
+        results = []
+        for rows, inner, columns in shapes:
+            left, right = pool[:rows, :inner], pool[-inner:, -columns:]
+            results += [
+                left @ right,
+                torch.addmm(pool[0, :columns], pool.T[:rows, :inner], pool.T[:inner, :columns]),
+            ]
+        return results
+
+    ours, expected, _, replay = replayed(products, [torch.randn(256, 256)], torch.randn_like)
+    assert replay.left_to_torch == []
+    assert_close(ours, expected, atol=2e-5, rtol=1e-5)
+
+
+@pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last])
+@pytest.mark.parametrize(("count", "channels", "side", "filters"), [(5, 3, 8, 6), (19, 35, 13, 70)])
+@pytest.mark.parametrize("target", [toolchain._TARGET, []], ids=["this processor", "baseline"])
+def test_convolutions_and_their_gradients(memory_format, count, channels, side, filters, target, monkeypatch):
+    monkeypatch.setattr(toolchain, "_TARGET", target)
+
+    def convolutions(images, weight, bias):
+        results = []
+        for stride, padding, added in [(1, 0, bias), (2, 1, None), ((3, 1), (0, 2), bias)]:
+            outputs = functional.conv2d(images, weight, added, stride, padding)
+            wanted = (
+                [images, weight] if added is None else [weight, added] if stride == 1 else [images, added]
+            )
+            results += [outputs, *torch.autograd.grad(outputs.square().sum(), wanted)]
+        return results
+
+    images = torch.randn(count, channels, side + 1, side).contiguous(memory_format=memory_format)
+    inputs = [
+        each.requires_grad_() for each in (images, torch.randn(filters, channels, 3, 2), torch.randn(filters))
+    ]
+    ours, expected, _, replay = replayed(convolutions, inputs, torch.randn_like)
+    assert replay.left_to_torch == []
+    for got, wanted in zip(ours, expected, strict=True):
+        assert_close(got, wanted, atol=1e-5 * float(wanted.detach().abs().max()), rtol=0)
+
+
+@pytest.mark.parametrize("size", [64, 20_000])
+def test_whole_rows_are_picked_and_their_indices_checked(size):
+    inputs = [torch.randn(2, 7, size), torch.tensor([6, 0, 0, 3, 1])]
+    ours, expected, _, replay = replayed(
+        lambda x, at: [x.index_select(1, at)], inputs, lambda old: old.flip(0)
+    )
+    assert torch.equal(*ours, *expected) and replay.left_to_torch == []
+    inputs[1][2] = 7
+    with pytest.raises(IndexError):
+        replay()
+
+
+def test_large_operations_stay_with_torch_where_its_threads_are_needed(monkeypatch):
+    def large():
+        return [
+            weight @ weight.relu(),
+            functional.conv2d(weight[None, None], weight[:64, :9].view(64, 1, 3, 3)),
+        ]
+
+    weight = torch.randn(600, 600)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 4)
+    assert Replay(record(large)).left_to_torch == []
+    assert Replay(record(lambda: large()[0][:9].cumprod(0))).left_to_torch == ["cumprod"]
+    assert Replay(record(lambda: large()[0].cumprod(0))).left_to_torch == [
+        "relu",
+        "mm",
+        "convolution",
+        "cumprod",
+    ]
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 32)
+    replay = Replay(record(large))
+    assert replay.left_to_torch == ["relu", "mm", "convolution"] and replay.uses_torch_threads
+
+
+def test_large_results_share_memory_unless_something_still_needs_them():
+    def chain(x):
+        values = [x]
+        for step in range(12):
+            values.append(values[-1].tanh() + step)
+        return [values[1][3:], values[2].cumsum(0), values[3] * values[-1]]
+
+    ours, expected, _, replay = replayed(chain, [torch.randn(100, 100)], torch.randn_like)
+    assert_close(ours, expected, atol=1e-4, rtol=1e-5)
+    assert sum(map(bool, replay._moves.values())) >= 15
+
+
+def test_threads_change_no_bit_and_are_gone_afterwards():
+    def layers(x, weight):
+        for _ in range(4):
+            x = functional.linear(x, weight, weight[0]).tanh() * x[:, :1]
+        return [x]
+
+    inputs = [torch.randn(301, 203), torch.randn(203, 203)]
+    (shared,), (expected,), _, replay = replayed(layers, inputs, lambda old: torch.randn_like(old) / 4)
+    alone, threads = shared.clone(), threading.active_count()
+    assert_close(alone, expected, atol=1e-4, rtol=1e-4)
+    assert replay.uses_team
+    with team_of(3):
+        assert threading.active_count() == threads + 2
+        for _ in range(200):
+            shared.zero_()
+            replay()
+            assert torch.equal(shared, alone)
+    assert threading.active_count() == threads
+
+
+def test_weights_that_change_between_two_products_are_read_again():
+    def function(x, weight):
+        own = weight.clone()
+        before = x @ own.T
+        own[1].mul_(3)
+        return [before, x @ own.T]
+
+    ours, expected, _, _ = replayed(function, [torch.randn(4, 5), torch.randn(3, 5)], torch.randn_like)
+    assert_close(ours, expected)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: nn.Sequential(nn.Conv1d(4, 4, 3), nn.GELU(), nn.MaxPool1d(2), nn.LayerNorm(3), nn.Softplus()),
+        lambda: nn.LSTM(8, 5),
+        lambda: nn.GRU(8, 5),
+        lambda: nn.TransformerEncoderLayer(8, 2, 16, dropout=0.0),
+    ],
+    ids=["conv", "lstm", "gru", "transformer"],
+)
+def test_stock_layers_and_their_gradients(make):
+    network = make()
+
+    def function(x, *parameters):
+        output = network(x)
+        output = output[0] if isinstance(output, tuple) else output
+        return [output, *torch.autograd.grad(functional.smooth_l1_loss(output, output * 0 + 1), parameters)]
+
+    inputs = [torch.randn(6, 4, 8), *network.parameters()]
+    ours, expected, _, _ = replayed(function, inputs, lambda tensor: torch.randn_like(tensor) / 2)
+    assert_close(ours, expected, atol=2e-5, rtol=1e-4)
+
+
+def test_a_bad_index_is_an_error_and_not_a_stray_read():
+    with pytest.raises(IndexError):
+        replayed(lambda x, i: [x.gather(0, i)], [torch.ones(3), torch.tensor([0])], lambda t: t + 3)
+
+
+def test_recordings_that_differ_only_in_floats_share_one_library():
+    def weighted(weight, x):
+        return [
+            *(x * weight, weight - x, x / weight, x.add(x, alpha=weight), x.clamp(max=weight), x < weight),
+            *(x.lerp(x * x, weight), torch.full_like(x, weight), x.double() + weight),
+            functional.layer_norm(x, [9], x[0], x[1], eps=abs(weight)),
+        ]
+
+    libraries = set()
+    for weight in [0.3, 1.0, 0.0, -0.0, -2.5, 1e-30, math.inf, -math.inf, math.nan]:
+        function = functools.partial(weighted, weight)
+        ours, expected, _, replay = replayed(function, [torch.randn(4, 9)], torch.randn_like)
+        assert_close(ours, expected, equal_nan=True)
+        assert replay.left_to_torch == []
+        libraries.add(replay._library)
+    assert len(libraries) == 1
+
+
+def test_a_dropped_replay_frees_its_memory_at_once():
+    x = torch.randn(100, 100)
+    recording = record(lambda: (x @ x.T * 0.5).cumprod(0).sum())
+    replay = Replay(recording)
+    replay()
+    memories = [weakref.ref(call.results[0].untyped_storage()) for call in recording.calls]
+    assert all(memory() is not None for memory in memories)
+    gc.disable()
+    try:
+        del recording, replay
+        assert all(memory() is None for memory in memories)
+    finally:
+        gc.enable()
