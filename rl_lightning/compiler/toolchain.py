@@ -1,4 +1,4 @@
-"""Builds C++ source into a library, and caches it on disk."""
+"""Builds C++ source into a library, and loads it."""
 
 import ctypes
 import functools
@@ -10,6 +10,9 @@ import shutil
 import subprocess
 import tempfile
 from pathlib import Path
+
+from rl_lightning.compiler import build_cache
+from rl_lightning.core.notices import logger
 
 # No fast-math: NaNs and infinities must behave as they do in PyTorch.
 _FLAGS = ["-std=c++17", "-O2", "-fopenmp-simd", "-fno-math-errno", "-fno-trapping-math", "-fPIC", "-shared"]
@@ -24,7 +27,7 @@ class BuildError(Exception):
 
 def build(source: str) -> ctypes.CDLL:
     """A source that this process has loaded already costs only a look-up."""
-    return _build(source, os.environ.get("CXX", ""), (*_FLAGS, *_TARGET), _cache_folder())
+    return _build(source, os.environ.get("CXX", ""), (*_FLAGS, *_TARGET), build_cache.location())
 
 
 @functools.cache  # Unbounded, since ctypes never unloads a library anyway.
@@ -32,28 +35,30 @@ def _build(source: str, compiler: str, flags: tuple[str, ...], folder: Path) -> 
     command = [*_find_compiler(compiler), *flags]
     source = "".join((Path(__file__).parent / name).read_text() for name in _HEADERS) + source
     # The processor is part of the key, since a cluster's machines often share a home folder.
-    digest = hashlib.sha256(repr((command, _processor(), source)).encode()).hexdigest()
-    cached = folder / f"{digest[:32]}.so"
+    key = hashlib.sha256(repr((command, _processor(), source)).encode()).hexdigest()[:32]
     try:
-        return ctypes.CDLL(str(cached))
-    except OSError:
-        pass
-    try:
-        cached.parent.mkdir(parents=True, exist_ok=True)
-        workspace = tempfile.TemporaryDirectory(dir=cached.parent)
-    except OSError:  # A read-only home costs only the caching.
-        workspace = tempfile.TemporaryDirectory()
-        cached = Path(workspace.name, cached.name)
+        cache = build_cache.prepare(folder)
+        for library in build_cache.libraries(cache, key):
+            return ctypes.CDLL(str(library))
+        workspace = tempfile.TemporaryDirectory(dir=cache)
+    except OSError as error:  # A read-only or shared home costs only the caching.
+        _warn_once(folder, error.strerror or str(error))
+        cache, workspace = None, tempfile.TemporaryDirectory()
     with workspace:
-        built = Path(workspace.name, "built.so")
         try:
+            built = build_cache.trusted(Path(workspace.name)) / "built.so"
             _run([*command, "-x", "c++", "-", "-o", str(built)], source)
-            with built.open("rb") as file:
-                os.fsync(file.fileno())  # Loading a cut-off library would crash every later run.
-            os.replace(built, cached)
-            return ctypes.CDLL(str(cached))
+            return ctypes.CDLL(str(build_cache.store(built, cache or built.parent, key)))
         except OSError as error:
             raise BuildError(f"the C++ compiler could not be used ({error})") from error
+
+
+@functools.cache
+def _warn_once(folder: Path, reason: str) -> None:
+    logger.warning(
+        f"Builds are not cached in {folder} ({reason}). "
+        "Set RL_LIGHTNING_CACHE to a folder that only you can write to."
+    )
 
 
 def compiler_problem() -> str | None:
@@ -78,12 +83,6 @@ def _find_compiler(setting: str) -> list[str]:
         if shutil.which(command[0]):
             return command
     raise BuildError("no C++ compiler was found (install g++ or clang++, or set CXX)")
-
-
-def _cache_folder() -> Path:
-    if chosen := os.environ.get("RL_LIGHTNING_CACHE"):
-        return Path(chosen).absolute()
-    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "rl_lightning").absolute()
 
 
 @functools.cache
