@@ -3,6 +3,7 @@
 import functools
 import gc
 import math
+import random
 import threading
 import weakref
 
@@ -325,3 +326,107 @@ def test_a_dropped_replay_frees_its_memory_at_once():
         assert all(memory() is None for memory in memories)
     finally:
         gc.enable()
+
+
+def with_gradients(function):
+    def gradients(*inputs):
+        output = function(*inputs)
+        return [output, *torch.autograd.grad(output, inputs, torch.full_like(output, 87 / 255))]
+
+    return gradients
+
+
+MANY = 2**21
+LONG_SUMS = {
+    "sums": (
+        lambda x: [
+            *(x.sum(), x.mean(), x.sum((0, 1)), x.mean((0, 2)), x[1:, 1:].sum((0, 1)), x[..., 0].sum()),
+            *(x.permute(2, 0, 1).sum((1, 2)), x[:1].expand(x.shape).sum(), x.view(2, -1).sum(1)),
+            *(x.view(-1, 32).sum(0), x.view(-1).cumsum(0), x.view(-1, 2).cumsum(0)),
+        ],
+        [(1024, 1024, 2)],
+    ),
+    "softmax": (
+        lambda x: [
+            *(x.softmax(1), x.log_softmax(1), x.view(-1, 2).softmax(0), x.view(-1, 2).log_softmax(0)),
+            torch.ops.aten._softmax_backward_data(x, x, 1, x.dtype),
+            torch.ops.aten._log_softmax_backward_data(x, x, 1, x.dtype),
+        ],
+        [(1, MANY)],
+    ),
+    "layer norm of a long row": (
+        lambda x, weight: torch.native_layer_norm(x, [MANY], weight, weight, 1e-5)[1:],
+        [(1, MANY), (MANY,)],
+    ),
+    "layer norm's gradient along a long row": (
+        lambda x, weight: torch.ops.aten.native_layer_norm_backward(
+            x, x, [MANY], x[:, :1] * 0, x[:, :1] * 3, weight, weight, [True, False, False]
+        )[:1],
+        [(1, MANY), (MANY,)],
+    ),
+    "layer norm of many rows": (
+        lambda x, *parameters: with_gradients(
+            lambda *both: functional.layer_norm(x.detach().cumsum(1), [4], *both)
+        )(*parameters)[1:],
+        [(MANY // 2, 4), (4,), (4,)],
+    ),
+    "products": (lambda x: [x @ x.T, x[:1] @ x[:1].T, x[:, :70_001] @ x[:, -70_001:].T], [(5, MANY // 4)]),
+    "many images": (with_gradients(functional.conv2d), [(MANY // 8, 1, 3, 3), (2, 1, 2, 2), (2,)]),
+    "a large image": (with_gradients(functional.conv2d), [(1, 1, 1000, 2000), (2, 1, 2, 2), (2,)]),
+    "many channels": (with_gradients(functional.conv2d), [(1, 50_000, 2, 2), (2, 50_000, 2, 2), (2,)]),
+    "many filters": (with_gradients(functional.conv2d), [(1, 1, 2, 2), (200_000, 1, 2, 2), (200_000,)]),
+    "scatter_add": (lambda x: [x[:2].scatter_add(0, (x > 0.4).long(), x)], [(MANY,)]),
+}
+
+
+@pytest.mark.parametrize("case", LONG_SUMS)
+def test_long_sums_are_as_accurate_as_torchs(case):
+    function, shapes = LONG_SUMS[case]
+    inputs = [torch.rand(shape, requires_grad=True) for shape in shapes]
+    ours, _, _, replay = replayed(function, inputs, lambda old: old)
+    assert replay.left_to_torch == []
+    # Equal terms are the worst case, since all of their rounding errors have one sign.
+    for spread in (1e-6, 0.5):
+        for tensor in inputs:
+            tensor.detach().uniform_(87 / 255, 87 / 255 + spread)
+        replay()
+        exact = function(*(tensor.double() for tensor in inputs))
+        for position, (got, eager, wanted) in enumerate(zip(ours, function(*inputs), exact, strict=True)):
+            error, eager_error = ((each - wanted).abs().max() / wanted.abs().max() for each in (got, eager))
+            assert error <= max(2 * eager_error, 4e-6), (spread, position)
+
+
+def random_reduction(rng):
+    """Its description, its operand and itself. Lengths lie on both sides of each change of method."""
+    length, others = round(2 ** rng.uniform(5, 17)), rng.choices([1, 2, 3, 8, 17], k=2)
+    dim, name = rng.randrange(3), rng.choice(["sum", "mean", "cumsum", "softmax", "log_softmax", "matmul"])
+    x = random_tensor(rng, [*others[:dim], length, *others[dim:]], torch.float32)
+    dims = {dim, rng.randrange(3)}
+
+    def reduce(x):
+        if name == "matmul":
+            rows = x.movedim(dim, -1).flatten(0, 1)[:20]
+            return rows @ rows.T
+        return getattr(x, name)(list(dims) if name in ("sum", "mean") else dim)
+
+    return (name, x.shape, x.stride(), dim, dims), x, reduce
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_random_reductions_of_any_length_and_layout_are_exact_to_rounding(seed):
+    rng = random.Random(seed)
+    cases = [random_reduction(rng) for _ in range(24)]
+    ours, _, _, replay = replayed(lambda: [reduce(x) for _, x, reduce in cases], [], None)
+    assert replay.left_to_torch == []
+    for spread in (1e-6, 0.5):
+        for _, x, _ in cases:
+            x.uniform_(87 / 255, 87 / 255 + spread)
+        replay()
+        for got, (description, x, reduce) in zip(ours, cases, strict=True):
+            assert (got / reduce(x.double()) - 1).abs().max() < 1e-5, (description, spread)
+
+
+def test_a_long_sum_of_doubles_keeps_their_precision():
+    x = torch.full((MANY,), 0.1, dtype=torch.float64)
+    ours, _, _, _ = replayed(lambda x: [x.mean()], [x], lambda old: old)
+    assert float(*ours) == pytest.approx(0.1, rel=1e-14, abs=0)

@@ -6,7 +6,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rl_lightning.compiler.loops import PARTS, Kernel, accumulate, copy, over_images, pointwise
+from rl_lightning.compiler.loops import (
+    Kernel,
+    accumulate,
+    copy,
+    over_images,
+    parts_of_images,
+    pointwise,
+    type_of_partial_sums,
+)
 
 Pack = Callable[[Tensor, list[Kernel]], Tensor]
 
@@ -33,6 +41,7 @@ class Convolution:
         self._images, self._weight = _channels_last(arguments["input"]), _channels_last(arguments["weight"])
         self._outputs = _channels_last(outputs)
         self._pack = pack
+        self._multiplications = outputs.numel() * self._weight[0].numel()
         self._kernels: list[Kernel] = []
         # Either may be given once for both dimensions.
         (down, across), self._padding = ((2 * list(arguments[name]))[:2] for name in ("stride", "padding"))
@@ -66,7 +75,9 @@ class Convolution:
             self._kernels += accumulate(of_bias[None], gradient)
         if of_weight is not None:
             # Threads must not add to the same numbers, so each part has sums of its own.
-            sums = gradient.new_empty(PARTS, *self._weight.shape[1:], count)
+            parts = parts_of_images(self._multiplications)
+            dtype = type_of_partial_sums(len(self._images), parts)
+            sums = gradient.new_empty(parts, *self._weight.shape[1:], count, dtype=dtype)
             total, packed = torch.empty_like(sums[:1]), self._pack(gradient, self._kernels)
             self._kernels.append(pointwise(sums, "0"))
             self._call("to_filters", packed, [sums, self._padded_images(), packed], shift=total.numel())
@@ -82,11 +93,8 @@ class Convolution:
         return self._kernels
 
     def _call(self, function: str, packed: Tensor, tensors: list[Tensor], shift: int = 0) -> None:
-        name, work = (
-            f"{self._name}::{function}<{packed.stride(0)}>",
-            self._outputs.numel() * self._weight[0].numel(),
-        )
-        self._kernels.append(over_images(name, tensors, len(self._images), work, shift))
+        name = f"{self._name}::{function}<{packed.stride(0)}>"
+        self._kernels.append(over_images(name, tensors, len(self._images), self._multiplications, shift))
 
     def _is_ready(self, images: Tensor) -> bool:
         return images.is_contiguous() and not any(self._padding)

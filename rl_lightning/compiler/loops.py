@@ -19,6 +19,8 @@ PARTS = 8  # As in running.h.
 # Below these sizes, handing work to another thread costs more than it saves.
 _ELEMENTS_WORTH_SHARING = 2**15
 _MULTIPLICATIONS_WORTH_SHARING = 2**20
+# A running total loses a little at each addition. Up to this many, it stays within rounding.
+_MOST_SINGLE_ADDITIONS = 64
 
 
 class Kernel(NamedTuple):
@@ -64,18 +66,51 @@ def copy(out: Tensor, source: Tensor) -> Kernel:
 
 def accumulate(out: Tensor, source: Tensor, extreme: str | None = None) -> list[Kernel]:
     """The sum, or the "max" or "min", of `source` over the dimensions in which `out` has size 1."""
+    if extreme is None:
+        return _add_up(out, source)
     tensors = [source, out.expand(source.shape)]
     axes = _axes(tensors)
     value, target = _element(axes, 0), _element(axes, 1)
-    if extreme:
-        loops = _nest(axes, f"{target} = {extreme}_({target}, {value});", "simd" * bool(axes[-1].strides[1]))
-    elif axes[-1].strides[1]:
-        loops = _nest(axes, f"{target} += {value};", "simd")
-    else:
-        row = _nest(axes[-1:], f"sum += {value};", "simd reduction(+:sum)", first=len(axes) - 1)
-        loops = _nest(axes[:-1], f"{{ {C_TYPES[out.dtype]} sum = 0;\n{row} {target} += sum; }}")
-    start = pointwise(out, "{start}", start={"max": -math.inf, "min": math.inf, None: 0}[extreme])
+    loops = _nest(axes, f"{target} = {extreme}_({target}, {value});", "simd" * bool(axes[-1].strides[1]))
+    start = pointwise(out, "{start}", start={"max": -math.inf, "min": math.inf}[extreme])
     return [start, Kernel(_pointers(tensors) + loops, tensors)]
+
+
+def _add_up(out: Tensor, source: Tensor) -> list[Kernel]:
+    """Long sums of floats are kept in doubles."""
+    is_long = out.dtype == torch.float32 and source.numel() > _MOST_SINGLE_ADDITIONS * out.numel()
+    totals = torch.empty_like(out, dtype=torch.float64) if is_long else out
+    tensors = [source, totals.expand(source.shape)]
+    axes = _axes(tensors)
+    term, target = f"{C_TYPES[out.dtype]}({{}})", _element(axes, 1)
+    if not axes[-1].strides[1]:
+        statement = f"sum += {term.format(_element(axes, 0))};"
+        row = _nest(axes[-1:], statement, "simd reduction(+:sum)", first=len(axes) - 1)
+        loops = _nest(axes[:-1], f"{{ {C_TYPES[totals.dtype]} sum = 0;\n{row} {target} += sum; }}")
+    else:
+        # Adding up a few rows first pays for the doubles.
+        rows = math.gcd(axes[-2].size, 8) if is_long and len(axes) > 1 and not axes[-2].strides[1] else 1
+        apart = 0
+        if rows > 1:
+            size, (apart, _) = axes[-2]
+            axes[-2] = Axis(size // rows, (apart * rows, 0))
+        terms = (term.format(_element(axes, 0, row * apart)) for row in range(rows))
+        loops = _nest(axes, f"{target} += {' + '.join(terms)};", "simd")
+    kernels = [pointwise(totals, "0"), Kernel(_pointers(tensors) + loops, tensors)]
+    return [*kernels, copy(out, totals)] if is_long else kernels
+
+
+def type_of_partial_sums(terms: int, parts: int) -> torch.dtype:
+    """For sums that each of `parts` keeps for itself. Doubles would slow down the usual batches."""
+    return torch.float64 if terms > 4 * _MOST_SINGLE_ADDITIONS * parts else torch.float32
+
+
+def parts_of_images(multiplications: int) -> int:
+    return PARTS if multiplications >= _MULTIPLICATIONS_WORTH_SHARING else 1
+
+
+def parts_of_rows(elements: int) -> int:
+    return PARTS if elements >= _ELEMENTS_WORTH_SHARING else 1
 
 
 def along(dim: int, statement: str, whole: Tensor, *others: Tensor) -> Kernel:
@@ -115,7 +150,7 @@ def over_images(
     function: str, tensors: Sequence[Tensor], count: int, multiplications: int, shift: int = 0
 ) -> Kernel:
     """Calls a function of `Convolution` in products.h. Part `i` writes `i * shift` elements further on."""
-    has_parts = multiplications >= _MULTIPLICATIONS_WORTH_SHARING
+    has_parts = parts_of_images(multiplications) > 1
     operands = [
         f"t0 + part * {shift}",
         *(f"t{index}" for index in range(1, len(tensors))),
@@ -126,7 +161,7 @@ def over_images(
 
 def over_rows(opening: str, tensors: Sequence[Tensor], width: int, *numbers: float) -> Kernel:
     """Calls a function of rows.h on the rows of the first tensor. `opening` is the call up to `numbers`."""
-    has_parts = tensors[0].numel() >= _ELEMENTS_WORTH_SHARING
+    has_parts = parts_of_rows(tensors[0].numel()) > 1
     rest = [
         *(f"number(p + {index})" for index, _ in enumerate(numbers, len(tensors))),
         *_span(tensors[0].numel() // width, 1, has_parts),
@@ -175,9 +210,9 @@ def _axes(tensors: Sequence[Tensor]) -> list[Axis]:
     return merged or [Axis(1, (0,) * len(tensors))]
 
 
-def _element(axes: Sequence[Axis], tensor: int) -> str:
+def _element(axes: Sequence[Axis], tensor: int, offset: int = 0) -> str:
     terms = [f"i{depth} * {axis.strides[tensor]}" for depth, axis in enumerate(axes) if axis.strides[tensor]]
-    return f"t{tensor}[{' + '.join(terms) or 0}]"
+    return f"t{tensor}[{' + '.join([*terms, str(offset)])}]"
 
 
 def _pointers(tensors: Sequence[Tensor]) -> str:

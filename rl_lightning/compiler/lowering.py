@@ -29,6 +29,8 @@ from rl_lightning.compiler.rows import layer_norm, softmax_of_rows
 # Beyond these sizes a call's overhead no longer matters, and threads do: a team's, or else PyTorch's.
 MOST_ELEMENTS = 2**18
 _MOST_MULTIPLICATIONS = 2**25
+# Doubles have no wider type to be added up in, so their long sums need PyTorch's pairwise order.
+_MOST_DOUBLES_IN_A_SUM = 2**10
 
 # The fields are the argument names in ATen's schemas. In-place forms use the same entry.
 _POINTWISE = {
@@ -220,6 +222,8 @@ def _sum(out: Tensor, arguments: Arguments) -> Kernels:
     source = arguments["self"]
     if out.dtype == torch.bool or not torch.can_cast(source.dtype, out.dtype):
         return None
+    if out.dtype == torch.float64 and source.numel() > _MOST_DOUBLES_IN_A_SUM * out.numel():
+        return None
     return accumulate(out.view(_kept_shape(source, arguments.get("dim"))), source)
 
 
@@ -280,7 +284,10 @@ def _softmax_backward(out: Tensor, arguments: Arguments) -> Kernels:
 
 
 def _cumsum(out: Tensor, arguments: Arguments) -> Kernels:
-    statement = "for (i64 i = 1; i < size; i++) row[i * stride] += row[(i - 1) * stride];"
+    total = "double" if out.is_floating_point() else C_TYPES[out.dtype]  # As in PyTorch.
+    statement = (
+        f"{total} total = 0; for (i64 i = 0; i < size; i++) row[i * stride] = total += row[i * stride];"
+    )
     dim = arguments["dim"]
     return [copy(out, arguments["self"]), along(dim, statement, out, out.narrow(dim, 0, 1))]
 

@@ -20,6 +20,17 @@ template <int ROWS_, int COLUMNS> struct Tile {
         UNROLL for (int v = 0; v < VECTORS; v++) sums[row][v] += left * ((const Vector *)right)[v];
     }
 
+    ALWAYS void add(const Tile &other) {
+        UNROLL for (int row = 0; row < ROWS; row++)
+            UNROLL for (int v = 0; v < VECTORS; v++) sums[row][v] += other.sums[row][v];
+    }
+
+    template <bool ADD> ALWAYS void write(int row, double *to) {
+        float lanes[VECTORS * LANES];
+        write<false>(row, lanes);
+        for (int column = 0; column < COLUMNS; column++) to[column] = ADD ? to[column] + lanes[column] : lanes[column];
+    }
+
     template <bool ADD> ALWAYS void write(int row, float *to) {
         UNROLL for (int v = 0; v < VECTORS; v++, to += LANES) {
             Vector sum = sums[row][v];
@@ -50,17 +61,42 @@ template <int N, int MOST_ROWS, class Work> INLINE void cover(i64 begin, i64 end
 #define WORK [=](auto &&tile, i64 m, int n) __attribute__((always_inline))
 #define EACH_ROW UNROLL for (int row = 0; row < tile.ROWS; row++)
 
+// A running total loses a little at each addition, so a long sum is taken in blocks, and blocks of blocks.
+constexpr i64 block_size(i64 steps, i64 terms) {
+    i64 size = terms < 256 ? 256 / terms : 1;
+    while (size * 32 < steps) size *= 32;
+    return size;
+}
+
+// Has add(tile, first, last) take the steps from `begin` up to `end`: at most STEPS, of TERMS terms each.
+template <i64 STEPS, i64 TERMS, class Sums, class Add> INLINE void in_blocks(Sums &tile, i64 begin, i64 end, Add add) {
+    if constexpr (STEPS == 1 || STEPS * TERMS <= 640) {
+        add(tile, begin, end);
+    } else {
+        constexpr i64 SIZE = block_size(STEPS, TERMS);
+        for (; begin < end; begin += SIZE) {
+            Sums block;
+            in_blocks<SIZE, TERMS>(block, begin, min_(begin + SIZE, end), add);
+            tile.add(block);
+        }
+    }
+}
+#define BLOCK [&](auto &tile, i64 first, i64 last) __attribute__((always_inline))
+#define EACH_STEP(step) for (i64 step = first; step < last; step++)
+
 // c[M, N] = a[M, K] b[K, N], plus the row `bias` with BIAS, for the rows from `begin` up to `end`. The other
 // parameters are strides. The rows of b and c are contiguous.
 template <int N, int K, i64 AM, i64 AK, i64 BK, i64 CM, bool BIAS>
 INLINE void product(float *c, In a, In b, In bias, i64 begin, i64 end) {
     // With AVX, four rows are too few sums to hide the latency of a multiply-add.
     cover<N, (LANES == 8 && N > 8 ? 6 : 4)>(begin, end, WORK {
-        if constexpr (LANES == 8 && K >= 128)  // There the loop's own counting would cost a tenth.
-            _Pragma("GCC unroll 4")
-            for (int k = 0; k < K; k++) EACH_ROW tile.add(row, a[(m + row) * AM + k * AK], b + k * BK + n);
-        else
-            for (int k = 0; k < K; k++) EACH_ROW tile.add(row, a[(m + row) * AM + k * AK], b + k * BK + n);
+        in_blocks<K, 1>(tile, 0, K, BLOCK {
+            if constexpr (LANES == 8 && K >= 128)  // There the loop's own counting would cost a tenth.
+                _Pragma("GCC unroll 4")
+                EACH_STEP(k) EACH_ROW tile.add(row, a[(m + row) * AM + k * AK], b + k * BK + n);
+            else
+                EACH_STEP(k) EACH_ROW tile.add(row, a[(m + row) * AM + k * AK], b + k * BK + n);
+        });
         if (BIAS) EACH_ROW tile.add(row, 1, bias + n);
         EACH_ROW tile.template write<false>(row, c + (m + row) * CM + n);
     });
@@ -80,23 +116,27 @@ struct Convolution {
         cover<F, 8>(begin * PLACES, end * PLACES, WORK {
             In seen[8];
             EACH_ROW seen[row] = images + corner(m + row);
-            for (int line = 0; line < LINES; line++)
-                for (int k = 0; k < RUN; k++)
-                    EACH_ROW tile.add(row, seen[row][line * LINE + k], filters + (line * RUN + k) * PAD + n);
+            in_blocks<LINES, RUN>(tile, 0, LINES, BLOCK {
+                EACH_STEP(line) in_blocks<RUN, 1>(tile, 0, RUN, BLOCK {
+                    EACH_STEP(k) EACH_ROW tile.add(row, seen[row][line * LINE + k], filters + (line * RUN + k) * PAD + n);
+                });
+            });
             EACH_ROW tile.add(row, 1, bias + n);
             EACH_ROW tile.template write<false>(row, out + (m + row) * F + n);
         });
     }
 
     // Adds to out[LINES * RUN, F], from gradient[places, F]. One image at a time stays in the cache.
-    template <i64 PAD> INLINE void to_filters(float *out, In images, In gradient, i64 begin, i64 end) {
+    template <i64 PAD, class Sum> INLINE void to_filters(Sum *out, In images, In gradient, i64 begin, i64 end) {
         for (i64 image = begin; image < end; image++)
             for (int line = 0; line < LINES; line++)
                 cover<F, (F > 32 && RUN % 6 ? 4 : 8)>(0, RUN, WORK {
                     In seen = images + image * IMAGE + line * LINE + m, right = gradient + image * PLACES * PAD + n;
-                    for (int y = 0; y < HEIGHT; y++)
-                        for (int x = 0; x < WIDTH; x++, right += PAD)
-                            EACH_ROW tile.add(row, seen[y * DOWN + x * ACROSS + row], right);
+                    in_blocks<HEIGHT, WIDTH>(tile, 0, HEIGHT, BLOCK {
+                        EACH_STEP(y) in_blocks<WIDTH, 1>(tile, 0, WIDTH, BLOCK {
+                            EACH_STEP(x) EACH_ROW tile.add(row, seen[y * DOWN + x * ACROSS + row], right + (y * WIDTH + x) * PAD);
+                        });
+                    });
                     EACH_ROW tile.template write<true>(row, out + (line * RUN + m + row) * F + n);
                 });
     }
@@ -106,8 +146,9 @@ struct Convolution {
         for (i64 image = begin; image < end; image += 2)
             for (int line = 0; line < LINES; line++)
                 cover<RUN, 8>(image * PLACES, min_(image + 2, end) * PLACES, WORK {
-                    for (int f = 0; f < F; f++)
-                        EACH_ROW tile.add(row, gradient[(m + row) * F + f], filters + (line * F + f) * PAD + n);
+                    in_blocks<F, 1>(tile, 0, F, BLOCK {
+                        EACH_STEP(f) EACH_ROW tile.add(row, gradient[(m + row) * F + f], filters + (line * F + f) * PAD + n);
+                    });
                     EACH_ROW tile.template write<true>(row, images + corner(m + row) + line * LINE + n);
                 });
     }

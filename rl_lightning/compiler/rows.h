@@ -3,6 +3,12 @@
 #define EACH_COLUMN _Pragma("omp simd") for (int i = 0; i < N; i++)
 #define SUMMING(...) _Pragma(#__VA_ARGS__) for (int i = 0; i < N; i++)
 
+// What a row is added up in. Floats would lose digits over a long one.
+template <bool IS_LONG> struct Precision { typedef float Type; };
+template <> struct Precision<true> { typedef double Type; };
+enum { LONGEST_FLOAT_ROW = 1024 };
+template <int N> using RowSum = typename Precision<(N > LONGEST_FLOAT_ROW)>::Type;
+
 // Joins a row's numbers into one, in an order that keeps whole vectors busy.
 template <int N, class Join> INLINE float fold(In row, Join join) {
     if constexpr (N >= 2 * LANES) {
@@ -34,7 +40,12 @@ template <int N, bool LOG> INLINE void softmax(float *out, In x, i64 begin, i64 
         for (i64 at = first; at < last; at++) out[at] = exp_(out[at]);
         peak = peaks;
         for (i64 at = first; at < last; at += N) {
-            const float total = fold<N>(out + at, [](auto a, auto b) { return a + b; });
+            RowSum<N> total = 0;
+            if constexpr (N > LONGEST_FLOAT_ROW) {
+                SUMMING(omp simd reduction(+ : total)) total += out[at + i];
+            } else {
+                total = fold<N>(out + at, [](auto a, auto b) { return a + b; });
+            }
             const float top = *peak++, scale = LOG ? log_(total) : 1 / total;
             EACH_COLUMN out[at + i] = LOG ? x[at + i] - top - scale : out[at + i] * scale;
         }
@@ -45,7 +56,7 @@ template <int N, bool LOG> INLINE void softmax(float *out, In x, i64 begin, i64 
 template <int N>
 INLINE void layer_norm(float *out, float *mean, float *inverse, In x, In weight, In bias, float eps, i64 begin, i64 end) {
     for (i64 row = begin, at = begin * N; row < end; row++, at += N) {
-        float sum = 0, squares = 0;
+        RowSum<N> sum = 0, squares = 0;
         SUMMING(omp simd reduction(+ : sum)) sum += x[at + i];
         const float centre = mean[row] = sum / N;
         SUMMING(omp simd reduction(+ : squares)) squares += (x[at + i] - centre) * (x[at + i] - centre);
@@ -55,17 +66,17 @@ INLINE void layer_norm(float *out, float *mean, float *inverse, In x, In weight,
 }
 
 // `sums` gets these rows' gradient of the weight, and then that of the bias.
-template <int N>
-INLINE void layer_norm_backward(float *out, float *sums, In gradient, In x, In mean, In inverse, In weight, i64 begin, i64 end) {
+template <int N, class Sum>
+INLINE void layer_norm_backward(float *out, Sum *sums, In gradient, In x, In mean, In inverse, In weight, i64 begin, i64 end) {
     EACH_COLUMN sums[i] = sums[N + i] = 0;
     for (i64 row = begin, at = begin * N; row < end; row++, at += N) {
         const float centre = mean[row], scale = inverse[row];
-        float plain = 0, along = 0;
+        RowSum<N> plain = 0, along = 0;
         SUMMING(omp simd reduction(+ : plain, along)) {
             const float slope = gradient[at + i], standard = (x[at + i] - centre) * scale;
             sums[i] += slope * standard, sums[N + i] += slope;
             plain += slope * weight[i], along += slope * weight[i] * standard;
         }
-        EACH_COLUMN out[at + i] = scale * (gradient[at + i] * weight[i] - (plain + (x[at + i] - centre) * scale * along) / N);
+        EACH_COLUMN out[at + i] = scale * (gradient[at + i] * weight[i] - (float(plain) + (x[at + i] - centre) * scale * float(along)) / N);
     }
 }

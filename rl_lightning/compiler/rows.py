@@ -5,7 +5,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rl_lightning.compiler.loops import PARTS, Kernel, accumulate, copy, over_rows
+from rl_lightning.compiler.loops import (
+    Kernel,
+    accumulate,
+    copy,
+    over_rows,
+    parts_of_rows,
+    type_of_partial_sums,
+)
 
 _SHORTEST_ROW = 8  # Below a vector's width, passes over the whole tensor are quicker.
 
@@ -30,7 +37,8 @@ def layer_norm(arguments: dict[str, Any], results: list[Any]) -> list[Kernel] | 
         return [*kernels, over_rows(call, [*results, source, weight, bias], width, float(arguments["eps"]))]
 
     of_source, *of_parameters = results
-    sums = source.new_zeros(PARTS, 2, width)  # Threads must not add to the same numbers.
+    parts = parts_of_rows(source.numel())  # Threads must not add to the same numbers.
+    sums = source.new_zeros(parts, 2, width, dtype=type_of_partial_sums(source.numel() // width, parts))
     tensors = [
         torch.empty_like(source) if of_source is None else of_source,
         sums,
@@ -39,10 +47,10 @@ def layer_norm(arguments: dict[str, Any], results: list[Any]) -> list[Kernel] | 
         *(arguments[name] for name in ("mean", "rstd", "weight")),
     ]
     call = f"layer_norm_backward<{width}>(t0, t1 + part * {2 * width}, t2, t3, t4, t5, t6"
-    kernels.append(kernel := over_rows(call, tensors, width))
-    for total, parts in zip(of_parameters, sums[: PARTS if kernel.has_parts else 1].unbind(1), strict=True):
+    kernels.append(over_rows(call, tensors, width))
+    for total, by_part in zip(of_parameters, sums.unbind(1), strict=True):
         if total is not None:
-            kernels += accumulate(total.view(1, width), parts)
+            kernels += accumulate(total.view(1, width), by_part)
     return kernels
 
 
