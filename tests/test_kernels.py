@@ -1,5 +1,6 @@
 """Native kernels give eager PyTorch's results, to rounding."""
 
+import contextlib
 import functools
 import gc
 import math
@@ -14,6 +15,7 @@ from torch.nn import functional
 from torch.testing import assert_close
 
 from rl_lightning.compiler import lowering, toolchain
+from rl_lightning.compiler.operands import tensors_in
 from rl_lightning.compiler.recording import record
 from rl_lightning.compiler.replay import Replay
 from rl_lightning.compiler.team import team_of
@@ -430,3 +432,140 @@ def test_a_long_sum_of_doubles_keeps_their_precision():
     x = torch.full((MANY,), 0.1, dtype=torch.float64)
     ours, _, _, _ = replayed(lambda x: [x.mean()], [x], lambda old: old)
     assert float(*ours) == pytest.approx(0.1, rel=1e-14, abs=0)
+
+
+def test_weights_that_change_behind_the_schemas_back_are_read_again():
+    def function(x, statistics):
+        own = statistics.clone()
+        before = x @ own
+        functional.batch_norm(x[:, :3], own[0], own[1], training=True)
+        return [before, x @ own]
+
+    ours, expected, _, _ = replayed(function, [torch.randn(4, 5), torch.rand(5, 3)], torch.rand_like)
+    assert_close(ours, expected)
+
+
+def test_weights_that_change_through_another_storage_are_read_again():
+    def function(x):
+        weight.fill_(1)
+        before = x @ weight
+        last_row.fill_(2)
+        return [before, x @ weight]
+
+    weight = torch.zeros(5, 3)
+    last_row = torch.from_numpy(weight.numpy()[-1])
+    ours, expected, _, _ = replayed(function, [torch.randn(4, 5)], torch.randn_like)
+    assert_close(ours, expected)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda x: x[:, 1:].add_(x[:, :-1]),
+        lambda x: x[:, ::2].mul_(x[:1, ::2]),
+        lambda x: x[:, 1:].T.copy_(x[:, :-1].T),
+        lambda x: x.unfold(1, 20, 1).add_(1),
+        lambda x: x.add_(x),
+        lambda x: torch._foreach_mul_(list(x), 2.0),
+    ],
+)
+def test_in_place_operations_on_shared_memory(change):
+    def function(x):
+        change(own := x.clone())
+        return [own]
+
+    ours, expected, _, _ = replayed(function, [torch.randn(3, 40)], torch.randn_like)
+    assert_close(ours, expected)
+
+
+DTYPES = [torch.bool, torch.uint8, torch.int32, torch.int64, torch.float64, *[torch.float32] * 3]
+NUMBERS = [True, 0, 1, -1, 3, 300, 2**63, 0.0, -0.0, 1.0, 0.75, -2.5, 1e20, math.inf, -math.inf, math.nan]
+# Each letter is an argument: (t)ensor, (e)ither that or a number, (m)ask, (d)im, (a)lpha, (v)alue, dt(y)pe.
+SIGNATURES = {
+    "": "abs bitwise_not exp log log1p logical_not neg reciprocal relu rsqrt sigmoid sign sqrt tanh zero",
+    "e": "add sub mul div eq ne lt le gt ge bitwise_and bitwise_or clamp clamp_min clamp_max pow fill copy",
+    "t": "maximum minimum logical_and logical_or",
+    "ea": "add sub",
+    "ee": "clamp",
+    "te": "lerp",
+    "ttv": "addcmul addcdiv",
+    "me": "where masked_fill",
+    "d": "amax amin argmax cumsum log_softmax mean softmax sum",
+    "dy": "cumsum mean softmax sum",
+}
+
+
+def random_tensor(rng, shape, dtype):
+    """In any layout."""
+    order = rng.sample(range(len(shape)), len(shape))
+    step = rng.choice([1, 1, 2])
+    memory = torch.zeros([shape[dim] for dim in order] + [step], dtype=dtype)[..., 0]
+    return memory.permute([order.index(dim) for dim in range(len(shape))])
+
+
+def random_case(rng):
+    """A method with its arguments, and a function that calls it."""
+    signature, name = rng.choice([(key, name) for key, names in SIGNATURES.items() for name in names.split()])
+    shape = rng.choices([0, 1, 2, 3, 19, 72], [1, 6, 6, 6, 9, 3], k=rng.choice([0, 1, 2, 2, 3]))
+    x, args, kwargs = random_tensor(rng, shape, rng.choice(DTYPES)), [], {}
+    for letter in signature:
+        if letter in "av":
+            kwargs["alpha" if letter == "a" else "value"] = rng.choice([2, -1, 0.5])
+        elif letter == "y":
+            kwargs["dtype"] = rng.choice(DTYPES)
+        elif letter == "d":
+            args.append(rng.randrange(-1, len(shape)))
+        elif letter == "e" and rng.random() < 0.5:
+            args.append(rng.choice(NUMBERS))
+        else:
+            smaller = [rng.choice([1, size, size]) for size in shape[rng.randint(0, len(shape)) :]]
+            dtype = torch.bool if letter == "m" else rng.choice([x.dtype, rng.choice(DTYPES)])
+            args.append(random_tensor(rng, smaller, dtype))
+    name += "_" * (rng.random() < 0.3 or not hasattr(x, name))
+    return (name, x, args, kwargs), lambda: getattr(x.clone() if name[-1] == "_" else x, name)(
+        *args, **kwargs
+    )
+
+
+def fill_at_random(tensor):
+    values = torch.randn(tensor.shape) * 3
+    if tensor.is_floating_point():
+        odd = torch.tensor([0.0, -0.0, 1.0, 1e20, math.inf, -math.inf, math.nan])
+        is_odd = torch.rand(tensor.shape) < 0.1
+        tensor.copy_(odd[torch.randint(len(odd), tensor.shape)].where(is_odd, values))
+    else:
+        tensor.copy_(values.long())
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_random_operations_of_any_type_and_layout_agree_with_torch(seed):
+    rng, cases = random.Random(seed), []
+    while len(cases) < 150:
+        description, function = random_case(rng)
+        with contextlib.suppress(AttributeError, IndexError, OverflowError, RuntimeError, TypeError):
+            if record(function).obstacle is None:  # PyTorch refuses many of them.
+                cases.append((description, function))
+    ours, _, _, replay = replayed(lambda: [function() for _, function in cases], [], None)
+    assert len(replay.left_to_torch) < len(cases) / 2
+    for _ in range(3):
+        for (_, x, args, _), _ in cases:
+            for tensor in tensors_in([x, args]):
+                fill_at_random(tensor)
+        replay()
+        for got, (description, function) in zip(ours, cases, strict=True):
+            assert_close(
+                got, function(), equal_nan=True, msg=lambda text, case=description: f"{case}: {text}"
+            )
+
+
+def test_corners_of_types_and_values():
+    def corners(x):
+        large, tiny = x * 1e20, x.double() * 1e-50
+        return [
+            *(large.lerp(x, 1.0), large.lerp(x, torch.ones_like(x)), (x * math.inf).lerp(x, 0.25)),
+            *((large * 1e15).mul_(tiny), 1 / (x * 0).abs(), x * 2**63, (x * 1e9).byte(), (x * 9).byte()),
+        ]
+
+    ours, expected, _, replay = replayed(corners, [torch.randn(40)], torch.randn_like)
+    assert replay.left_to_torch == []
+    assert_close(ours, expected, equal_nan=True, atol=0, rtol=1e-6)

@@ -14,6 +14,10 @@ INLINE double number(void **word) {
 template <class T> INLINE T min_(T a, T b) { return (a < b) | (a != a) ? a : b; }
 template <class T> INLINE T max_(T a, T b) { return (a > b) | (a != a) ? a : b; }
 
+template <class T> INLINE T abs_(T x) { return x < 0 ? -x : x; }
+INLINE float abs_(float x) { return __builtin_fabsf(x); }
+INLINE double abs_(double x) { return __builtin_fabs(x); }
+
 #define FROM_LIBM(name) INLINE double name##_(double x) { return __builtin_##name(x); }
 FROM_LIBM(sqrt) FROM_LIBM(log) FROM_LIBM(log1p) FROM_LIBM(exp) FROM_LIBM(tanh)
 INLINE float sqrt_(float x) { return __builtin_sqrtf(x); }
@@ -34,10 +38,17 @@ INLINE float choose(bool condition, float yes, float no) {
     __builtin_memcpy(&yes, &a, 4);
     return yes;
 }
+INLINE double choose(bool condition, double yes, double no) { return condition ? yes : no; }
+
+// From the nearer end, as PyTorch's is, so that a weight of 1 gives `end` itself.
+template <class T> INLINE T lerp_(T start, T end, T weight) {
+    const bool is_near_start = abs_(weight) < T(.5);
+    return choose(is_near_start, start, end) + choose(is_near_start, weight, weight - 1) * (end - start);
+}
 
 // Writes x as n ln 2 + r with |r| <= ln 2 / 2, and returns exp(r) - 1 from its Taylor series.
 INLINE float reduced_expm1(float x, int &n) {
-    n = (int)(choose(x == x, x, 0) * 1.44269504f + __builtin_copysignf(.5f, x));
+    n = (int)(choose(x == x, x, 0.f) * 1.44269504f + __builtin_copysignf(.5f, x));
     float r = x - n * .693145752f - n * 1.42860682e-6f;  // ln 2 in two parts, the first exact in 16 bits
     float tail = 1.f / 24 + r * (1.f / 120 + r * (1.f / 720 + r * (1.f / 5040)));
     return r + r * r * (1.f / 2 + r * (1.f / 6 + r * tail));
@@ -46,8 +57,8 @@ INLINE float reduced_expm1(float x, int &n) {
 INLINE float exp_(float x) {
     int n;
     // Denormal results are slow to make and of no use here.
-    float rest = reduced_expm1(choose(x < -87.f, 0, choose(x > 89.f, 89, x)), n);
-    return choose(x < -87.f, 0, (rest + 1) * power_of_two(n >> 1) * power_of_two(n - (n >> 1)));
+    float rest = reduced_expm1(choose(x < -87.f, 0.f, choose(x > 89.f, 89.f, x)), n);
+    return choose(x < -87.f, 0.f, (rest + 1) * power_of_two(n >> 1) * power_of_two(n - (n >> 1)));
 }
 
 INLINE float tanh_(float x) {

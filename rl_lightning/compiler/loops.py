@@ -50,6 +50,9 @@ def pointwise(out: Tensor, expression: str, dtype: torch.dtype | None = None, /,
     fields = {name: f"T({_integer(value)})" for name, value in operands.items() if isinstance(value, int)}
     for index, name in enumerate(arrays, 1):
         fields[name] = f"T({_element(axes, index)})"
+        if not any(axis.strides[index] for axis in axes):  # The compiler cannot tell that `out` spares it.
+            opening += f"const T n{index} = {fields[name]};\n"
+            fields[name] = f"n{index}"
     for index, name in enumerate(numbers, len(tensors)):
         opening += f"const T n{index} = T(number(p + {index}));\n"
         fields[name] = f"n{index}"
@@ -61,6 +64,8 @@ def pointwise(out: Tensor, expression: str, dtype: torch.dtype | None = None, /,
 
 
 def copy(out: Tensor, source: Tensor) -> Kernel:
+    if out.dtype == torch.uint8 and source.is_floating_point():
+        return pointwise(out, "{source}", torch.int64, source=source)  # A negative number wraps around.
     return pointwise(out, "{source}", source=source)
 
 

@@ -22,7 +22,7 @@ from rl_lightning.compiler.loops import (
     product,
     transposing_copy,
 )
-from rl_lightning.compiler.operands import tensors_in, tensors_of
+from rl_lightning.compiler.operands import depends_on_order, extent, overlap, tensors_in, tensors_of
 from rl_lightning.compiler.recording import Call
 from rl_lightning.compiler.rows import layer_norm, softmax_of_rows
 
@@ -34,12 +34,11 @@ _MOST_DOUBLES_IN_A_SUM = 2**10
 
 # The fields are the argument names in ATen's schemas. In-place forms use the same entry.
 _POINTWISE = {
-    **dict.fromkeys(["_to_copy", "clone"], "{self}"),
     **dict.fromkeys(["zero", "zeros", "zeros_like", "new_zeros"], "0"),
     **dict.fromkeys(["ones", "ones_like", "new_ones"], "1"),
     **dict.fromkeys(["full", "full_like", "new_full"], "{fill_value}"),
     **dict.fromkeys(["sgn", "sign"], "({self} > 0) - ({self} < 0)"),
-    "abs": "{self} < 0 ? -{self} : {self}",
+    "abs": "abs_({self})",
     "add": "{self} + {alpha} * {other}",
     "addcdiv": "{self} + {value} * {tensor1} / {tensor2}",
     "addcmul": "{self} + {value} * {tensor1} * {tensor2}",
@@ -48,11 +47,11 @@ _POINTWISE = {
     "clamp": "min_(max_({self}, {min}), {max})",
     "clamp_max": "min_({self}, {max})",
     "clamp_min": "max_({self}, {min})",
-    "copy": "{src}",
+    "clone": "{self}",
     "div": "{self} / {other}",
     "exp": "exp_({self})",
     "fill": "{value}",
-    "lerp": "{self} + {weight} * ({end} - {self})",
+    "lerp": "lerp_({self}, {end}, {weight})",
     "log": "log_({self})",
     "log1p": "log1p_({self})",
     "logical_and": "{self} && {other}",
@@ -96,9 +95,12 @@ class Lowering:
 
     def __call__(self, call: Call) -> Kernels:
         kernels = self._lower(call)
-        if call.op._schema.is_mutable:
-            written = {tensor.untyped_storage().data_ptr() for tensor in tensors_of(call)}
-            self._packed = {key: value for key, value in self._packed.items() if key[0] not in written}
+        # Not every schema tells: batch norm's is silent on the statistics that it updates.
+        if self._packed and (kernels is None or call.op._schema.is_mutable):
+            for written in map(extent, tensors_of(call) if kernels is None else call.args[:1]):
+                self._packed = {
+                    key: each for key, each in self._packed.items() if not overlap(key[0], written)
+                }
         return kernels
 
     def _lower(self, call: Call) -> Kernels:
@@ -110,14 +112,18 @@ class Lowering:
             is_suited = _suits(arguments["input"], arguments, self._takes_any_size)
             return layer_norm(arguments, call.results) if is_suited else None
         out = arguments.get("self") if in_place else call.results[0] if len(call.results) == 1 else None
-        if out is None or call.op.namespace != "aten" or not _suits(out, arguments, self._takes_any_size):
+        if not isinstance(out, Tensor) or call.op.namespace != "aten":
+            return None
+        if not _suits(out, arguments, self._takes_any_size):
+            return None
+        if in_place and depends_on_order(out, tensors_in(arguments.values())):
             return None
         if name in ("mm", "addmm") and not in_place:
             return self._product(out, arguments)
         if name in _STRUCTURED:
             is_scalar = isinstance(arguments.get("self"), Tensor) and arguments["self"].dim() == 0
             return None if in_place or is_scalar else _STRUCTURED[name](out, arguments)
-        return _pointwise(name, out, arguments)
+        return _pointwise(name, out, arguments, in_place)
 
     def _product(self, out: Tensor, arguments: Arguments) -> Kernels:
         has_bias = "mat1" in arguments
@@ -157,7 +163,7 @@ class Lowering:
         if matrix.stride(1) == 1 and columns % 16 == 0 and not competes:
             return matrix
         # A recurrent core multiplies by the same weights at every step, so they are laid out once.
-        key = (matrix.untyped_storage().data_ptr(), matrix.storage_offset(), matrix.shape, matrix.stride())
+        key = (extent(matrix), matrix.shape, matrix.stride())
         if key not in self._packed:
             width = columns + (-columns % 16 if columns % 256 else 16)
             self._packed[key] = packed = matrix.new_zeros(rows, width)[:, :columns]
@@ -187,8 +193,12 @@ def _suits(out: Tensor, arguments: Arguments, takes_any_size: bool) -> bool:
     )
 
 
-def _pointwise(name: str, out: Tensor, arguments: Arguments) -> Kernels:
+def _pointwise(name: str, out: Tensor, arguments: Arguments, in_place: bool) -> Kernels:
+    if name in ("_to_copy", "copy"):
+        return [copy(out, arguments["src" if name == "copy" else "self"])]
     expression, dtype = _POINTWISE.get(name), out.dtype
+    if name == "clamp" and (arguments["min"] is None or arguments["max"] is None):
+        expression = _POINTWISE["clamp_min" if arguments["max"] is None else "clamp_max"]
     if name in _COMPARISONS:
         expression = f"{{self}} {_COMPARISONS[name]} {{other}}"
         dtype = torch.result_type(arguments["self"], arguments["other"])
@@ -196,10 +206,12 @@ def _pointwise(name: str, out: Tensor, arguments: Arguments) -> Kernels:
         expression = _POWERS.get(arguments["exponent"])
     elif name == "bitwise_not" and dtype == torch.bool:
         expression = "!{self}"
-    elif name == "clamp" and (arguments["min"] is None or arguments["max"] is None):
-        expression = _POINTWISE["clamp_min" if arguments["max"] is None else "clamp_max"]
     elif name.startswith("logical"):
         dtype = torch.bool
+    elif in_place and name not in ("fill", "masked_fill"):
+        # `floats.mul_(doubles)` is worked out in doubles.
+        wider = (torch.result_type(out, each) for each in tensors_in(arguments.values()))
+        dtype = functools.reduce(torch.promote_types, wider)
     if expression is None or arguments.get("rounding_mode") is not None:
         return None
     operands = {field: arguments.get(field) for field in _fields(expression)}
