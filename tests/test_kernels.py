@@ -306,13 +306,21 @@ def test_recordings_that_differ_only_in_floats_share_one_library():
         ]
 
     libraries = set()
-    for weight in [0.3, 1.0, 0.0, -0.0, -2.5, 1e-30, math.inf, -math.inf, math.nan]:
+    for weight in [0.3, 1.0, 0.0, -0.0, -2.5, 1e-30, math.inf, -math.inf]:
         function = functools.partial(weighted, weight)
         ours, expected, _, replay = replayed(function, [torch.randn(4, 9)], torch.randn_like)
         assert_close(ours, expected, equal_nan=True)
         assert replay.left_to_torch == []
         libraries.add(replay._library)
     assert len(libraries) == 1
+
+
+def test_a_bound_of_nan_and_a_copied_number_are_left_to_torch():
+    ours, expected, _, replay = replayed(
+        lambda x: [x.clamp(max=math.nan), x.byte().copy_(-2.5)], [torch.ones(3)], torch.randn_like
+    )
+    assert_close(ours, expected, equal_nan=True)
+    assert replay.left_to_torch == ["clamp", "copy_"]
 
 
 def test_a_dropped_replay_frees_its_memory_at_once():
@@ -564,6 +572,7 @@ def test_corners_of_types_and_values():
         return [
             *(large.lerp(x, 1.0), large.lerp(x, torch.ones_like(x)), (x * math.inf).lerp(x, 0.25)),
             *((large * 1e15).mul_(tiny), 1 / (x * 0).abs(), x * 2**63, (x * 1e9).byte(), (x * 9).byte()),
+            (x > 0).sum(dtype=torch.uint8),
         ]
 
     ours, expected, _, replay = replayed(corners, [torch.randn(40)], torch.randn_like)

@@ -87,7 +87,7 @@ def _add_up(out: Tensor, source: Tensor) -> list[Kernel]:
     totals = torch.empty_like(out, dtype=torch.float64) if is_long else out
     tensors = [source, totals.expand(source.shape)]
     axes = _axes(tensors)
-    term, target = f"{C_TYPES[out.dtype]}({{}})", _element(axes, 1)
+    term, target = f"({C_TYPES[out.dtype]}){{}}", _element(axes, 1)
     if not axes[-1].strides[1]:
         statement = f"sum += {term.format(_element(axes, 0))};"
         row = _nest(axes[-1:], statement, "simd reduction(+:sum)", first=len(axes) - 1)

@@ -195,7 +195,8 @@ def _suits(out: Tensor, arguments: Arguments, takes_any_size: bool) -> bool:
 
 def _pointwise(name: str, out: Tensor, arguments: Arguments, in_place: bool) -> Kernels:
     if name in ("_to_copy", "copy"):
-        return [copy(out, arguments["src" if name == "copy" else "self"])]
+        source = arguments["src" if name == "copy" else "self"]
+        return [copy(out, source)] if isinstance(source, Tensor) else None
     expression, dtype = _POINTWISE.get(name), out.dtype
     if name == "clamp" and (arguments["min"] is None or arguments["max"] is None):
         expression = _POINTWISE["clamp_min" if arguments["max"] is None else "clamp_max"]
@@ -217,6 +218,8 @@ def _pointwise(name: str, out: Tensor, arguments: Arguments, in_place: bool) -> 
     operands = {field: arguments.get(field) for field in _fields(expression)}
     if not all(isinstance(value, Tensor | bool | int | float) for value in operands.values()):
         return None
+    if name.startswith("clamp") and any(isinstance(x, float) and math.isnan(x) for x in operands.values()):
+        return None  # PyTorch's releases differ on a bound of NaN.
     return [pointwise(out, expression, dtype, **operands)]
 
 
