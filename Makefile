@@ -1,32 +1,44 @@
 PYTHON ?= python3
-BIN := .venv/bin
+VENV ?= .venv
+BIN := $(VENV)/bin
+PINS := $(VENV)/constraints.txt
+# A new venv can see the packages of the base installation, but not those of another venv.
+OWN_TORCH := $(shell $(PYTHON) -c 'import site, sys; from importlib.metadata import distributions; \
+	print(*(d.version for d in distributions(name="torch", path=site.getsitepackages([sys.base_prefix]))))')
 
 .PHONY: train test lint bench
 
-train: .venv/.core
+train: $(VENV)/.core
 	$(BIN)/rl-lightning fit --preset ppo-cartpole
 
 test: lint
 	$(BIN)/pytest -q -n 2 --dist loadgroup
 
-lint: .venv/.dev
+lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: .venv/.bench
+bench: $(VENV)/.bench
 	$(BIN)/python -m benchmarks.learning
 	$(BIN)/python -m benchmarks.speed
 	$(BIN)/python -m benchmarks.faults
 
-# torch goes first and alone, so that no other package picks its build.
-.venv/.core: pyproject.toml constraints.txt
-	$(PYTHON) -m venv .venv
-	$(BIN)/pip install -q "$$(grep '^torch==' constraints.txt)"
-	$(BIN)/pip install -q -c constraints.txt -e .
+# A torch that this Python has already is kept and pinned, and tensordict, whose releases follow torch's, has
+# to fit it. Otherwise torch goes first and alone, so that no other package picks its build.
+$(VENV)/.core: pyproject.toml constraints.txt
+ifdef OWN_TORCH
+	$(PYTHON) -m venv --system-site-packages $(VENV)
+	sed 's/^torch==.*/torch==$(OWN_TORCH)/; /^tensordict==/d' constraints.txt > $(PINS)
+else
+	$(PYTHON) -m venv $(VENV)
+	cp constraints.txt $(PINS)
+endif
+	$(BIN)/pip install -q "$$(grep '^torch==' $(PINS))"
+	$(BIN)/pip install -q -c $(PINS) -e .
 	touch $@
 
-.venv/.dev .venv/.bench: .venv/.%: .venv/.core
-	$(BIN)/pip install -q -c constraints.txt -e ".[$*]"
+$(VENV)/.dev $(VENV)/.bench: $(VENV)/.%: $(VENV)/.core
+	$(BIN)/pip install -q -c $(PINS) -e ".[$*]"
 	touch $@
