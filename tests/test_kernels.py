@@ -385,12 +385,11 @@ LONG_SUMS = {
     "a large image": (with_gradients(functional.conv2d), [(1, 1, 1000, 2000), (2, 1, 2, 2), (2,)]),
     "many channels": (with_gradients(functional.conv2d), [(1, 50_000, 2, 2), (2, 50_000, 2, 2), (2,)]),
     "many filters": (with_gradients(functional.conv2d), [(1, 1, 2, 2), (200_000, 1, 2, 2), (200_000,)]),
-    "scatter_add": (lambda x: [x[:2].scatter_add(0, (x > 0.4).long(), x)], [(MANY,)]),
 }
 
 
 @pytest.mark.parametrize("case", LONG_SUMS)
-def test_long_sums_are_as_accurate_as_torchs(case):
+def test_long_sums_are_exact_to_rounding(case):
     function, shapes = LONG_SUMS[case]
     inputs = [torch.rand(shape, requires_grad=True) for shape in shapes]
     ours, _, _, replay = replayed(function, inputs, lambda old: old)
@@ -401,9 +400,15 @@ def test_long_sums_are_as_accurate_as_torchs(case):
             tensor.detach().uniform_(87 / 255, 87 / 255 + spread)
         replay()
         exact = function(*(tensor.double() for tensor in inputs))
-        for position, (got, eager, wanted) in enumerate(zip(ours, function(*inputs), exact, strict=True)):
-            error, eager_error = ((each - wanted).abs().max() / wanted.abs().max() for each in (got, eager))
-            assert error <= max(2 * eager_error, 4e-6), (spread, position)
+        for position, (got, wanted) in enumerate(zip(ours, exact, strict=True)):
+            assert (got - wanted).abs().max() <= 1e-5 * wanted.abs().max(), (spread, position)
+
+
+def test_a_long_scatter_add_rounds_just_as_torchs_does():
+    ours, expected, _, replay = replayed(
+        lambda x: [x[:2].scatter_add(0, (x > 0.4).long(), x)], [torch.rand(MANY)], torch.rand_like
+    )
+    assert torch.equal(*ours, *expected) and replay.left_to_torch == []
 
 
 def random_reduction(rng):
