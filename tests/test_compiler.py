@@ -12,6 +12,7 @@ from torch import nn
 from torch.testing import assert_close
 
 from rl_lightning import DQNModule
+from rl_lightning.compiler import program as program_module
 from rl_lightning.compiler.graphs import Rerun
 from rl_lightning.compiler.periods import disturb, undisturbed
 from rl_lightning.compiler.program import Program
@@ -86,6 +87,21 @@ def test_a_number_that_changes_at_every_call_pauses_recording_only_while_it_does
     assert total == [sum(min(call, 30) for call in range(150))] * 2
     assert len(reasons) == 1 and "`Owner.gain` keeps changing" in reasons[0]
     assert program.replay is not None
+
+
+@pytest.mark.parametrize(("needs_builds", "gives_up"), [(False, False), (True, True)])
+def test_a_change_every_hundred_calls_repays_a_recording_but_not_a_build(needs_builds, gives_up, monkeypatch):
+    class Numbered(program_module.Replay):
+        def __init__(self, recording):
+            super().__init__(recording)
+            self.source = str(needs_builds and next(TICKS))
+
+    def anneal(owner, call):
+        owner.gain = call // 100
+
+    monkeypatch.setattr(program_module, "Replay", Numbered)
+    total, reasons, _ = run(lambda owner: owner.total.add_(owner.gain), 1000, anneal)
+    assert total == [4500, 4500] and bool(reasons) == gives_up
 
 
 def test_an_equal_number_or_an_attribute_that_nothing_reads_keeps_the_replay():

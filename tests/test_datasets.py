@@ -19,6 +19,7 @@ from rl_lightning.callbacks import Snapshot
 from rl_lightning.datasets.corpus import Corpus
 from rl_lightning.envs.tasks import Counter
 from tests.envs import AnySpaces, Masked
+from tests.extras import needs_raw_pictures
 from tests.helpers import fit, small_data
 from tests.test_cli import cli
 from tests.test_contract import ACTION_SPACES, OBSERVATION_SPACES
@@ -127,6 +128,7 @@ def test_minari_loads_what_collect_wrote_and_makes_its_env_again(monkeypatch):
     assert np.allclose(read("swing-v0")["action"][:200], data[0].actions / 2)
 
 
+@needs_raw_pictures
 def test_nested_spaces_and_pictures_make_the_round_trip():
     observations = spaces.Dict(
         OBSERVATION_SPACES["nested"].spaces | {"big": spaces.Box(0, 255, (40, 40, 3), "B")}
@@ -139,6 +141,7 @@ def test_nested_spaces_and_pictures_make_the_round_trip():
 
 
 @pytest.mark.parametrize("side", [2, 40], ids=["raw", "jpeg"])
+@needs_raw_pictures
 def test_we_load_what_minari_wrote(side, monkeypatch):
     monkeypatch.setenv("MINARI_DATASETS_PATH", str(Path("sets").absolute()))
     frames = np.arange(0, 200, 50, dtype="B").reshape(4, 1, 1, 1) * np.ones((side, side, 3), "B")

@@ -57,7 +57,9 @@ def test_every_module_exports_from_nested_spaces(name):
 
 @pytest.mark.parametrize("path", ["policy.onnx", "policy.pt2"])
 def test_a_recurrent_normalised_policy_plays_real_episodes_as_the_live_one_does(path):
-    module = small_ppo(recurrent=8, normalize_observations=True, encoder=NormEncoder, learning_rate=0.03)
+    module = small_ppo(
+        recurrent=8, reads_reward=True, normalize_observations=True, encoder=NormEncoder, learning_rate=0.03
+    )
     fit(module, small_data("Pendulum-v1", total_steps=256))
     inputs, _ = export(module, path)
     assert [port.name for port in inputs] == ["observation", "state", "episode_start", "reward"]

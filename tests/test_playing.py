@@ -15,6 +15,7 @@ from rl_lightning.callbacks import Evaluation, Snapshot, Video
 from rl_lightning.envs.making import EnvMaker
 from rl_lightning.envs.opening import open_envs
 from rl_lightning.envs.tasks import Counter
+from tests.extras import needs_dmc, needs_envpool
 from tests.helpers import are_identical, fit, leftovers, run_script, small_data, small_ppo, trainer
 from tests.test_cli import cli
 
@@ -69,6 +70,7 @@ def test_without_the_extra_the_error_names_it(monkeypatch):
         fit(None, None, Video())
 
 
+@needs_dmc
 def test_envs_of_each_kind_are_filmed_with_no_display(monkeypatch):
     for name in ("DISPLAY", "WAYLAND_DISPLAY", "MUJOCO_GL"):
         monkeypatch.delenv(name, raising=False)
@@ -97,7 +99,7 @@ def legacy_cartpole():
     return gym.make("CartPole-v1", disable_env_checker=True)
 
 
-@pytest.mark.parametrize("env", [legacy_cartpole, "envpool/CartPole-v1"])
+@pytest.mark.parametrize("env", [legacy_cartpole, pytest.param("envpool/CartPole-v1", marks=needs_envpool)])
 def test_envs_of_other_apis_are_filmed(env):
     fit(None, small_data(env), video := Video(max_frames=3))
     frames, _ = film(video.latest_path)

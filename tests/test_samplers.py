@@ -29,6 +29,7 @@ from rl_lightning.samplers.process import WorkerError
 from rl_lightning.samplers.ray_sampler import RaySampler
 from rl_lightning.samplers.serial import SerialSampler
 from tests.envs import Adjustable, Faulty
+from tests.extras import needs_ray
 from tests.helpers import (
     Batches,
     KeepReplay,
@@ -259,6 +260,7 @@ def test_a_bad_sampler_setting_is_refused(settings, message):
 
 
 @pytest.mark.xdist_group("ray")
+@needs_ray
 class TestRay:
     """On one real local Ray, which is already running when the runs start, as a cluster would be."""
 

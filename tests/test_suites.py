@@ -12,6 +12,7 @@ from rl_lightning import DQNModule, PPOModule, SACModule, SamplerDataModule
 from rl_lightning.callbacks import Evaluation
 from rl_lightning.envs.making import EnvMaker
 from rl_lightning.envs.opening import open_envs
+from tests.extras import needs_box2d, needs_dmc, needs_envpool
 from tests.helpers import KeepReplay, MemoryLogger, collect, fit, small_ppo
 
 # Each of these packages takes seconds to load.
@@ -23,19 +24,19 @@ needs_a_renderer = pytest.mark.skipif(not ctypes.util.find_library("OSMesa"), re
     ("module_class", "env", "env_kwargs", "shape", "frames"),
     [
         (DQNModule, "ALE/Pong-v5", {}, (4, 84, 84), 4),
-        (DQNModule, "envpool/Pong-v5", {}, (4, 84, 84), 4),
-        (DQNModule, "envpool/CartPole-v1", {}, (4,), 1),
+        pytest.param(DQNModule, "envpool/Pong-v5", {}, (4, 84, 84), 4, marks=needs_envpool),
+        pytest.param(DQNModule, "envpool/CartPole-v1", {}, (4,), 1, marks=needs_envpool),
         (DQNModule, "MinAtar/Breakout-v1", {}, (10, 10, 4), 1),
-        (DQNModule, "LunarLander-v3", {}, (8,), 1),
+        pytest.param(DQNModule, "LunarLander-v3", {}, (8,), 1, marks=needs_box2d),
         (SACModule, "Hopper-v5", {}, (11,), 1),
-        (SACModule, "dm_control/walker-walk-v0", {}, None, 1),
+        pytest.param(SACModule, "dm_control/walker-walk-v0", {}, None, 1, marks=needs_dmc),
         pytest.param(
             SACModule,
             "dm_control/cartpole-balance-v0",
             {"pixels": True, "action_repeat": 2},
             (3, 84, 84, 3),
             2,
-            marks=needs_a_renderer,
+            marks=[needs_a_renderer, needs_dmc],
         ),
     ],
 )
@@ -75,6 +76,7 @@ def test_atari_clips_rewards_and_ends_lives_for_learning_but_scores_whole_games(
     assert games == [game] == [(0, raw.sum(), len(raw))]
 
 
+@needs_envpool
 def test_envpools_atari_scores_whole_games_too():
     (reward, terminated, *_), (game,) = play(
         "envpool/SpaceInvaders-v5", {"episodic_life": True, "reward_clip": True}
@@ -106,6 +108,7 @@ def wrapped_pool(num_envs):
 
 
 @pytest.mark.parametrize("env", ["envpool/CartPole-v1", wrapped_pool])
+@needs_envpool
 def test_a_pool_follows_the_runs_seed(env):
     first, again, other = (collect(env, seed=seed) for seed in (1, 1, 2))
     assert (first == again).all() and not first["valid"].all()
@@ -125,9 +128,13 @@ def test_atari_is_the_same_in_workers(capfd):
         ("ALE/Pongg-v5", {}, "Did you mean 'ALE/Pong-v5'"),
         ("ALE/Pong-v5", {"episodic_lives": True}, "Did you mean 'episodic_life'"),
         ("ALE/Pong-v5", {"repeat_action_probability": 25}, "from 0 to 1"),
-        ("envpool/CartPol-v1", {}, "Did you mean 'CartPole-v1'"),
-        ("envpool/CartPole-v1", {"batch_size": 1}, "all of its envs at once"),
-        ("dm_control/walker-wlak-v0", {}, "Did you mean 'dm_control/walker-walk-v0'"),
+        pytest.param("envpool/CartPol-v1", {}, "Did you mean 'CartPole-v1'", marks=needs_envpool),
+        pytest.param(
+            "envpool/CartPole-v1", {"batch_size": 1}, "all of its envs at once", marks=needs_envpool
+        ),
+        pytest.param(
+            "dm_control/walker-wlak-v0", {}, "Did you mean 'dm_control/walker-walk-v0'", marks=needs_dmc
+        ),
     ],
 )
 def test_a_mistake_is_named(env, env_kwargs, message):

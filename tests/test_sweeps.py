@@ -13,6 +13,7 @@ import pytest
 from rl_lightning import load, read_runs, sweep
 from rl_lightning.core import configs
 from tests.envs import Reporting
+from tests.extras import needs_ray
 from tests.helpers import eventually, is_a_library_helper, is_running
 from tests.test_cli import cli, rows
 
@@ -117,6 +118,7 @@ def test_the_runs_of_a_killed_sweep_save_and_end():
     assert run.settings["data.affinity"] == "0slt_1cpu_0hto"
 
 
+@needs_ray
 def test_on_ray_a_sweep_stops_and_goes_on():
     Path("slow").touch()
     process = start(ray=True, slots=1)

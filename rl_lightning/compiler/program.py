@@ -18,6 +18,7 @@ from rl_lightning.core.devices import CPU
 _DISPATCH_BOUND_SIZE = 30_000
 # Recording and lowering take about as long as this many replays save. Counts, unlike clocks, repeat.
 _CALLS_THAT_REPAY = 48
+_CALLS_THAT_REPAY_A_BUILD = 1000
 # Recordings that do not repay themselves are let pass up to here. Then ever longer pauses follow.
 _PATIENCE = 8
 _LONGEST_PAUSE = 4096
@@ -51,6 +52,8 @@ class Program:
         self._device = device
         self._trace: Trace | None = None
         self._recheck = Recheck()
+        self._sources: set[int] = set()  # Their hashes.
+        self._calls_that_repay = _CALLS_THAT_REPAY
         self._replays = self._setbacks = self._pause = 0
         self.replay: Replay | GraphReplay | None = None
 
@@ -80,7 +83,7 @@ class Program:
             self._reach = now
             return True
         self.replay = None
-        if self._replays >= _CALLS_THAT_REPAY:
+        if self._replays >= self._calls_that_repay:
             self._setbacks = 0
         else:
             self._set_back(f"`{self._reach.first_change()}` keeps changing{_USE_A_BUFFER}")
@@ -120,6 +123,10 @@ class Program:
             )
         except BuildError as error:
             self._set_back(str(error), _PATIENCE)
+        if isinstance(self.replay, Replay):
+            is_new = hash(self.replay.source) not in self._sources
+            self._calls_that_repay = _CALLS_THAT_REPAY_A_BUILD if is_new else _CALLS_THAT_REPAY
+            self._sources.add(hash(self.replay.source))
         self._reach, self._has_users_code, self._replays = reach, recording.trace.has_users_code, 0
 
     def _set_back(self, reason: str, weight: int = 1) -> None:

@@ -35,12 +35,11 @@ class Replay:
         native = [kernel for part in self._stretches if isinstance(part, list) for kernel in part]
         bodies = [kernel.body for kernel in native]
         names = {body: f"kernel{index}" for index, body in enumerate(dict.fromkeys(bodies))}
-        self._library = toolchain.build(
-            "".join(
-                f'extern "C" int {name}(void **p, int part) {{\n{body}\nreturn 0;\n}}\n'
-                for body, name in names.items()
-            )
+        self.source = "".join(
+            f'extern "C" int {name}(void **p, int part) {{\n{body}\nreturn 0;\n}}\n'
+            for body, name in names.items()
         )
+        self._library = toolchain.build(self.source)
         self._library.run.argtypes = [ctypes.c_char_p, ctypes.c_longlong, ctypes.c_void_p]
         self._functions = {
             body: ctypes.cast(getattr(self._library, name), ctypes.c_void_p).value

@@ -7,7 +7,7 @@ import numpy as np
 
 class GameScores:
     def __init__(self, count: int) -> None:
-        self._scores = np.zeros(count)
+        self._scores: np.ndarray = np.zeros(count)
 
     def add(self, raw_reward: np.ndarray, is_game_over: np.ndarray) -> dict[str, Any]:
         """The `info` entries that `RecordEpisodeStatistics` would give."""
