@@ -127,7 +127,7 @@ def may_run_users_code(holder: object, methods: Sequence[str]) -> bool:
 def hides_state(kind: type) -> bool:
     """Whether its instances keep something in native code, as a generator, an iterator or a file does."""
     return any(
-        _is_native(base) and base not in _TRANSPARENT and not is_trusted(base.__module__)
+        _is_native(base) and base not in _TRANSPARENT and not is_trusted(str(base.__module__))
         for base in kind.__mro__
     )
 
@@ -157,7 +157,7 @@ def is_pure_native(function: Any) -> bool:
 
 
 def _is_numpys(value: Any) -> bool:
-    module = value.__module__ or ""
+    module = str(value.__module__)
     return module.partition(".")[0] == "numpy" and not module.startswith("numpy.random")
 
 

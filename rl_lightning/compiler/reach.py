@@ -191,7 +191,7 @@ class Reach(Walk):
     def _visit_class(self, kind: type, topic: str) -> None:
         if not purity.makes_pure_objects(kind):
             self._refuse(_hidden(topic))
-        if purity.is_trusted(kind.__module__) or not kind.__flags__ & 1 << 9:  # Or native, and so fixed.
+        if purity.is_trusted(str(kind.__module__)) or not kind.__flags__ & 1 << 9:  # Or native, and so fixed.
             return
         guards, (members,) = self._guards_for(kind.__module__), gc.get_referents(vars(kind))
         guards.size(members, f"the attributes of {kind.__name__}")
