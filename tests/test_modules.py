@@ -210,14 +210,16 @@ def test_a_nan_action_never_reaches_the_env():
 
 def test_predict_repeats_what_the_sampler_did_with_memory():
     seen = Batches()
-    module = fit(small_ppo(recurrent=True, learning_rate=0), small_data(uneven_counters()), seen)
+    module = fit(
+        small_ppo(recurrent=True, reads_reward=True, learning_rate=0), small_data(uneven_counters()), seen
+    )
     batch, state = seen.batches[0], None
     for step in batch:
         if state is not None:
             state = (step["previous_action"].numpy(), *state[1:])  # The sampler explored.
         _, state = module.predict(step["observation"], state, step["first"], reward=step["previous_reward"])
     assert_close(torch.tensor(state[1]), seen.batches[1]["state", "hidden"][0])
-    with pytest.warns(UserWarning, match="reward="):
+    with pytest.raises(ValueError, match="reward="):
         module.predict(batch["observation"][0], state)
 
 

@@ -53,6 +53,7 @@ OTHER_VALUES = {
     "multiplier": 3.0,
     "network": "mlp",
     "pid_gains": [0.5, 0.3, 0.2],
+    "reads_reward": False,
     "state_dims": [0],
     "success_return": 1.0,
     "target_entropy": 3.0,
