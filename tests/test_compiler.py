@@ -138,8 +138,21 @@ def test_a_users_learn_may_change_the_network_between_any_two_updates():
     assert_close(*map(tensors, runs), atol=1e-5, rtol=1e-4)
 
 
+def test_code_under_torch_compile_is_run_rightly():
+    double = torch.compile(lambda values: 2 * values, backend="eager")
+    assert run(lambda owner: owner.total.add_(double(torch.ones(2))), 5)[0] == [10, 10]
+
+
+def test_a_module_that_is_first_imported_in_a_recording_gets_the_true_builtins(tmp_path, monkeypatch):
+    (tmp_path / "late_import.py").write_text("kept = getattr")
+    monkeypatch.syspath_prepend(tmp_path)
+    record(lambda: __import__("late_import"))
+    assert sys.modules.pop("late_import").kept is getattr
+
+
 def test_recording_leaves_no_trace_even_after_an_error():
     before = sys.gettrace(), builtins.getattr
+    torch.distributions.Distribution.set_default_validate_args(True)  # torch.compile turns it off for good.
     with pytest.raises(ZeroDivisionError):
         run(lambda owner: 1 / 0, 1)
     assert (sys.gettrace(), builtins.getattr) == before

@@ -14,6 +14,7 @@ from torch.nn.utils import parametrize, prune
 from torch.testing import assert_close
 
 from rl_lightning import PPOModule
+from rl_lightning.callbacks import Evaluation
 from rl_lightning.core.policy import Policy, acting_mode
 from rl_lightning.envs.making import EnvMaker
 from rl_lightning.samplers.contract import Job
@@ -194,3 +195,25 @@ def test_an_encoders_attribute_that_a_callback_sets_acts_in_the_next_rollout(sam
     data = small_data(sampler=sampler, num_workers=int(sampler != "serial"))
     fit(small_ppo(Closing, encoder=lambda _: Scaled(), compiled=True), data)
     assert distinct[0] > 20 and distinct[1] <= 2
+
+
+def test_a_policy_that_keeps_its_outputs_and_has_a_callbacks_hook_is_trained_and_evaluated():
+    class Keeping(nn.Linear):
+        def forward(self, rows):
+            self.kept = {"outputs": [super().forward(rows)]}
+            return self.kept["outputs"][0]
+
+    class Watching(Evaluation):
+        def on_train_start(self, trainer, module):
+            self.trainer, self.modes = trainer, set()
+            module.policy.encoder.register_forward_hook(self.hook)
+
+        def hook(self, layer, given, result):
+            self.modes.add(layer.training)
+
+    module = fit(
+        small_ppo(encoder=lambda _: Keeping(4, 3), compiled=True),
+        small_data(),
+        watching := Watching(episodes=1),
+    )
+    assert watching.modes == {True, False} and "eval/return" in module.trainer.callback_metrics

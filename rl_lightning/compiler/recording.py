@@ -4,7 +4,9 @@ The tensors are kept alive, so a replay reads and writes the same memory. Views 
 and in-place operations (BatchNorm's statistics, an optimiser's step) need no special care.
 """
 
+import sys
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -69,6 +71,7 @@ def record(function: Callable[[], object], device: torch.device = CPU) -> Record
     try:
         with (
             torch.autograd.set_multithreading_enabled(False),  # A GPU's backward pass would go untraced.
+            torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext(),
             recorder.escapes,
             recorder,
             tracing(recorder.escapes.unless_active) as recorder.recording.trace,

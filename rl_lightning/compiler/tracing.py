@@ -61,9 +61,8 @@ def tracing(watch_values: Callable[[], AbstractContextManager[Any] | None]) -> I
         if gc.isenabled():  # A collection would run the finalisers of unrelated objects.
             gc.disable()
             stack.callback(gc.enable)
-        for name in NAMED_ACCESS:
-            stack.callback(vars(builtins).__setitem__, name, vars(builtins)[name])
-            vars(builtins)[name] = tracer.noting(vars(builtins)[name])
+        stack.callback(vars(builtins).update, tracer.stock_access)
+        vars(builtins).update(tracer.noted_access)
         earlier = sys.gettrace()
         sys.settrace(tracer.on_call)
         try:
@@ -85,11 +84,13 @@ class _Tracer:
         self._functions: list[tuple[CodeType, dict[str, Any]]] = []
         self._contexts: dict[FrameType, AbstractContextManager[Any]] = {}
         self._import: FrameType | None = None
+        self.stock_access = {name: vars(builtins)[name] for name in NAMED_ACCESS}
+        self.noted_access = {name: self._noting(access) for name, access in self.stock_access.items()}
         # Bound once, so that `is` can tell them.
         self.on_call: Tracer = self._on_call
         self._on_line: Tracer = self._note_line
 
-    def noting(self, access: Callable[..., Any]) -> Callable[..., Any]:
+    def _noting(self, access: Callable[..., Any]) -> Callable[..., Any]:
         def noted(holder: Any, name: str, /, *rest: Any) -> Any:
             if sys._getframe(1).f_trace is self._on_line:
                 self.trace.attributes.add(name)
@@ -116,6 +117,7 @@ class _Tracer:
         if purity.is_trusted(module) or id(code) in _REGISTRY_ACCESS:
             if code.co_name == "_find_and_load":  # A module is imported once, whoever asks for it.
                 self._import = frame
+                vars(builtins).update(self.stock_access)  # It may keep them.
                 return self._await_import
             return None
         is_from_trusted = frame.f_back is not None and frame.f_back.f_trace is not self._on_line
@@ -141,6 +143,7 @@ class _Tracer:
     def _await_import(self, frame: FrameType, event: str, value: Any) -> Tracer:
         if event == "return":
             self._import = None
+            vars(builtins).update(self.noted_access)
         return self._await_import
 
 

@@ -34,9 +34,10 @@ class Contents(Walk):
         self._lenders: list[Any] = []
         self.tensors: list[Tensor] = []
 
-    def outsiders(self) -> list[Any]:
-        """The objects, such as callbacks, that lend a method and are no part of the policy."""
-        return [each for each in self._lenders if id(each) not in self._seen]
+    def copies(self, device: torch.device) -> dict[int, Any]:
+        """A memo for `deepcopy`. What only lends a method, as a callback does, stands for itself."""
+        outsiders = {id(each): each for each in self._lenders if id(each) not in self._seen}
+        return outsiders | {id(each): copy_for_acting(each, device) for each in self.tensors}
 
     def _visit(self, value: Any, topic: Any, guards: Guards) -> None:
         if id(value) in self._known or isinstance(value, type | ModuleType | enum.Enum | Space | Layout):

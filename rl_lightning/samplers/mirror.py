@@ -81,8 +81,7 @@ class Mirror:
             changes.append(Change(index, name, [found[name]] if name in found else []))
             contents.follow(found.get(name), None, Guards())
         contents.finish()
-        copies = {id(each): each for each in contents.outsiders()}
-        copies |= {id(each): copy_for_acting(each, self._device) for each in contents.tensors}
+        copies = contents.copies(self._device)
         for part, own in zip([layers[0], *self._parts[1:]], self.copy.all(), strict=True):
             if isinstance(part, Tensor) and form_of(part) != form_of(own):
                 own = copy_for_acting(part, self._device)

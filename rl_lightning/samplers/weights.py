@@ -8,21 +8,20 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rl_lightning.compiler.guards import Guards
 from rl_lightning.compiler.periods import disturb
 from rl_lightning.core.devices import CPU
 from rl_lightning.core.policy import Policy
+from rl_lightning.samplers.contents import Contents
 
 
 def acting_copy(policy: Policy) -> Policy:
     """An independent copy on the CPU, with dropout and batch statistics off."""
-    # Results that a layer has kept from its last forward pass cannot be deep-copied with their graph.
-    detached = {
-        id(value): value.detach().clone()
-        for module in policy.modules()
-        for value in vars(module).values()
-        if isinstance(value, Tensor) and not value.is_leaf
-    }
-    return copy.deepcopy(policy, detached).cpu().eval().requires_grad_(False)
+    contents = Contents({id(weight) for weight in PolicyParts(policy).weights()})
+    contents.follow(policy, None, Guards())
+    contents.finish()
+    with torch.no_grad():  # Or a scripted layer's copy would have a graph.
+        return copy.deepcopy(policy, contents.copies(CPU)).cpu().eval().requires_grad_(False)
 
 
 class Edit(Protocol):
@@ -60,7 +59,9 @@ class PolicyParts:
     def _find(self) -> None:
         self.modules = list(self.policy.modules())
         registries: list[Any] = [each for part in self.modules for each in (part._parameters, part._buffers)]
-        self._places = [(each, name) for each in registries for name in each if each[name] is not None]
+        self._places = [
+            (each, name) for each in registries for name, weight in each.items() if weight is not None
+        ]
         self.version += 1
 
 

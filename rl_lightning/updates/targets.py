@@ -14,6 +14,7 @@ from rl_lightning.core.devices import CPU, Inlet
 Network = TypeVar("Network", bound=nn.Module)
 
 
+@torch.no_grad()  # Or a scripted layer's copy would have a graph.
 def target_copy(network: Network) -> Network:
     return copy.deepcopy(network).requires_grad_(False)
 
