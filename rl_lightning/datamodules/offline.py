@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO, Any
@@ -17,6 +18,7 @@ from rl_lightning.core.contracts import Learner, ReplayNeeds, RunPlan, Statistic
 from rl_lightning.core.notices import logger
 from rl_lightning.core.seeding import fresh_seed, seeded_globals
 from rl_lightning.core.settings import SET_UP, Stage
+from rl_lightning.core.specs import Spec
 from rl_lightning.datamodules.base import RLDataModule
 from rl_lightning.datamodules.budget import Budget, settle_budget
 from rl_lightning.datamodules.offline_stream import OfflineStream, updates_per_training_step
@@ -25,7 +27,9 @@ from rl_lightning.datamodules.stored_blocks import require_stored_data_suits, wi
 from rl_lightning.datasets.corpus import Corpus, Paths, as_paths
 from rl_lightning.envs.making import EnvLike, EnvMaker, maker_of_task
 from rl_lightning.fitting.batches import to_batch
+from rl_lightning.fitting.coming_checkpoint import coming_checkpoint
 from rl_lightning.fitting.flags import callbacks_of
+from rl_lightning.modules.stored import find_record
 
 _USUAL_VALIDATION = 0.1
 _USUAL_REPLAY_BYTES = 2**30
@@ -89,7 +93,14 @@ class OfflineDataModule(RLDataModule):
             raise ValueError(
                 f"{self.paths[0]} does not name an env to play in. Pass one as the DataModule's env."
             )
-        return maker_of_task(self._corpus.task, self.env_kwargs)
+        maker = maker_of_task(self._corpus.task, self.env_kwargs)
+        for name, value in maker.kwargs.items():
+            if name not in (self.env_kwargs or {}) and _names_a_file(value):
+                raise ValueError(
+                    f"{self.paths[0]} asks for an env with {name}={value!r}, but a data set may not choose "
+                    f"files to read. If you trust it, pass that {name} in env_kwargs."
+                )
+        return maker
 
     def setup(self, stage: str) -> None:
         trainer, learner = self.parties()
@@ -98,7 +109,7 @@ class OfflineDataModule(RLDataModule):
         seed = trainer.strategy.broadcast(fresh_seed() if self.seed is None else self.seed)
         with seeded_globals(seed):
             spec = None if self.env is None else self.maker.probe(1).spec
-        self._corpus = corpus = Corpus(self.paths, spec)
+        self._corpus = corpus = Corpus(self.paths, spec, self._trained_spec)
         self._split(corpus, learner)
         budget, needs = Budget(None, 1, None), learner.data_needs()
         if stage == "fit":
@@ -113,7 +124,7 @@ class OfflineDataModule(RLDataModule):
             num_envs=1,
             rollout_steps=1,
             **budget._asdict(),
-            task=self.maker.task() if self.env is not None or corpus.task else None,
+            task=self._task(),
             replay_ratio=needs.replay.samples_per_update * trainer.world_size,
             is_offline=True,
             validates=bool(len(self.held_out_episodes)),
@@ -156,6 +167,22 @@ class OfflineDataModule(RLDataModule):
         corpus, self._corpus, self._stream, self._held_out_batches = self._corpus, None, None, []
         if corpus is not None:
             corpus.close()
+
+    def _trained_spec(self) -> Spec | None:
+        """What the module's weights were learnt with, or those that are about to be restored."""
+        trainer = self.parties()[0]
+        if trainer.lightning_module.spec is not None:
+            return trainer.lightning_module.spec
+        if (coming := coming_checkpoint(trainer)) is None:
+            return None
+        plain = find_record(*coming)["spec"]
+        return plain and Spec.from_plain(plain)
+
+    def _task(self) -> dict[str, Any] | None:
+        """Data is worth training on even if the env that it names may not be made."""
+        with contextlib.suppress(*([ValueError] if self.env is None else [])):
+            return self.maker.task()
+        return None
 
     def _refuse_callbacks(self) -> None:
         for each in callbacks_of(self.parties()[0]):
@@ -248,6 +275,14 @@ class OfflineDataModule(RLDataModule):
         assert replay is not None
         generator = np.random.default_rng(0)
         return (replay.sample(plan.batch_size, generator)[0] for _ in range(_VALIDATION_BATCHES))
+
+
+def _names_a_file(value: Any) -> bool:
+    if isinstance(value, dict | list | tuple):
+        return any(map(_names_a_file, value.values() if isinstance(value, dict) else value))
+    if not isinstance(value, str):
+        return False
+    return value.startswith(("/", "~", "./")) or "../" in value or "://" in value or os.path.isfile(value)
 
 
 def _check_ratio(name: str, value: Any) -> float:

@@ -14,6 +14,9 @@ from rl_lightning.core.arrays import Arrays
 from rl_lightning.core.spaces import Leaf
 from rl_lightning.core.specs import Spec
 
+_MOST_OVERSHOOT = 0.5
+"""How far an action may lie beyond a bound, in half-widths of its range. Noise does so, and other units more."""
+
 
 class BadDataError(ValueError):
     def __init__(self, path: Path, field: str, problem: str) -> None:
@@ -78,6 +81,12 @@ class Dataset:
                 self.path, field, f"is cut off or corrupt ({error}). Copy or collect the data again."
             ) from error
 
+    def require_numbers(self, field: str, column: Any) -> None:
+        if column.dtype.kind not in "biuf":
+            raise BadDataError(
+                self.path, field, f"holds {column.dtype} values, which are never unpickled. Save numbers."
+            )
+
     def require_length(self, field: str, column: Any, length: int, reason: str) -> None:
         if (found := column.shape[0] if column.shape else 0) != length:
             raise BadDataError(self.path, field, f"has {found:,} rows, but {reason} {length:,}.")
@@ -102,12 +111,31 @@ class Dataset:
         return stored
 
     def actions(self, field: str, values: np.ndarray, leaf: Leaf, start: int) -> np.ndarray:
-        """On a policy's scale. Those beyond their bounds are clipped, as they are on their way to an env."""
+        """On a policy's scale. Those a little beyond their bounds are clipped, as they are on their way to an env."""
         values = self._of_leaf(field, values, leaf, start)
         if not leaf.is_box:
             return values.astype(np.int64) - leaf.start
         low, high, centre, radius = box_scale(leaf)
-        return ((values.clip(low, high) - centre) / np.where(radius, radius, 1)).astype(np.float32)
+        clipped = values.clip(low, high)
+        is_far = np.abs(values - clipped) > _MOST_OVERSHOOT * radius + 1e-6 * np.abs(centre)
+        if is_far.any():
+            place = tuple(np.argwhere(is_far)[0])
+            raise BadDataError(
+                self.path,
+                field,
+                f"holds {values[place]:g} in row {start + place[0]:,}, far outside the bounds of {leaf.space} "
+                "that the env or the module has. Convert the actions to those units, or clip them if the env "
+                "did. Data from another env needs that env, and a new module.",
+            )
+        return ((clipped - centre) / np.where(radius, radius, 1)).astype(np.float32)
+
+    def rescaled(self, piece: Arrays, spec: Spec) -> Arrays:
+        """With its actions on the scale of other bounds than its own."""
+        for own, leaf in zip(self.spec.actions.leaves, spec.actions.leaves, strict=True):
+            if own.is_box:
+                key, (low, high, centre, radius) = ("action", *own.key), box_scale(own)
+                piece[key] = self.actions(own.label, (piece[key] * radius + centre).clip(low, high), leaf, 0)
+        return piece
 
     def flags(self, field: str, values: np.ndarray, start: int) -> np.ndarray:
         values = self.numbers(field, values, (), start)

@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import os
 import zipfile
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ from rl_lightning.core.specs import Spec
 from rl_lightning.datasets.base import BadDataError, Dataset
 from rl_lightning.datasets.flat import FlatDataset
 from rl_lightning.datasets.minari_reading import METADATA, MinariDataset
+from rl_lightning.datasets.read_spaces import read_spec
 from rl_lightning.datasets.saved_replay import ReplayDataset
 from rl_lightning.replay import files
 from rl_lightning.replay.stacks import Stack, find_stack
@@ -38,19 +39,34 @@ def as_paths(name: str, paths: object) -> list[Path]:
 class Corpus:
     """
     Args:
-        spec: the spaces that the data must fit. None takes those of the first path.
+        spec: the spaces that the data must fit. None takes the first that a path declares.
+        trained: gives those that the module has been trained with, if any. Plain arrays declare no spaces,
+            so they take these, or else have theirs read off.
     """
 
-    def __init__(self, paths: Sequence[Path], spec: Spec | None = None) -> None:
+    def __init__(
+        self,
+        paths: Sequence[Path],
+        spec: Spec | None = None,
+        trained: Callable[[], Spec | None] = lambda: None,
+    ) -> None:
         self._datasets: list[Dataset] = []
+        flats: list[FlatDataset] = []
         with contextlib.ExitStack() as stack:
-            for path in paths:
-                for place in _places(path):
-                    self._datasets.append(_open(place, spec, stack))
-                    spec = spec or self._datasets[0].spec
+            for place in (place for path in paths for place in _places(path)):
+                self._datasets.append(dataset := _open(place, spec, stack))
+                if isinstance(dataset, FlatDataset):
+                    spec = spec or (None if flats else trained())
+                    flats.append(dataset)
+                else:
+                    spec = spec or dataset.spec
+            spec = spec or read_spec(flats)
+            for flat in flats:
+                flat.take_spec(spec)
             self.close = stack.pop_all().close
-        assert spec is not None
         self.spec, self.task = spec, self._datasets[0].task
+        # Saved replay holds actions on the scale of its own env's bounds.
+        self._to_rescale = [each for each in self._datasets if each.spec.action_space != spec.action_space]
         self.name = " and ".join(map(str, paths))
         self.lengths = np.concatenate([dataset.lengths for dataset in self._datasets])
         self.episodes = np.flatnonzero(self.lengths)
@@ -67,9 +83,9 @@ class Corpus:
         breaks = np.flatnonzero((np.diff(episodes) != 1) | (np.diff(owners) != 0)) + 1
         for start, stop in itertools.pairwise([0, *breaks, len(episodes)] if len(episodes) else []):
             first = int(episodes[start] - self._firsts[owners[start]])
-            yield from self._datasets[owners[start]].read(
-                range(first, first + stop - start), self.block_steps
-            )
+            dataset = self._datasets[owners[start]]
+            for piece in dataset.read(range(first, first + stop - start), self.block_steps):
+                yield dataset.rescaled(piece, self.spec) if dataset in self._to_rescale else piece
 
     def blocks(self, columns: Sequence[Iterable[Arrays]]) -> Iterator[Arrays]:
         """Blocks of one shape, each of whose columns goes through its own pieces, and is then not `valid`."""
@@ -160,5 +176,5 @@ def _open(path: Path, spec: Spec | None, stack: contextlib.ExitStack) -> Dataset
             stack.enter_context((replay := ReplayDataset(path)).resources)
             replay.open(spec)
             return replay
-    flat.open(spec, is_hdf5)
+    flat.open(is_hdf5)
     return flat

@@ -1,48 +1,52 @@
-"""Arrays with a row per step, in an HDF5 or an `.npz` file, named as in D4RL."""
+"""Arrays with a row per step, in an HDF5 or an `.npz` file, as D4RL has them."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
-from gymnasium import Space, spaces
 
-from rl_lightning.core import checks, extras
 from rl_lightning.core.arrays import Arrays
 from rl_lightning.core.specs import Spec
+from rl_lightning.datasets import field_names
 from rl_lightning.datasets.base import BadDataError, Dataset
+from rl_lightning.datasets.end_markers import EndMarkers
+from rl_lightning.datasets.hdf5 import Hdf5File
 from rl_lightning.datasets.npy import NpyArchive
 
-_REQUIRED = ("observations", "actions", "rewards", "terminals")
-_OPTIONAL = ("timeouts", "next_observations")
 _SCANNED_AT_ONCE = 2**22
 
 
 class FlatDataset(Dataset):
-    """An episode ends at a terminal, at a timeout, or where the next row does not start from its successor.
+    """An episode ends where a marker says so, or where the next row does not start from its successor.
 
-    Args:
-        spec: the env's spaces. Without them they are read off the data.
+    It does not know its spaces, so it can be read only after `take_spec`.
     """
 
-    def open(self, spec: Spec | None, is_hdf5: bool) -> None:
-        self._columns = self._open_columns(is_hdf5)
-        observations = self._columns["observations"]
+    def open(self, is_hdf5: bool) -> None:
+        shapes, column = self._list_arrays(is_hdf5)
+        self.names = field_names.find_fields(self.path, shapes)
+        self.columns = {field: column(name) for field, name in self.names.items()}
+        observations = self.columns["observations"]
         self._rows = observations.shape[0] if observations.shape else 0
-        for field, column in self._columns.items():
-            if column.dtype.kind not in "biuf":
-                raise BadDataError(
-                    self.path, field, f"holds {column.dtype} values, which are never unpickled. Save numbers."
-                )
-            self.require_length(field, column, self._rows, "observations has")
+        for field, name in self.names.items():
+            self.require_numbers(name, self.columns[field])
+            self.require_length(name, self.columns[field], self._rows, f"{self.names['observations']} has")
         if not self._rows:
-            raise BadDataError(self.path, "observations", "is empty.")
-        self.spec = spec or Spec(self._observation_space(), self._action_space())
-        if self.spec.observations.is_nested or self.spec.actions.is_nested:
-            raise ValueError(
-                f"{self.path} holds plain arrays, but the env has {spec}. Use a Minari data set."
-            )
+            raise BadDataError(self.path, self.names["observations"], "is empty.")
+        markers = EndMarkers(self, self._rows, shapes, column, self.names.values())
+        self._ends = markers.read("next_observations" in self.columns)
+
+    def take_spec(self, spec: Spec) -> None:
+        if spec.observations.is_nested or spec.actions.is_nested:
+            raise ValueError(f"{self.path} holds plain arrays, but must fit {spec}. Use a Minari data set.")
+        self.spec = spec
         self._index_episodes()
+
+    def scan(self, field: str, shape: tuple[int, ...]) -> Iterator[np.ndarray]:
+        """All rows of a field as they are stored, in parts."""
+        for start, stop in self._spans(field):
+            yield self.numbers(*self._raw(field, start, stop), shape, start)
 
     def read(self, episodes: range, most: int) -> Iterator[Arrays]:
         """Many episodes at once, since they may each be a single step."""
@@ -56,71 +60,34 @@ class FlatDataset(Dataset):
             is_kept = rows < stops[episode]
             yield piece if is_kept.all() else {key: values[is_kept] for key, values in piece.items()}
 
-    def _open_columns(self, is_hdf5: bool) -> dict[str, Any]:
-        h5py = extras.require("h5py", "offline", f"Reading {self.path}") if is_hdf5 else None
+    def _list_arrays(self, is_hdf5: bool) -> tuple[dict[str, tuple[int, ...]], Callable[[str], Any]]:
+        """Their shapes, and what opens one."""
         with self.reading("the list of fields"):
-            if h5py is None:
-                archive = NpyArchive(self.path, self.resources)
-                names, column = archive.names, archive.rows
-            else:
-                file = self.resources.enter_context(h5py.File(self.path, "r", locking=False))
-                names = {name for name in file if isinstance(file[name], h5py.Dataset)}
-                column = file.__getitem__
-        columns = {}
-        for field in (*_REQUIRED, *_OPTIONAL):
-            if field in names:
-                with self.reading(field):
-                    columns[field] = column(field)
-            elif field in _REQUIRED:
-                hint = checks.suggestion(field, names - {*_REQUIRED, *_OPTIONAL}).replace(
-                    "Did you mean", "Is it"
-                )
-                raise BadDataError(self.path, field, f"is missing. It needs {', '.join(_REQUIRED)}.{hint}")
-        return columns
+            if is_hdf5:
+                file = Hdf5File(self.path, self.resources)
+                arrays = file.arrays() | file.arrays(field_names.EXTRAS)
+                return {name: array.shape for name, array in arrays.items()}, arrays.__getitem__
+            archive = NpyArchive(self.path, self.resources)
+            shapes = archive.shapes()
 
-    def _raw(self, field: str, start: int, stop: int) -> np.ndarray:
-        with self.reading(field):
-            return self._columns[field][start:stop]
+        def column(name: str) -> Any:
+            with self.reading(name):
+                return archive.rows(name)
+
+        return shapes, column
+
+    def _raw(self, field: str, start: int, stop: int) -> tuple[str, np.ndarray]:
+        """With the file's own name for it."""
+        with self.reading(self.names[field]):
+            return self.names[field], self.columns[field][start:stop]
 
     def _spans(self, field: str) -> Iterator[tuple[int, int]]:
-        most = max(_SCANNED_AT_ONCE // max(math.prod(self._columns[field].shape[1:]), 1), 1)
+        most = max(_SCANNED_AT_ONCE // max(math.prod(self.columns[field].shape[1:]), 1), 1)
         return ((start, min(start + most, self._rows)) for start in range(0, self._rows, most))
 
-    def _extremes(self, field: str) -> tuple[np.ndarray, np.ndarray]:
-        shape = self._columns[field].shape[1:]
-        parts = (self.numbers(field, self._raw(field, *span), shape, span[0]) for span in self._spans(field))
-        lows, highs = zip(*((part.min(0), part.max(0)) for part in parts), strict=True)
-        return np.min(lows, 0), np.max(highs, 0)
-
-    def _choices(self, field: str) -> Space:
-        low, high = (bound.astype(np.int64) for bound in self._extremes(field))
-        start = np.minimum(low, 0)
-        if start.size == 1:
-            return spaces.Discrete((high - start).item() + 1, start=start.item())
-        return spaces.MultiDiscrete(high - start + 1, start=start)
-
-    def _observation_space(self) -> Space:
-        column = self._columns["observations"]
-        shape, dtype = column.shape[1:], column.dtype
-        if dtype.kind in "iu" and not shape:
-            return self._choices("observations")
-        if dtype in (np.uint8, np.bool_):
-            return spaces.Box(0, 255 if dtype == np.uint8 else 1, shape, dtype)
-        return spaces.Box(-np.inf, np.inf, shape, np.float32)
-
-    def _action_space(self) -> Space:
-        if self._columns["actions"].dtype.kind != "f":
-            return self._choices("actions")
-        size = np.maximum(np.abs(self._extremes("actions")).max(0), 1).astype(np.float32)
-        return spaces.Box(np.asarray(-size), np.asarray(size))
-
     def _index_episodes(self) -> None:
-        terminated = self.flags("terminals", self._raw("terminals", 0, self._rows), 0)
-        is_last = terminated.copy()
-        is_last[-1] = True
-        if "timeouts" in self._columns:
-            is_last |= self.flags("timeouts", self._raw("timeouts", 0, self._rows), 0)
-        has_successors = "next_observations" in self._columns
+        terminated, is_last = self._ends
+        has_successors = "next_observations" in self.columns
         for start, stop in self._spans("observations") if has_successors else ():
             following = self._observed("observations", start + 1, stop + 1)
             differs = self._observed("next_observations", start, stop)[: len(following)] != following
@@ -133,13 +100,13 @@ class FlatDataset(Dataset):
 
     def _observed(self, field: str, start: int, stop: int) -> np.ndarray:
         return self.observations(
-            field, self._raw(field, start, stop), self.spec.observations.leaves[0], start
+            *self._raw(field, start, stop), self.spec.observations.leaves[0], start
         )
 
     def _read_rows(self, start: int, stop: int) -> Arrays:
         observed = self._observed("observations", start, stop + 1)
-        terminated = self.flags("terminals", self._raw("terminals", start, stop), start)
-        if "next_observations" in self._columns:
+        terminated = self._ends.terminated[start:stop].copy()
+        if "next_observations" in self.columns:
             successors = self._observed("next_observations", start, stop)
         else:  # A terminal step is its own successor: the next row is of another episode.
             successors = observed[np.minimum(np.arange(stop - start) + ~terminated, len(observed) - 1)]
@@ -147,7 +114,7 @@ class FlatDataset(Dataset):
         return {
             ("observation",): observed[: stop - start],
             ("next_observation",): successors,
-            ("action",): self.actions("actions", self._raw("actions", start, stop), action, start),
-            ("reward",): self.numbers("rewards", self._raw("rewards", start, stop), (), start).astype("f"),
+            ("action",): self.actions(*self._raw("actions", start, stop), action, start),
+            ("reward",): self.numbers(*self._raw("rewards", start, stop), (), start).astype("f"),
             ("terminated",): terminated,
         }

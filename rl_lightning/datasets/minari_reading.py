@@ -1,12 +1,14 @@
 """Minari data sets. HDF5 ones are read in slices, since one episode of pixels can take a gigabyte."""
 
 import functools
+import importlib
 import io
 import json
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from gymnasium import spaces
+from gymnasium import Space, spaces
 from PIL import Image
 
 from rl_lightning.core import extras
@@ -14,6 +16,7 @@ from rl_lightning.core.arrays import Arrays
 from rl_lightning.core.spaces import Layout, Leaf
 from rl_lightning.core.specs import Spec
 from rl_lightning.datasets.base import BadDataError, Dataset
+from rl_lightning.datasets.hdf5 import Hdf5File
 from rl_lightning.envs.making import is_plain_id
 
 FORMAT_VERSION = 1
@@ -44,16 +47,14 @@ class MinariDataset(Dataset):
                 raise BadDataError(self.path, METADATA, "is from a newer rl_lightning. Upgrade it.")
             self.task = own["task"] if own else _task_of(metadata.get("env_spec"))
             self.spec = spec or (Spec.from_plain(own["spec"]) if own else self._spec_of(metadata, minari))
+        load: Callable[[int], Callable[[str], Any]]
         if metadata.get("data_format", "hdf5") == "hdf5":
-            h5py = extras.require("h5py", "offline", f"Reading {self.path}")
             with self.reading(MAIN_FILE):
-                file = self.resources.enter_context(h5py.File(self.path / MAIN_FILE, "r", locking=False))
-            _limit_cache(file)
-            load = lambda episode: file[f"episode_{episode}"]  # noqa: E731
+                file = Hdf5File(self.path / MAIN_FILE, self.resources)
+            file.limit_cache()
+            load = functools.partial(_hdf5_episode, file)
         else:
-            self._spec_of(metadata, minari)  # Without spaces, Minari would import the env that is named.
-            storage = minari.dataset.minari_storage.MinariStorage.read(self.path)
-            load = lambda episode: _flattened(next(iter(storage.get_episodes([episode]))))  # noqa: E731
+            load = functools.partial(_table_episode, self._open_tables(metadata, minari))
         self._episode = functools.lru_cache(1)(load)
         self.lengths = np.array([self._column(index, "rewards").shape[0] for index in range(count)], np.int64)
 
@@ -65,10 +66,14 @@ class MinariDataset(Dataset):
                 return label, column[start : stop + extra]
 
         terminated = self.flags(*rows("terminations"), start)
-        if terminated[: self.lengths[episode] - 1 - start].any():
-            raise BadDataError(
-                self.path, f"episode_{episode}/terminations", "is set before the episode's end."
-            )
+        markers = {"terminations": terminated}
+        if self._find(episode, "truncations") is not None:
+            markers["truncations"] = self.flags(*rows("truncations"), start)
+        for field, flags in markers.items():
+            if flags[: self.lengths[episode] - 1 - start].any():
+                raise BadDataError(
+                    self.path, f"episode_{episode}/{field}", "is set before the episode's end. Split it there."
+                )
         piece: Arrays = {
             ("reward",): self.numbers(*rows("rewards"), (), start).astype(np.float32),
             ("terminated",): terminated,
@@ -85,15 +90,18 @@ class MinariDataset(Dataset):
                 values[:-1],
                 values[1:],
             )
-        if (size := self.spec.masks.size) and MASKS in self._episode(episode):
+        if (size := self.spec.masks.size) and self._find(episode, MASKS) is not None:
             masks = self.numbers(*rows(MASKS, 1), (size,), start) != 0
             masks |= ~masks.any(1, keepdims=True)  # An env may well allow nothing at its end.
             piece["action_mask",], piece["next_action_mask",] = masks[:-1], masks[1:]
         return piece
 
+    def _find(self, episode: int, field: str) -> Any:
+        with self.reading(f"episode_{episode}/{field}"):
+            return self._episode(episode)(field)
+
     def _column(self, episode: int, field: str) -> Any:
-        with self.reading(label := f"episode_{episode}/{field}"):
-            column = self._episode(episode).get(field)
+        label, column = f"episode_{episode}/{field}", self._find(episode, field)
         if not getattr(column, "shape", None):
             raise BadDataError(self.path, label, f"is missing, or is no array. The spaces are {self.spec}.")
         return column
@@ -104,13 +112,33 @@ class MinariDataset(Dataset):
             raise BadDataError(self.path / METADATA, missing[0], "is missing. Pass the env that has it.")
         return Spec(*(minari.serialization.deserialize_space(metadata[name]) for name in names))
 
+    def _open_tables(self, metadata: dict[str, Any], minari: Any) -> Any:
+        """Not by `MinariStorage.read`, which would import the env that is named if it lacked a space."""
+        with self.reading(METADATA):
+            own, storages = self._spec_of(metadata, minari), importlib.import_module("minari.dataset._storages")
+            storage = storages.get_minari_storage(metadata["data_format"])
+        is_picture = minari.dataset.minari_storage.is_image_space
 
-def _limit_cache(file: Any) -> None:
-    """HDF5's index of what has been read would otherwise grow to hundreds of megabytes."""
-    settings = file.id.get_mdc_config()
-    settings.set_initial_size = True
-    settings.initial_size = settings.min_size = settings.max_size = 2**18
-    file.id.set_mdc_config(settings)
+        def undecoded(space: Any) -> Any:
+            """Minari would open a picture in whichever format it claims, and PostScript is a program."""
+            if isinstance(space, spaces.Dict):
+                return spaces.Dict({name: undecoded(part) for name, part in space.items()})
+            if isinstance(space, spaces.Tuple):
+                return spaces.Tuple(map(undecoded, space))
+            return Space() if metadata.get("jpeg_encoding", True) and is_picture(space) else space
+
+        both = undecoded(own.observation_space), undecoded(own.action_space)
+        return storage(self.path, *both, jpeg_encoding=False)
+
+
+def _hdf5_episode(file: Hdf5File, episode: int) -> Callable[[str], Any]:
+    if (group := file.find(f"episode_{episode}")) is None:
+        raise LookupError("the episode is missing")
+    return functools.cache(lambda field: file.find(field, group))
+
+
+def _table_episode(storage: Any, episode: int) -> Callable[[str], Any]:
+    return _flattened(next(iter(storage.get_episodes([episode])))).get
 
 
 def _task_of(env_spec: str | None) -> dict[str, Any] | None:
@@ -126,6 +154,8 @@ def _task_of(env_spec: str | None) -> dict[str, Any] | None:
 def _flattened(tree: Any, prefix: str = "") -> dict[str, Any]:
     if isinstance(tree, tuple):
         tree = {f"_index_{index}": part for index, part in enumerate(tree)}
+    if isinstance(tree, list):  # Of undecoded pictures.
+        tree = np.fromiter((np.frombuffer(picture, np.uint8) for picture in tree), object)
     if not isinstance(tree, dict):
         return {prefix[:-1]: tree}
     return {

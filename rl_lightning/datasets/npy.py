@@ -14,15 +14,19 @@ _COPIED_AT_ONCE = 2**22
 _FIXED_PART_OF_A_ZIP_HEADER = struct.Struct("<26xHH")
 
 
+def _read_header(file: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype]:
+    formats = np.lib.format
+    is_first_version = formats.read_magic(file) == (1, 0)
+    return (formats.read_array_header_1_0 if is_first_version else formats.read_array_header_2_0)(file)
+
+
 class NpyRows:
     """Sliced like an array. A memory map would count all that was ever read towards the process's size."""
 
     def __init__(self, file: IO[bytes], size: int) -> None:
         """`file` stands at the start of the array, which takes `size` bytes with its header."""
-        end, formats = file.tell() + size, np.lib.format
-        is_first_version = formats.read_magic(file) == (1, 0)
-        read_header = formats.read_array_header_1_0 if is_first_version else formats.read_array_header_2_0
-        self.shape, self._is_by_column, self.dtype = read_header(file)
+        end = file.tell() + size
+        self.shape, self._is_by_column, self.dtype = _read_header(file)
         self._file, self._start = file, file.tell()
         if not self.dtype.hasobject and end - self._start < math.prod(self.shape) * self.dtype.itemsize:
             raise EOFError(f"it is too short for its shape, {self.shape}")
@@ -46,6 +50,15 @@ class NpyArchive:
         self._file = resources.enter_context(path.open("rb"))
         self.zip = resources.enter_context(zipfile.ZipFile(path))
         self.names = {name.removesuffix(".npy") for name in self.zip.namelist()}
+
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        """Of every array, from its header alone."""
+        shapes = {}
+        for name in self.zip.namelist():
+            if name.endswith(".npy"):
+                with self.zip.open(name) as entry:
+                    shapes[name.removesuffix(".npy")] = _read_header(entry)[0]
+        return shapes
 
     def rows(self, name: str) -> NpyRows:
         """This reads the member once, for its checksum. A compressed one is unpacked to a temporary file."""
