@@ -1,6 +1,7 @@
 """Reads presets, configs and numbers by our own rules, before the parser and its slow imports."""
 
 import os
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,6 +9,7 @@ from rl_lightning import presets
 from rl_lightning.core import checks, configs
 
 _TEXT_OPTIONS = ("dir", "path", "name", ".env", ".monitor")
+_WIDTHS = re.compile(r"[(\[]?[1-9]\d*([, ]+[1-9]\d*)*,?[)\]]?")
 _TELLING_SETTINGS = {
     "data.path": "OfflineDataModule",
     **dict.fromkeys(("data.tasks", "data.held_out", "data.show_task"), "MultiTaskDataModule"),
@@ -37,6 +39,9 @@ def expand(arguments: Sequence[str]) -> list[str]:
         option, equals, value = others.pop(0).partition("=")
         if option.startswith("-") and not equals and others and not others[0].startswith(("--", "-h")):
             equals, value = "=", others.pop(0)
+        if _is_widths(option):  # The shell splits `[64, 64]`.
+            while others and _WIDTHS.fullmatch(others[0]):
+                value += f" {others.pop(0)}"
         if option in ("--config", "-c") and equals:
             is_inline = value.startswith("{") and not os.path.exists(value)
             settings = configs.parse(value, option) if is_inline else configs.read_with_parts(value)
@@ -49,7 +54,7 @@ def expand(arguments: Sequence[str]) -> list[str]:
 
 
 def as_config(settings: dict) -> str:
-    return f"--config={configs.dump(settings, on_one_line=True)}"
+    return "--config=" + configs.dump(_tidied("", settings), on_one_line=True)
 
 
 def _plain(option: str, value: str) -> str:
@@ -57,9 +62,34 @@ def _plain(option: str, value: str) -> str:
     if option.endswith(_TEXT_OPTIONS):
         return value
     if option in ("--model", "--data", "--trainer") and value.endswith((".yaml", ".yml")):
-        return configs.dump(configs.read(value), on_one_line=True)
-    parsed = configs.parse_word(value, option)
+        return configs.dump(_tidied(option, configs.read(value)), on_one_line=True)
+    is_widths = _is_widths(option) and _WIDTHS.fullmatch(value)
+    parsed = _tidied(option, value if is_widths else configs.parse_word(value, option))
     return value if isinstance(parsed, str) else configs.dump(parsed, on_one_line=True)
+
+
+def _is_widths(name: str) -> bool:
+    return name.endswith("hidden_sizes") and "env_kwargs" not in name
+
+
+def _tidied(name: str, value: Any) -> Any:
+    """With `64,64` as the list that is meant. A seed is checked, since Lightning's refusal does not name it."""
+    if "env_kwargs" in name:
+        return value
+    if isinstance(value, dict):
+        return {key: _tidied(str(key), part) for key, part in value.items()}
+    if isinstance(value, list):
+        return [_tidied("", part) for part in value]
+    if _is_widths(name) and isinstance(value, str):
+        return [int(width) for width in re.findall(r"\d+", value)] if _WIDTHS.fullmatch(value) else value
+    # The parser takes a flag's first letters for the whole, as in --seed.
+    is_seed = name == "seed_everything" or (name.startswith("--see") and "--seed_everything".startswith(name))
+    if is_seed and isinstance(value, int | float) and not 0 <= value < 2**32:
+        raise ValueError(
+            f"{name} must be a whole number of at least 0 and below 2**32, not {value}. Leave it out for a "
+            "random seed."
+        )
+    return value
 
 
 def choose_data(arguments: Sequence[str]) -> tuple[str, list[str]]:

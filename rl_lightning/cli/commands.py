@@ -1,7 +1,6 @@
 """The flags of the commands that are no `LightningCLI`. Each imports its work only once they are read."""
 
 import argparse
-import importlib
 import secrets
 import sys
 from collections.abc import Callable
@@ -9,6 +8,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from rl_lightning import presets as shipped
+from rl_lightning.cli.importing import import_named
 from rl_lightning.core import checks, configs
 from rl_lightning.core.files import find_checkpoint
 from rl_lightning.core.startup import heavy_imports
@@ -143,7 +143,7 @@ def collect(parser: Parser, arguments: list[str]) -> None:
     options = _read_with_env(parser, arguments)
     module = None if options.checkpoint is None else _load(options)
     if module is None:
-        _import(options.imports)
+        import_named(options.imports)
     elif options.env == (module.task or {}).get("env"):
         options.env = None
     from rl_lightning.datasets import collecting
@@ -181,27 +181,19 @@ def _add_checkpoint(parser: Parser, count: Any = None, note: str = "") -> None:
         metavar="MODULE",
         action="append",
         default=[],
-        help="a module of yours that defines the checkpoint's encoder, addon or class, or registers its env",
+        help="a module or script that defines the checkpoint's encoder, addon or class, or registers its env",
     )
 
 
 def _load(options: argparse.Namespace) -> Any:
     options.checkpoint = str(find_checkpoint(options.checkpoint))
-    _import(options.imports)
+    imported = import_named(options.imports)
     with heavy_imports():
+        from rl_lightning.core.recipes import standing_in_for_script
         from rl_lightning.modules.base import load
 
-    return load(options.checkpoint)
-
-
-def _import(names: list[str]) -> None:
-    for name in names:
-        if name.endswith(".py"):
-            sys.path.append(str(Path(name).parent.absolute()))
-        try:
-            importlib.import_module(Path(name).stem if name.endswith(".py") else name)
-        except ModuleNotFoundError as error:
-            raise ImportError(f"--import {name} failed: {error}.") from None
+    with standing_in_for_script(imported):
+        return load(options.checkpoint)
 
 
 def _gather_env_kwargs(arguments: list[str]) -> list[str]:

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Iterable
 from typing import Any
 
-from rl_lightning.core import checks
+from rl_lightning.core import checks, counterparts
 from rl_lightning.core.recipes import parameters_of
 from rl_lightning.fitting.lightning import pl
 from rl_lightning.modules.addons.base import Addon
@@ -24,7 +24,8 @@ def explain(message: str, parser: Any, arguments: list[str]) -> str:
         module, _, name = found[1].rpartition(".")
         owner = getattr(sys.modules.get(module), name, object)
         known = [*parameters_of(owner, all_inherited=True), "class_path", "init_args"]
-        return f"{name} has no setting {found[2]!r}.{checks.suggestion(found[2], known)}"
+        hint = counterparts.advice(found[2], known, as_flag=True) or checks.suggestion(found[2], known)
+        return f"{name} has no setting {found[2]!r}.{hint}"
     if found := re.search(
         rf"dot import path string: (.+)|{_CLASS}(module .* no attribute .*|No module .*)", message
     ):
@@ -40,6 +41,8 @@ def explain(message: str, parser: Any, arguments: list[str]) -> str:
         re.findall(r"Expected a <class '(\w+)'>", message),
     )
     value = re.search(r"(?:Got|Given) value: (.*)", message)
+    if keys and value and keys[-1].endswith("sizes"):
+        return f"{'.'.join(keys)} takes a list of layer widths such as [64,64], not {value[1]!r}."
     if keys and value and (kinds := [kind for kind in dict.fromkeys(kinds) if kind != "NoneType"]):
         return f"{'.'.join(keys)} takes {' or '.join(kinds)} values, not {value[1]!r}."
     return message
@@ -48,7 +51,11 @@ def explain(message: str, parser: Any, arguments: list[str]) -> str:
 def _nearest(key: str, known: list[str]) -> str:
     """A key that only lacks its section, as `gamma` does, is nearer than any misspelling."""
     misplaced = [name for name in known if name.rpartition(".")[2] == key.rpartition(".")[2]]
-    return f" Did you mean {misplaced[0]!r}?" if misplaced else checks.suggestion(key, known)
+    if misplaced:
+        return f" Did you mean {misplaced[0]!r}?"
+    ends = [name.rpartition(".")[2] for name in known]
+    hint = counterparts.advice(key.rpartition(".")[2], ends, as_flag=True)
+    return hint or checks.suggestion(key, known)
 
 
 def _settings(parser: Any, arguments: list[str]) -> list[str]:

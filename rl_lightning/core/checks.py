@@ -92,5 +92,6 @@ def choice(name: str, value: Option, options: Sequence[Option]) -> Option:
 
 def suggestion(word: object, options: Iterable[object]) -> str:
     """A sentence that names the nearest option, or nothing if none is near."""
-    nearest = difflib.get_close_matches(str(word), [str(option) for option in options], n=1)
-    return f" Did you mean {nearest[0]!r}?" if nearest else ""
+    spelt = {str(option).casefold(): str(option) for option in options}
+    nearest = difflib.get_close_matches(str(word).casefold(), spelt, n=1)
+    return f" Did you mean {spelt[nearest[0]]!r}?" if nearest else ""

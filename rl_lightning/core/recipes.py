@@ -1,24 +1,28 @@
 """Constructor arguments as plain data, and back, without letting a file choose code to run."""
 
+import contextlib
 import functools
 import importlib
 import inspect
 import os
 import sys
 import sysconfig
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from types import ModuleType
 from typing import Any
 
 import numpy as np
 import torch
 
-from rl_lightning.core import checks
+from rl_lightning.core import checks, counterparts
 
 FactoryLike = str | dict | Callable[..., Any]
 """A callable, its import path, or `{"class_path": PATH, "init_args": {...}}` as YAML writes it."""
 
 _TAG = "__recipe__"
 _MISSING = {_TAG: "missing"}
+_SCRIPT_NAMES = ("__main__", "__mp_main__")  # The second is a script's name in the ranks that it spawns.
+_named_scripts: list[ModuleType] = []
 
 
 class UnresolvedError(Exception):
@@ -43,8 +47,8 @@ def _remembering(owner: type, init: Callable[..., None]) -> Callable[..., None]:
 
     @functools.wraps(init)
     def remember(self: Any, *args: Any, **kwargs: Any) -> None:
+        refuse_unknown(owner, args, kwargs)
         if "init_arguments" not in vars(self):  # The outermost call is the user's.
-            _refuse_unknown(owner, kwargs)
             # Defaults are stored too, so that a later change of default leaves old checkpoints as they were.
             defaults = _defaults(owner)
             positional = dict(zip(list(signature.parameters)[1:], args, strict=False))
@@ -72,11 +76,20 @@ def _defaults(owner: type) -> dict[str, Any]:
     return {name: each.default for name, each in parameters_of(owner).items() if is_plain(each.default)}
 
 
-def _refuse_unknown(owner: type, given: Mapping[str, Any]) -> None:
+def refuse_unknown(owner: type, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+    """Arguments that the constructor does not take, with what to write in their place."""
     known = parameters_of(owner)
+    takes_args = any(each.kind < each.KEYWORD_ONLY for each in list(known.values())[1:])
+    if args and not takes_args and isinstance(args[0], str) and args[0].endswith("Policy"):
+        raise TypeError(
+            f"{owner.__name__} takes no {args[0]!r}: its networks follow from the observation space. Give "
+            "the env to a SamplerDataModule, and settings by name."
+        )
     if not any(each.kind is each.VAR_KEYWORD for each in known.values()):
-        for name in given.keys() - known.keys():
-            raise TypeError(f"{owner.__name__} has no argument {name!r}.{checks.suggestion(name, known)}")
+        for name in kwargs:
+            if name not in known:
+                hint = counterparts.advice(name, known) or checks.suggestion(name, known)
+                raise TypeError(f"{owner.__name__} has no argument {name!r}.{hint}")
 
 
 def is_plain(value: Any) -> bool:
@@ -177,8 +190,8 @@ def find_imported(path: str) -> Any:
     if module_name.startswith("rl_lightning.") and qualified_name in package.__all__:
         # A public name outlives any move of its file.
         target = sys.modules[getattr(package, qualified_name).__module__]
-    for name in qualified_name.split("."):
-        target = getattr(target, "__dict__", {}).get(name)  # Not getattr: a lazy module would import.
+    is_scripts = module_name in _SCRIPT_NAMES
+    target = _find_in_scripts(qualified_name) if is_scripts else _find_in(target, qualified_name)
     if target is None:
         raise UnresolvedError(f"{qualified_name} has not been imported from {module_name}")
     if inspect.isclass(target) and issubclass(target, torch.nn.Module | torch.optim.Optimizer):
@@ -186,6 +199,42 @@ def find_imported(path: str) -> Any:
     if inspect.isfunction(target) and _is_users_own(target):
         return target
     raise UnresolvedError(f"{path} is neither a network, an optimiser nor a function of your own")
+
+
+@contextlib.contextmanager
+def standing_in_for_script(modules: Sequence[ModuleType]) -> Iterator[None]:
+    """What a training script defined is looked for in these, since a checkpoint knows it only as `__main__`."""
+    _named_scripts[:] = modules
+    try:
+        yield
+    finally:
+        _named_scripts.clear()
+
+
+def _find_in(target: Any, qualified_name: str) -> Any:
+    for name in qualified_name.split("."):
+        target = getattr(target, "__dict__", {}).get(name)  # Not getattr: a lazy module would import.
+    return target
+
+
+def _find_in_scripts(qualified_name: str) -> Any:
+    scripts = _named_scripts or [sys.modules["__main__"]]
+    found = {id(each): each for script in scripts if (each := _find_in(script, qualified_name)) is not None}
+    names = " and ".join(script.__name__ for script in scripts)
+    if len(found) > 1:
+        raise UnresolvedError(f"{names} each have a {qualified_name}. Give --import only the training script's")
+    if found:
+        return found.popitem()[1]
+    said = f"{qualified_name} was defined in the training script and has not been imported"
+    if _named_scripts:
+        raise UnresolvedError(
+            f"{said} with {names}. It must be defined at the top level of a file that --import names, outside "
+            '`if __name__ == "__main__":`'
+        )
+    raise UnresolvedError(
+        f"{said}. For a script train.py, that takes `--import train.py`, or in Python "
+        f"`from train import {qualified_name.partition('.')[0]}`"
+    )
 
 
 def _is_users_own(function: Callable[..., Any]) -> bool:

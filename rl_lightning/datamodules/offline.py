@@ -16,7 +16,7 @@ from rl_lightning.core.arrays import Arrays
 from rl_lightning.core.checks import Count
 from rl_lightning.core.contracts import Learner, ReplayNeeds, RunPlan, Statistics
 from rl_lightning.core.notices import logger
-from rl_lightning.core.seeding import fresh_seed, seeded_globals
+from rl_lightning.core.seeding import Stream, derive_seed, fresh_seed, seeded_globals
 from rl_lightning.core.settings import SET_UP, Stage
 from rl_lightning.core.specs import Spec
 from rl_lightning.datamodules.base import RLDataModule
@@ -107,7 +107,7 @@ class OfflineDataModule(RLDataModule):
         require_stored_data_suits(learner, "an OfflineDataModule")
         self._refuse_callbacks()
         seed = trainer.strategy.broadcast(fresh_seed() if self.seed is None else self.seed)
-        with seeded_globals(seed):
+        with seeded_globals(derive_seed(seed, Stream.PROBE)):
             spec = None if self.env is None else self.maker.probe(1).spec
         self._corpus = corpus = Corpus(self.paths, spec, self._trained_spec)
         self._split(corpus, learner)
@@ -216,7 +216,7 @@ class OfflineDataModule(RLDataModule):
         can_play = is_wanted and not learner.acting_policy().is_random
         if can_play and self.env is None:
             can_play = False
-            with contextlib.suppress(Exception), seeded_globals(self.plan.seed):
+            with contextlib.suppress(Exception), seeded_globals(derive_seed(self.plan.seed, Stream.PROBE)):
                 can_play = self.maker.probe(1).spec.fits(self.plan.spec)
             if not can_play:
                 logger.warning(

@@ -1,34 +1,38 @@
-"""Curves from the logs of this library, of Lightning's loggers, of rlpyt and of rlkit."""
+"""Curves from the logs of this library, of Lightning's loggers, of Stable-Baselines3, rlpyt and rlkit."""
 
-import codecs
-import csv
-import io
 import math
-from collections.abc import Iterable, Sequence
+import re
+from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
-from rl_lightning.core.configs import as_number
+from rl_lightning.results.sheets import Sheet, folded, matching
 
 EVENTS = "events.out.tfevents.*"
+TABLES = ("progress.csv", "metrics.csv")
+MONITOR = "monitor.csv"
+_SB3 = "stable-baselines3"
 _STEP_COLUMNS = {
     "env_steps": "rl_lightning",
+    "time/total_timesteps": _SB3,
     "Diagnostics/CumSteps": "rlpyt",
     "CumSteps": "rlpyt",
     "expl/num steps total": "rlkit",
     "exploration/num steps total": "rlkit",
     "step": "rl_lightning",  # Of Lightning's CSVLogger, to which we give env steps.
 }
+_FOLDED_STEP_COLUMNS = {*map(folded, _STEP_COLUMNS)}
 _RLPYT_RETURNS = ("ReturnAverage", "Return/Average")
-_RLKIT_RETURNS = {
+_SB3_NAMES = {"rollout/ep_rew_mean": "train/return", "eval/mean_reward": "eval/return"}
+_RLKIT_NAMES = {
     "eval/Average Returns": "eval/return",
     "evaluation/Average Returns": "eval/return",
     "expl/Average Returns": "train/return",
     "exploration/Average Returns": "train/return",
 }
-_NO_VALUE = {"", "nan", "none", "null", "na", "n/a", "#n/a"}
+_MONITOR_COLUMNS = {"r", "l", "t"}
 
 
 class Curve(NamedTuple):
@@ -37,96 +41,94 @@ class Curve(NamedTuple):
 
 
 class Log:
-    """A column is parsed when it is first asked for, so a column of text troubles nobody."""
-
     library = "rl_lightning"
-    names: Sequence[str] = ()
+    env: str | None = None
 
-    def curve(self, name: str) -> Curve:
-        return _as_curve([])
-
-
-class TableLog(Log):
-    def __init__(self, path: Path) -> None:
-        self._path = path
-        content = path.read_bytes()
-        encoding = "utf-16" if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
-        text = content.decode(encoding, errors="replace")
-        self._rows: list[tuple[int, list[str]]] = []
-        self._columns: dict[str, int] = {}
-        if not text.strip():  # The run died before its first row.
-            return
-        header, *self._rows = self._split(text)
-        self._width = len(header[1])
-        # A kill leaves the last row cut short, perhaps in the middle of a number.
-        if self._rows and not text.endswith(("\n", "\r")) and len(self._rows[-1][1]) < self._width:
-            self._rows.pop()
-        self._columns = {name: index for index, name in enumerate(header[1]) if name}
-        self._step = next(name for name in _STEP_COLUMNS if name in self._columns)
-        self.library = _STEP_COLUMNS[self._step]
-        self._columns |= {ours: self._columns[theirs] for theirs, ours in self._aliases().items()}
+    def __init__(self, columns: Iterable[str] = ()) -> None:
+        own = [name for name in columns if name]
+        self._columns = {name: name for name in own}
+        for theirs, ours in self._aliases(own).items():
+            if (found := matching(theirs, own)) and not matching(ours, own):
+                self._columns[ours] = found[0]
         self.names = list(self._columns)
 
     def curve(self, name: str) -> Curve:
-        if name not in self._columns:
-            return _as_curve([])
-        header = self._step
-        rows = [row for row in self._rows if header not in row[1]]  # A log that was appended to repeats it.
-        return _as_curve((self._cell(*row, self._step), self._cell(*row, name)) for row in rows)
+        if len(found := matching(name, self._columns)) > 1:
+            raise ValueError(f"The metric {name!r} could be {' or '.join(found)}. Spell it as one of them.")
+        return _as_curve(self._points(self._columns[found[0]]) if found else [])
 
-    def _split(self, text: str) -> list[tuple[int, list[str]]]:
-        """The numbered rows from the header on."""
-        for self._delimiter in ",;\t":
-            reader = csv.reader(
-                io.StringIO(text, newline=""), delimiter=self._delimiter, skipinitialspace=True
-            )
-            try:
-                rows = [(reader.line_num, [cell.strip() for cell in row]) for row in reader]
-            except csv.Error as error:
-                raise ValueError(f"{self._path}, line {reader.line_num}, is not CSV: {error}.") from None
-            for start, (_, cells) in enumerate(rows):
-                if _STEP_COLUMNS.keys() & cells:
-                    return [row for row in rows[start:] if any(row[1])]
-        raise ValueError(
-            f"{self._path} has no column of env steps. Name it one of: {', '.join(_STEP_COLUMNS)}."
-        )
+    def _points(self, column: str) -> Iterable[tuple[float, float]]:
+        raise NotImplementedError
 
-    def _aliases(self) -> dict[str, str]:
+    def _aliases(self, columns: Sequence[str]) -> dict[str, str]:
+        """Our names for other libraries' metrics."""
         # rlpyt has one name for both returns. Only its evaluating runners count what they play.
-        evaluates = any(name.endswith(("StepsInEval", "TrajsInEval")) for name in self._columns)
-        aliases = dict.fromkeys(_RLPYT_RETURNS, "eval/return" if evaluates else "train/return")
-        return {
-            theirs: ours for theirs, ours in (aliases | _RLKIT_RETURNS).items() if theirs in self._columns
-        }
+        evaluates = any(folded(name).endswith(("stepsineval", "trajsineval")) for name in columns)
+        rlpyt = dict.fromkeys(_RLPYT_RETURNS, "eval/return" if evaluates else "train/return")
+        return rlpyt | _RLKIT_NAMES | _SB3_NAMES
 
-    def _cell(self, line: int, cells: list[str], name: str) -> float:
-        if any(cells[self._width :]):
-            raise ValueError(f"{self._path}, line {line}, has more values than the header has names.")
-        text = cells[self._columns[name]] if self._columns[name] < len(cells) else ""
-        if text.lower().lstrip("+-") in ("inf", *_NO_VALUE):
-            return math.nan
-        if (number := as_number(text)) is None:
-            raise ValueError(
-                f"{self._path}, line {line}, has {text!r} for {name}. Write numbers as 1234.5 or 1e6, "
-                "with a decimal point and no thousands separator."
-            )
-        return number
+
+class TableLog(Log):
+    def __init__(self, sheet: Sheet) -> None:
+        self._sheet = sheet
+        self._step = next(name for name in _STEP_COLUMNS if matching(name, sheet.names))
+        self.library = _STEP_COLUMNS[self._step]
+        super().__init__(sheet.names)
+
+    def _points(self, column: str) -> Iterable[tuple[float, float]]:
+        return zip(self._sheet.numbers(self._step, are_counts=True), self._sheet.numbers(column), strict=True)
+
+
+class MonitorLog(Log):
+    """The episodes of Stable-Baselines3's `Monitor`: a file for each env, with returns, lengths and times."""
+
+    library = _SB3
+
+    def __init__(self, sheets: Sequence[Sheet]) -> None:
+        self._sheets = sheets
+        # The first line is JSON, which a spreadsheet splits and quotes.
+        envs = (re.search(r"env_id\W+([\w/.:-]+)", sheet.preamble, re.IGNORECASE) for sheet in sheets)
+        self.env = next((env[1] for env in envs if env and env[1] not in ("None", "null")), None)
+        super().__init__(name for name in sheets[0].names if all(matching(name, s.names) for s in sheets))
+
+    def _aliases(self, columns: Sequence[str]) -> dict[str, str]:
+        return {"r": "train/return"}
+
+    def _points(self, column: str) -> Iterable[tuple[float, float]]:
+        episodes = [episode for sheet in self._sheets for episode in self._episodes(sheet, column)]
+        _, lengths, values = np.reshape(sorted(episodes, key=lambda episode: episode[0]), (-1, 3)).T
+        return zip(lengths.cumsum(), values, strict=True)
+
+    def _episodes(self, sheet: Sheet, column: str) -> Iterable[tuple[float, float, float]]:
+        """The time at which each ended, its length, and its value."""
+        times, lengths = np.array(sheet.numbers("t")), sheet.numbers("l", are_counts=True)
+        if np.isnan([times, lengths]).any():
+            raise ValueError(f"{sheet.path} has an episode with no l or no t, so later steps are unknown.")
+        gaps = np.diff(times, prepend=0)
+        if (gaps < 0).sum() > max(2, len(gaps) / 4):
+            raise ValueError(f"{sheet.path} is not in the order of its episodes. Sort it by t.")
+        start = re.search(r"t_start\W+(\d+(\.\d+)?)", sheet.preamble, re.IGNORECASE)
+        # The clock starts again where a run appends to the file.
+        times = np.where(gaps < 0, times, gaps).cumsum() + (float(start[1]) if start else 0)
+        return zip(times, lengths, sheet.numbers(column), strict=True)
 
 
 class EventLog(Log):
     def __init__(self, folder: Path) -> None:
         from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
 
-        self._points: dict[str, list[tuple[float, float]]] = {}
+        self._scalars: dict[str, list[tuple[float, float]]] = {}
         for path in sorted(folder.glob(EVENTS)):
             for event in LegacyEventFileLoader(str(path)).Load():
                 for value in event.summary.value:
                     if value.HasField("simple_value"):
-                        self._points.setdefault(value.tag, []).append((event.step, value.simple_value))
-        self.names = list(self._points)
+                        self._scalars.setdefault(value.tag, []).append((event.step, value.simple_value))
+        if _SB3_NAMES.keys() & self._scalars.keys():
+            self.library = _SB3
+        super().__init__(self._scalars)
 
-    def curve(self, name: str) -> Curve:
-        return _as_curve(self._points.get(name, []))
+    def _points(self, column: str) -> Iterable[tuple[float, float]]:
+        return self._scalars[column]
 
 
 def _as_curve(points: Iterable[tuple[float, float]]) -> Curve:
@@ -138,7 +140,28 @@ def _as_curve(points: Iterable[tuple[float, float]]) -> Curve:
 
 def open_log(path: Path) -> Log:
     """Of a CSV file or a run's folder."""
-    for table in (path, path / "progress.csv", path / "metrics.csv"):
-        if table.is_file():
-            return TableLog(table)
+    if path.is_file():
+        return open_tables([path])
+    names = [each.name for each in path.iterdir() if each.is_file()]
+    if tables := [name for table in TABLES for name in matching(table, names)]:
+        return open_tables([path / tables[0]])
     return EventLog(path) if any(path.glob(EVENTS)) else Log()
+
+
+def open_tables(paths: Sequence[Path]) -> Log:
+    """Of one CSV file, or of the monitor files of one run's envs."""
+    # A blank one is of a run that died before its first row.
+    sheets = [sheet for path in paths if not (sheet := Sheet(path, _is_header)).is_blank]
+    others = [sheet for sheet in sheets if not {*map(folded, sheet.names)} >= _MONITOR_COLUMNS]
+    if not others:
+        return MonitorLog(sheets) if sheets else Log()
+    if len(sheets) == 1 and others[0].names:
+        return TableLog(others[0])
+    raise ValueError(
+        f"{others[0].path} has no column of env steps. Name it one of: {', '.join(_STEP_COLUMNS)}. "
+        "A monitor file needs r, l and t."
+    )
+
+
+def _is_header(cells: Collection[str]) -> bool:
+    return not _FOLDED_STEP_COLUMNS.isdisjoint(cells) or _MONITOR_COLUMNS.issubset(cells)

@@ -53,7 +53,7 @@ class Runs(list[Run]):
 
 
 def read_runs(*paths: str | os.PathLike[str] | Sequence[str | os.PathLike[str]]) -> Runs:
-    """Every run in or below these folders, from this library, rlpyt or rlkit. A path may be a CSV file."""
+    """Every run in these folders or CSV files, from this library, Stable-Baselines3, rlpyt or rlkit."""
     found: dict[Path, Run] = {}
     given = [each for path in paths for each in ([path] if isinstance(path, str | os.PathLike) else path)]
     for path in (Path(each).expanduser() for each in given or ["runs"]):
@@ -61,7 +61,7 @@ def read_runs(*paths: str | os.PathLike[str] | Sequence[str | os.PathLike[str]])
             near = map(str, path.parent.iterdir()) if path.parent.is_dir() else []
             raise FileNotFoundError(f"There is no folder {path}.{checks.suggestion(path, near)}")
         if not (runs := list(find_runs(path))):
-            raise ValueError(f"{path} holds no run: no progress.csv, metrics.csv or TensorBoard events.")
+            raise ValueError(f"{path} holds no run: no progress.csv, metrics.csv, monitor.csv or TensorBoard events.")
         for run in runs:
             found.setdefault(run.path.resolve(), run)
     return Runs(found.values())

@@ -41,7 +41,7 @@ def gather(
     """Each group's series, and the name of the quantity."""
     window = checks.number("smooth", smooth, low=0)
     groups = group_runs(runs, group_by)
-    if metric is not None and not any(metric in run.metrics for run in runs):
+    if metric is not None and not any(run.has(metric) for run in runs):
         known = {name for run in runs for name in run.metrics}
         raise ValueError(f"No run has logged {metric!r}.{checks.suggestion(metric, known)}")
     metrics = [metric] * len(groups) if metric else _best_returns([group.runs for group in groups])
@@ -61,7 +61,7 @@ def gather(
 
 def _best_returns(groups: list[list[Run]]) -> list[str]:
     """A return that all groups have, if there is one, so that like is compared with like."""
-    offered = [[name for name in _RETURNS if any(name in run.metrics for run in runs)] for runs in groups]
+    offered = [[name for name in _RETURNS if any(run.has(name) for run in runs)] for runs in groups]
     for name in _RETURNS:
         if all(name in names for names in offered if names):
             return [name] * len(groups)
