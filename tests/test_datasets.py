@@ -77,7 +77,7 @@ def test_stored_successors_keep_every_step_and_show_unmarked_ends():
 @pytest.mark.parametrize(
     ("changes", "problem"),
     [
-        ({"rewards": None, "reward": np.zeros(7)}, "rewards is missing.*Is it 'reward'"),
+        ({"rewards": None, "rewrd": np.zeros(7)}, "rewards is missing.*Is it 'rewrd'"),
         ({"actions": np.zeros((6, 1))}, "actions has 6 rows, but observations has 7"),
         ({"rewards": np.array([0, 0, 0, np.nan, 0, 0, 0])}, "rewards holds a NaN or an infinity in row 3"),
         ({"observations": np.full((7, 1), 1e300)}, "observations holds a NaN or an infinity in row 0"),

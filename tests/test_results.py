@@ -168,7 +168,7 @@ def test_the_command_writes_figures_and_tables_in_which_text_stays_text(capsys):
         ("runs --group_by gama", "Did you mean 'gamma'"),
         ("runs --smoth 1", "Did you mean '--smooth'"),
         ("runs --out a.jpeg", "suffix must be"),
-        ("comma.csv", "line 2, has '1,5' for eval/return"),
+        ("comma.csv", "line 2, has '1,500' for eval/return"),
         ("steps.csv", "no column of env steps"),
         ("newer", "Upgrade rl_lightning"),
     ],
@@ -178,7 +178,7 @@ def test_bad_input(flags, message):
     make_run("newer", [1])
     write("newer/status.json", '{"version": 2}')
     Path("empty").mkdir()
-    write("comma.csv", 'env_steps,eval/return\n1,"1,5"\n')
+    write("comma.csv", 'env_steps,eval/return\n1,"1,500"\n')
     write("steps.csv", "time,eval/return\n1,1\n")
     with pytest.raises(SystemExit, match=message):
         cli(f"plot {flags}")

@@ -73,7 +73,7 @@ def _is_widths(name: str) -> bool:
 
 
 def _tidied(name: str, value: Any) -> Any:
-    """With `64,64` as the list that is meant. A seed is checked, since Lightning's refusal does not name it."""
+    """With `64,64` as the list that is meant. It checks a seed, which Lightning would not name."""
     if "env_kwargs" in name:
         return value
     if isinstance(value, dict):

@@ -42,10 +42,12 @@ _RENAMED = {
     "save_replay_buffer": "snapshot.replay",
 }
 _MISPLACED = {
-    "data": "env env_kwargs seed num_envs rollout_steps total_steps replay_capacity warmup_steps replay_ratio",
+    "data": "env env_kwargs seed num_envs rollout_steps total_steps replay_capacity warmup_steps",
     "model": "learning_rate gamma batch_size n_epochs hidden_sizes",
 }
-_PLACES = _RENAMED | {name: f"{owner}.{name}" for owner, names in _MISPLACED.items() for name in names.split()}
+_PLACES = _RENAMED | {
+    name: f"{owner}.{name}" for owner, names in _MISPLACED.items() for name in names.split()
+}
 _UNMATCHED = {
     "policy": "The networks follow from the observation space, so leave it out.",
     "policy_kwargs": "Give the module hidden_sizes for net_arch, encoder for features_extractor_class, and "
@@ -83,7 +85,9 @@ def advice(name: str, known: Collection[str], *, as_flag: bool = False) -> str:
     said = _spelt(_PLACES[name], as_flag)
     # Stable-Baselines3 has the one name for two things.
     if name == "n_steps" and "n_step" in known:
-        return f" For n-step returns, use {_spelt('model.n_step', as_flag)}. For steps per collection, {said}."
+        return (
+            f" For n-step returns, use {_spelt('model.n_step', as_flag)}. For steps per collection, {said}."
+        )
     if name == "gradient_steps":
         return f" Use {said}, which is gradient_steps * batch_size / (train_freq * n_envs)."
     if name in _RENAMED:

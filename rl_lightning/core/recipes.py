@@ -203,7 +203,7 @@ def find_imported(path: str) -> Any:
 
 @contextlib.contextmanager
 def standing_in_for_script(modules: Sequence[ModuleType]) -> Iterator[None]:
-    """What a training script defined is looked for in these, since a checkpoint knows it only as `__main__`."""
+    """What a checkpoint knows only as a part of `__main__` is looked for in these."""
     _named_scripts[:] = modules
     try:
         yield
@@ -222,14 +222,16 @@ def _find_in_scripts(qualified_name: str) -> Any:
     found = {id(each): each for script in scripts if (each := _find_in(script, qualified_name)) is not None}
     names = " and ".join(script.__name__ for script in scripts)
     if len(found) > 1:
-        raise UnresolvedError(f"{names} each have a {qualified_name}. Give --import only the training script's")
+        raise UnresolvedError(
+            f"{names} each have a {qualified_name}. Give --import only the training script's"
+        )
     if found:
         return found.popitem()[1]
     said = f"{qualified_name} was defined in the training script and has not been imported"
     if _named_scripts:
         raise UnresolvedError(
-            f"{said} with {names}. It must be defined at the top level of a file that --import names, outside "
-            '`if __name__ == "__main__":`'
+            f"{said} with {names}. It must be defined at the top level of a file that --import names, "
+            'outside `if __name__ == "__main__":`'
         )
     raise UnresolvedError(
         f"{said}. For a script train.py, that takes `--import train.py`, or in Python "

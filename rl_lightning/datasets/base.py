@@ -15,7 +15,7 @@ from rl_lightning.core.spaces import Leaf
 from rl_lightning.core.specs import Spec
 
 _MOST_OVERSHOOT = 0.5
-"""How far an action may lie beyond a bound, in half-widths of its range. Noise does so, and other units more."""
+"""How far beyond a bound an action may lie, in half-widths of its range. More than noise is other units."""
 
 
 class BadDataError(ValueError):
@@ -111,7 +111,7 @@ class Dataset:
         return stored
 
     def actions(self, field: str, values: np.ndarray, leaf: Leaf, start: int) -> np.ndarray:
-        """On a policy's scale. Those a little beyond their bounds are clipped, as they are on their way to an env."""
+        """On a policy's scale. Those a little beyond their bounds are clipped, as on their way to an env."""
         values = self._of_leaf(field, values, leaf, start)
         if not leaf.is_box:
             return values.astype(np.int64) - leaf.start
@@ -123,9 +123,9 @@ class Dataset:
             raise BadDataError(
                 self.path,
                 field,
-                f"holds {values[place]:g} in row {start + place[0]:,}, far outside the bounds of {leaf.space} "
-                "that the env or the module has. Convert the actions to those units, or clip them if the env "
-                "did. Data from another env needs that env, and a new module.",
+                f"holds {values[place]:g} in row {start + place[0]:,}, far outside the bounds of "
+                f"{leaf.space} that the env or the module has. Convert the actions to those units, or clip "
+                "them if the env did. Data from another env needs that env, and a new module.",
             )
         return ((clipped - centre) / np.where(radius, radius, 1)).astype(np.float32)
 

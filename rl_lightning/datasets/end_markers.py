@@ -45,7 +45,9 @@ class EndMarkers:
         self._require_within(terminals, "terminals", dones, "dones")
         for kind, flags in (("terminals", terminals), ("timeouts", timeouts), ("dones", dones)):
             self._require_within(flags, kind, borders, "starts", "ids", "lengths")
-        is_last = np.any([each for each in (terminals, timeouts, dones, borders, nowhere) if each is not None], 0)
+        is_last = np.any(
+            [each for each in (terminals, timeouts, dones, borders, nowhere) if each is not None], 0
+        )
         is_last[-1] = True
         terminated = terminals
         if terminated is None:
@@ -85,7 +87,9 @@ class EndMarkers:
         flags = dataset.flags(name, values, 0)
         return np.append(flags[1:], False) if kind == "starts" else flags
 
-    def _require_within(self, some: np.ndarray | None, kind: str, every: np.ndarray | None, *kinds: str) -> None:
+    def _require_within(
+        self, some: np.ndarray | None, kind: str, every: np.ndarray | None, *kinds: str
+    ) -> None:
         if some is not None and every is not None:
             self._require_none((some & ~every)[:-1], self._names[kind][0], self._own(*kinds)[0][1])
 

@@ -78,7 +78,9 @@ def missing(path: Path, field: str, names: Collection[str]) -> BadDataError:
     hint = checks.suggestion(field, {*names} - {*_among(names, known)}).replace("Did you mean", "Is it")
     listed = ", ".join(sorted(names)[:20]) or "no arrays"
     return BadDataError(
-        path, field, f"is missing. It needs observations, actions, rewards and terminals, and has {listed}.{hint}"
+        path,
+        field,
+        f"is missing. It needs observations, actions, rewards and terminals, and has {listed}.{hint}",
     )
 
 

@@ -99,9 +99,7 @@ class FlatDataset(Dataset):
         self._starts, self.lengths = starts[lengths > 0], lengths[lengths > 0]
 
     def _observed(self, field: str, start: int, stop: int) -> np.ndarray:
-        return self.observations(
-            *self._raw(field, start, stop), self.spec.observations.leaves[0], start
-        )
+        return self.observations(*self._raw(field, start, stop), self.spec.observations.leaves[0], start)
 
     def _read_rows(self, start: int, stop: int) -> Arrays:
         observed = self._observed("observations", start, stop + 1)

@@ -72,7 +72,9 @@ class MinariDataset(Dataset):
         for field, flags in markers.items():
             if flags[: self.lengths[episode] - 1 - start].any():
                 raise BadDataError(
-                    self.path, f"episode_{episode}/{field}", "is set before the episode's end. Split it there."
+                    self.path,
+                    f"episode_{episode}/{field}",
+                    "is set before the episode's end. Split it there.",
                 )
         piece: Arrays = {
             ("reward",): self.numbers(*rows("rewards"), (), start).astype(np.float32),
@@ -115,7 +117,10 @@ class MinariDataset(Dataset):
     def _open_tables(self, metadata: dict[str, Any], minari: Any) -> Any:
         """Not by `MinariStorage.read`, which would import the env that is named if it lacked a space."""
         with self.reading(METADATA):
-            own, storages = self._spec_of(metadata, minari), importlib.import_module("minari.dataset._storages")
+            own, storages = (
+                self._spec_of(metadata, minari),
+                importlib.import_module("minari.dataset._storages"),
+            )
             storage = storages.get_minari_storage(metadata["data_format"])
         is_picture = minari.dataset.minari_storage.is_image_space
 

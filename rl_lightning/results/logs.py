@@ -101,9 +101,8 @@ class MonitorLog(Log):
 
     def _episodes(self, sheet: Sheet, column: str) -> Iterable[tuple[float, float, float]]:
         """The time at which each ended, its length, and its value."""
-        times, lengths = np.array(sheet.numbers("t")), sheet.numbers("l", are_counts=True)
-        if np.isnan([times, lengths]).any():
-            raise ValueError(f"{sheet.path} has an episode with no l or no t, so later steps are unknown.")
+        times = np.array(sheet.numbers("t", are_needed=True))
+        lengths = sheet.numbers("l", are_counts=True, are_needed=True)
         gaps = np.diff(times, prepend=0)
         if (gaps < 0).sum() > max(2, len(gaps) / 4):
             raise ValueError(f"{sheet.path} is not in the order of its episodes. Sort it by t.")

@@ -61,7 +61,9 @@ def read_runs(*paths: str | os.PathLike[str] | Sequence[str | os.PathLike[str]])
             near = map(str, path.parent.iterdir()) if path.parent.is_dir() else []
             raise FileNotFoundError(f"There is no folder {path}.{checks.suggestion(path, near)}")
         if not (runs := list(find_runs(path))):
-            raise ValueError(f"{path} holds no run: no progress.csv, metrics.csv, monitor.csv or TensorBoard events.")
+            raise ValueError(
+                f"{path} holds no run: no progress.csv, metrics.csv, monitor.csv or TensorBoard events."
+            )
         for run in runs:
             found.setdefault(run.path.resolve(), run)
     return Runs(found.values())

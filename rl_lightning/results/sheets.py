@@ -13,13 +13,14 @@ from rl_lightning.core.configs import as_number
 
 _DELIMITERS = ",;\t|"
 _NO_VALUE = {"", "inf", "infinity", "nan", "none", "null", "na", "n/a", "#n/a"}
-_DECIMAL_COMMA = re.compile(r"[-+]?\d+,\d+([eE][-+]?\d+)?")
-_DECIMAL_POINT = re.compile(r"[-+]?\d*\.\d+([eE][-+]?\d+)?")
-_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}([,.]\d{3})+")
+_DECIMAL_COMMA = re.compile(r"[-+]?\d+([.\s]\d{3})*,\d+([eE][-+]?\d+)?")
+_DECIMAL_POINT = re.compile(r"[-+]?\d*([,\s]\d{3})*\.\d+([eE][-+]?\d+)?")
+_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}(?P<mark>[,.\s])\d{3}((?P=mark)\d{3})*")
 
 
 def folded(name: str) -> str:
-    return " ".join(name.casefold().split())
+    """The same for `env_steps` and `Env Steps`."""
+    return re.sub(r"[\s_]+", "_", name.casefold())
 
 
 def matching(name: str, names: Iterable[str]) -> list[str]:
@@ -32,7 +33,7 @@ class Sheet:
     """A column is parsed when it is first asked for, so a column of text troubles nobody.
 
     Args:
-        is_header: tells it from the rows above it, by its cells in lower case.
+        is_header: tells it from the rows above it, by its `folded` cells.
     """
 
     def __init__(self, path: Path, is_header: Callable[[Collection[str]], bool]) -> None:
@@ -59,16 +60,19 @@ class Sheet:
         if self._rows and not text.endswith(("\n", "\r")) and len(self._rows[-1][1]) < len(self.names):
             self._rows.pop()
 
-    def numbers(self, name: str, are_counts: bool = False) -> list[float]:
-        """With NaN where a cell has no value."""
+    def numbers(self, name: str, *, are_counts: bool = False, are_needed: bool = False) -> list[float]:
+        """With NaN where a cell has no value, unless all `are_needed`."""
         if len(found := matching(name, self.names)) > 1:
-            raise ValueError(f"{self.path} has {len(found)} columns that could be {name}. Rename or drop one.")
+            raise ValueError(
+                f"{self.path} has {len(found)} columns that could be {name}. Rename or drop one."
+            )
         index, values = self.names.index(found[0]), []
         for line, cells in self._rows:
             if any(cells[len(self.names) :]):
                 raise ValueError(f"{self.path}, line {line}, has more values than the header has names.")
             text = cells[index] if index < len(cells) else ""
-            if (number := self._number(text, are_counts)) is None:
+            number = self._number(text, are_counts)
+            if number is None or (are_needed and math.isnan(number)):
                 raise ValueError(
                     f"{self.path}, line {line}, has {text!r} for {found[0]}. Write numbers as 1234.5 or 1e6, "
                     "with a decimal point and no thousands separator."
@@ -90,14 +94,19 @@ class Sheet:
         if text.lower().lstrip("+-") in _NO_VALUE:
             return math.nan
         text = text.replace("\N{MINUS SIGN}", "-")
-        if is_count and _THOUSANDS.fullmatch(text):
+        point = "," if self._has_decimal_commas else "."
+        whole, has_fraction, fraction = text.partition(point)
+        if is_count and has_fraction and _THOUSANDS.fullmatch(text):
             return None
-        if ("," in text or "." in text) and self._has_decimal_commas:
-            return as_number(text.replace(",", ".")) if _DECIMAL_COMMA.fullmatch(text) else None
-        return as_number(text)
+        if grouped := _THOUSANDS.fullmatch(whole):
+            mark = grouped["mark"]
+            if not (is_count or has_fraction or mark.isspace() or whole.count(mark) > 1):
+                return None
+            whole = whole.replace(mark, "")
+        return None if "." in whole else as_number(f"{whole}.{fraction}" if has_fraction else whole)
 
     @functools.cached_property
     def _has_decimal_commas(self) -> bool:
-        """Whether some cell shows that it has, as 1,5 does and 1,500 does not, and none shows the opposite."""
+        """Whether a cell shows it, as 1,5 does and 1,500 does not, and none shows the opposite."""
         telling = [cell for _, cells in self._rows for cell in cells if not _THOUSANDS.fullmatch(cell)]
         return any(map(_DECIMAL_COMMA.fullmatch, telling)) and not any(map(_DECIMAL_POINT.fullmatch, telling))
