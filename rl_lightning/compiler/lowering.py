@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
 from rl_lightning.compiler.convolutions import Convolution, is_plain_convolution
 from rl_lightning.compiler.loops import (
@@ -23,21 +22,23 @@ from rl_lightning.compiler.loops import (
     product,
     transposing_copy,
 )
+from rl_lightning.compiler.operands import depends_on_order, extent, overlap, tensors_in, tensors_of
 from rl_lightning.compiler.recording import Call
 from rl_lightning.compiler.rows import layer_norm, softmax_of_rows
 
 # Beyond these sizes a call's overhead no longer matters, and threads do: a team's, or else PyTorch's.
 MOST_ELEMENTS = 2**18
 _MOST_MULTIPLICATIONS = 2**25
+# Doubles have no wider type to be added up in, so their long sums need PyTorch's pairwise order.
+_MOST_DOUBLES_IN_A_SUM = 2**10
 
 # The fields are the argument names in ATen's schemas. In-place forms use the same entry.
 _POINTWISE = {
-    **dict.fromkeys(["_to_copy", "clone"], "{self}"),
     **dict.fromkeys(["zero", "zeros", "zeros_like", "new_zeros"], "0"),
     **dict.fromkeys(["ones", "ones_like", "new_ones"], "1"),
     **dict.fromkeys(["full", "full_like", "new_full"], "{fill_value}"),
     **dict.fromkeys(["sgn", "sign"], "({self} > 0) - ({self} < 0)"),
-    "abs": "{self} < 0 ? -{self} : {self}",
+    "abs": "abs_({self})",
     "add": "{self} + {alpha} * {other}",
     "addcdiv": "{self} + {value} * {tensor1} / {tensor2}",
     "addcmul": "{self} + {value} * {tensor1} * {tensor2}",
@@ -46,11 +47,11 @@ _POINTWISE = {
     "clamp": "min_(max_({self}, {min}), {max})",
     "clamp_max": "min_({self}, {max})",
     "clamp_min": "max_({self}, {min})",
-    "copy": "{src}",
+    "clone": "{self}",
     "div": "{self} / {other}",
     "exp": "exp_({self})",
     "fill": "{value}",
-    "lerp": "{self} + {weight} * ({end} - {self})",
+    "lerp": "lerp_({self}, {end}, {weight})",
     "log": "log_({self})",
     "log1p": "log1p_({self})",
     "logical_and": "{self} && {other}",
@@ -94,13 +95,12 @@ class Lowering:
 
     def __call__(self, call: Call) -> Kernels:
         kernels = self._lower(call)
-        if call.op._schema.is_mutable:
-            written = {
-                tensor.untyped_storage().data_ptr()
-                for tensor in tree_leaves((call.args, call.kwargs))
-                if isinstance(tensor, Tensor)
-            }
-            self._packed = {key: value for key, value in self._packed.items() if key[0] not in written}
+        # Not every schema tells: batch norm's is silent on the statistics that it updates.
+        if self._packed and (kernels is None or call.op._schema.is_mutable):
+            for written in map(extent, tensors_of(call) if kernels is None else call.args[:1]):
+                self._packed = {
+                    key: each for key, each in self._packed.items() if not overlap(key[0], written)
+                }
         return kernels
 
     def _lower(self, call: Call) -> Kernels:
@@ -112,14 +112,18 @@ class Lowering:
             is_suited = _suits(arguments["input"], arguments, self._takes_any_size)
             return layer_norm(arguments, call.results) if is_suited else None
         out = arguments.get("self") if in_place else call.results[0] if len(call.results) == 1 else None
-        if out is None or call.op.namespace != "aten" or not _suits(out, arguments, self._takes_any_size):
+        if not isinstance(out, Tensor) or call.op.namespace != "aten":
+            return None
+        if not _suits(out, arguments, self._takes_any_size):
+            return None
+        if in_place and depends_on_order(out, tensors_in(arguments.values())):
             return None
         if name in ("mm", "addmm") and not in_place:
             return self._product(out, arguments)
         if name in _STRUCTURED:
             is_scalar = isinstance(arguments.get("self"), Tensor) and arguments["self"].dim() == 0
             return None if in_place or is_scalar else _STRUCTURED[name](out, arguments)
-        return _pointwise(name, out, arguments)
+        return _pointwise(name, out, arguments, in_place)
 
     def _product(self, out: Tensor, arguments: Arguments) -> Kernels:
         has_bias = "mat1" in arguments
@@ -159,7 +163,7 @@ class Lowering:
         if matrix.stride(1) == 1 and columns % 16 == 0 and not competes:
             return matrix
         # A recurrent core multiplies by the same weights at every step, so they are laid out once.
-        key = (matrix.untyped_storage().data_ptr(), matrix.storage_offset(), matrix.shape, matrix.stride())
+        key = (extent(matrix), matrix.shape, matrix.stride())
         if key not in self._packed:
             width = columns + (-columns % 16 if columns % 256 else 16)
             self._packed[key] = packed = matrix.new_zeros(rows, width)[:, :columns]
@@ -176,12 +180,11 @@ def suits_a_team(calls: Sequence[Call]) -> bool:
 
 def is_large(call: Call) -> bool:
     """Whether PyTorch's threads can gain on it, were it left to PyTorch."""
-    tensors = [leaf for leaf in tree_leaves((call.args, call.results)) if isinstance(leaf, Tensor)]
-    return "conv" in call.name or any(tensor.numel() > MOST_ELEMENTS for tensor in tensors)
+    return "conv" in call.name or any(tensor.numel() > MOST_ELEMENTS for tensor in tensors_of(call))
 
 
 def _suits(out: Tensor, arguments: Arguments, takes_any_size: bool) -> bool:
-    tensors = [leaf for leaf in tree_leaves(arguments) if isinstance(leaf, Tensor)]
+    tensors = tensors_in(arguments.values())
     # Picking a minibatch's rows costs as much as the rows, however large the rollout is.
     sized = [] if takes_any_size else [out] if "index" in arguments else [out, *tensors]
     return all(tensor.numel() <= MOST_ELEMENTS for tensor in sized) and all(
@@ -190,8 +193,13 @@ def _suits(out: Tensor, arguments: Arguments, takes_any_size: bool) -> bool:
     )
 
 
-def _pointwise(name: str, out: Tensor, arguments: Arguments) -> Kernels:
+def _pointwise(name: str, out: Tensor, arguments: Arguments, in_place: bool) -> Kernels:
+    if name in ("_to_copy", "copy"):
+        source = arguments["src" if name == "copy" else "self"]
+        return [copy(out, source)] if isinstance(source, Tensor) else None
     expression, dtype = _POINTWISE.get(name), out.dtype
+    if name == "clamp" and (arguments["min"] is None or arguments["max"] is None):
+        expression = _POINTWISE["clamp_min" if arguments["max"] is None else "clamp_max"]
     if name in _COMPARISONS:
         expression = f"{{self}} {_COMPARISONS[name]} {{other}}"
         dtype = torch.result_type(arguments["self"], arguments["other"])
@@ -199,17 +207,25 @@ def _pointwise(name: str, out: Tensor, arguments: Arguments) -> Kernels:
         expression = _POWERS.get(arguments["exponent"])
     elif name == "bitwise_not" and dtype == torch.bool:
         expression = "!{self}"
-    elif name == "clamp" and (arguments["min"] is None or arguments["max"] is None):
-        expression = _POINTWISE["clamp_min" if arguments["max"] is None else "clamp_max"]
     elif name.startswith("logical"):
         dtype = torch.bool
+    elif in_place and name not in ("fill", "masked_fill"):
+        # `floats.mul_(doubles)` is worked out in doubles.
+        wider = (torch.result_type(out, each) for each in tensors_in(arguments.values()))
+        dtype = functools.reduce(torch.promote_types, wider)
     if expression is None or arguments.get("rounding_mode") is not None:
         return None
-    fields = {field for _, field, _, _ in string.Formatter().parse(expression) if field}
-    operands = {field: arguments.get(field) for field in sorted(fields)}
+    operands = {field: arguments.get(field) for field in _fields(expression)}
     if not all(isinstance(value, Tensor | bool | int | float) for value in operands.values()):
         return None
+    if name.startswith("clamp") and any(isinstance(x, float) and math.isnan(x) for x in operands.values()):
+        return None  # PyTorch's releases differ on a bound of NaN.
     return [pointwise(out, expression, dtype, **operands)]
+
+
+@functools.cache
+def _fields(expression: str) -> list[str]:
+    return sorted({field for _, field, _, _ in string.Formatter().parse(expression) if field})
 
 
 def _kept_shape(source: Tensor, dims: list[int] | None) -> list[int]:
@@ -220,6 +236,8 @@ def _kept_shape(source: Tensor, dims: list[int] | None) -> list[int]:
 def _sum(out: Tensor, arguments: Arguments) -> Kernels:
     source = arguments["self"]
     if out.dtype == torch.bool or not torch.can_cast(source.dtype, out.dtype):
+        return None
+    if out.dtype == torch.float64 and source.numel() > _MOST_DOUBLES_IN_A_SUM * out.numel():
         return None
     return accumulate(out.view(_kept_shape(source, arguments.get("dim"))), source)
 
@@ -281,7 +299,10 @@ def _softmax_backward(out: Tensor, arguments: Arguments) -> Kernels:
 
 
 def _cumsum(out: Tensor, arguments: Arguments) -> Kernels:
-    statement = "for (i64 i = 1; i < size; i++) row[i * stride] += row[(i - 1) * stride];"
+    total = "double" if out.is_floating_point() else C_TYPES[out.dtype]  # As in PyTorch.
+    statement = (
+        f"{total} total = 0; for (i64 i = 0; i < size; i++) row[i * stride] = total += row[i * stride];"
+    )
     dim = arguments["dim"]
     return [copy(out, arguments["self"]), along(dim, statement, out, out.narrow(dim, 0, 1))]
 
