@@ -160,18 +160,22 @@ def test_actions_a_little_beyond_the_bounds_are_clipped():
     assert actions_under(spaces.Box(-2, 2, (1,)), path).tolist() == [-1, 0.5]
 
 
-@pytest.mark.parametrize("kind", ["arrays", "minari", "replay"])
+@pytest.mark.parametrize("kind", ["arrays", "minari"])
 def test_actions_keep_their_units_under_other_bounds_or_are_refused(kind):
     if kind == "arrays":
         path = with_actions("data.npz", [[-2.0], [1.0], [2.0]], 3)
-    elif kind == "minari":
-        path = collect("set", env="Pendulum-v1", steps=40, seed=0)
     else:
-        data = small_data("Pendulum-v1", warmup_steps=64)
-        fit(SACModule(hidden_sizes=[4]), data, Snapshot(dirpath=(path := "run"), replay=True))
+        path = collect("set", env="Pendulum-v1", steps=40, seed=0)
     assert actions_under(spaces.Box(-4, 4, (1,)), path) == pytest.approx(read(path)["action"].ravel() / 2)
     with pytest.raises(ValueError, match="far outside the bounds of Box"):
         actions_under(spaces.Box(-1, 1, (1,)), path)
+
+
+def test_saved_replay_is_refused_under_other_bounds():
+    data = small_data("Pendulum-v1", warmup_steps=64)
+    fit(SACModule(hidden_sizes=[4]), data, Snapshot(dirpath="run", replay=True))
+    with pytest.raises(ValueError, match=r"actions Box\(-2.*but the env has.*actions Box\(-1"):
+        actions_under(spaces.Box(-1, 1, (1,)), "run")
 
 
 def test_prefill_has_the_same_rules():

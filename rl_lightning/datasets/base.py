@@ -129,14 +129,6 @@ class Dataset:
             )
         return ((clipped - centre) / np.where(radius, radius, 1)).astype(np.float32)
 
-    def rescaled(self, piece: Arrays, spec: Spec) -> Arrays:
-        """With its actions on the scale of other bounds than its own."""
-        for own, leaf in zip(self.spec.actions.leaves, spec.actions.leaves, strict=True):
-            if own.is_box:
-                key, (low, high, centre, radius) = ("action", *own.key), box_scale(own)
-                piece[key] = self.actions(own.label, (piece[key] * radius + centre).clip(low, high), leaf, 0)
-        return piece
-
     def flags(self, field: str, values: np.ndarray, start: int) -> np.ndarray:
         values = self.numbers(field, values, (), start)
         self._require(field, (values == 0) | (values == 1), start, "a value other than 0 or 1")

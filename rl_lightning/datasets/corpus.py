@@ -65,8 +65,6 @@ class Corpus:
                 flat.take_spec(spec)
             self.close = stack.pop_all().close
         self.spec, self.task = spec, self._datasets[0].task
-        # Saved replay holds actions on the scale of its own env's bounds.
-        self._to_rescale = [each for each in self._datasets if each.spec.action_space != spec.action_space]
         self.name = " and ".join(map(str, paths))
         self.lengths = np.concatenate([dataset.lengths for dataset in self._datasets])
         self.episodes = np.flatnonzero(self.lengths)
@@ -83,9 +81,9 @@ class Corpus:
         breaks = np.flatnonzero((np.diff(episodes) != 1) | (np.diff(owners) != 0)) + 1
         for start, stop in itertools.pairwise([0, *breaks, len(episodes)] if len(episodes) else []):
             first = int(episodes[start] - self._firsts[owners[start]])
-            dataset = self._datasets[owners[start]]
-            for piece in dataset.read(range(first, first + stop - start), self.block_steps):
-                yield dataset.rescaled(piece, self.spec) if dataset in self._to_rescale else piece
+            yield from self._datasets[owners[start]].read(
+                range(first, first + stop - start), self.block_steps
+            )
 
     def blocks(self, columns: Sequence[Iterable[Arrays]]) -> Iterator[Arrays]:
         """Blocks of one shape, each of whose columns goes through its own pieces, and is then not `valid`."""
