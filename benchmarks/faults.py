@@ -100,13 +100,15 @@ def whole_snapshot():
 
     from rl_lightning import load
     from rl_lightning.fitting.checkpoints import read_checkpoint
-    from rl_lightning.replay.files import read_header
+    from rl_lightning.replay.files import read_index
 
     steps = load(SNAPSHOTS / "last.ckpt").env_steps
     replay = SNAPSHOTS / f"{read_checkpoint(SNAPSHOTS / 'last.ckpt')['replay']['name']}-rank0.npz"
-    with zipfile.ZipFile(replay) as archive:
-        require(archive.testzip() is None, f"{replay} is damaged")
-    require(read_header(replay)["collected"] == steps, "replay and checkpoint are from different steps")
+    index = read_index(replay)
+    for path in (replay, *(index.folder / part.name for part in index.parts)):
+        with zipfile.ZipFile(path) as archive:
+            require(archive.testzip() is None, f"{path} is damaged")
+    require(index.header["collected"] == steps, "replay and checkpoint are from different steps")
     return steps
 
 
@@ -122,8 +124,8 @@ def finish_cleanly():
         steps == sorted(set(steps)) and steps[-1] == whole_snapshot(),
         "the log has a step twice, or lacks one",
     )
-    files = [*SNAPSHOTS.iterdir(), *RUN.glob(".*")]
-    require(len(files) == 2 and len(list(RUN.parent.iterdir())) == 1, f"files are left behind: {files}")
+    files = [*SNAPSHOTS.iterdir(), *RUN.rglob(".*")]
+    require(len(files) == 3 and len(list(RUN.parent.iterdir())) == 1, f"files are left behind: {files}")
     return steps[-1]
 
 
@@ -136,7 +138,7 @@ def kills(options):
             wait_for_snapshot(process)
             time.sleep(chance.uniform(0, 1.5))
             if "snapshot" in victim:
-                pattern = chance.choice([".last.ckpt.*", ".replay-*"])
+                pattern = chance.choice([".last.ckpt.*", ".replay-*", "replay-steps/.*"])
                 wait_for(
                     lambda pattern=pattern: any(SNAPSHOTS.glob(pattern)), "snapshot being written", pause=0
                 )
@@ -152,7 +154,7 @@ def kills(options):
         steps, before = whole_snapshot(), steps
         require(steps > before, "a resume made no progress")
         victims[victim] += 1
-        victims["that cut a file short"] += any(SNAPSHOTS.glob(".*.partial"))
+        victims["that cut a file short"] += any(SNAPSHOTS.rglob(".*.partial"))
     steps = finish_cleanly()
     left = [path for path in Path("temporary").rglob("*") if path.is_file() and path.stat().st_size]
     left += Path("/dev/shm").iterdir()

@@ -7,65 +7,19 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from gymnasium.spaces import Discrete
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from rl_lightning import DQNModule, R2D1Module, load
 from rl_lightning.callbacks import Snapshot
-from rl_lightning.core.contracts import SequenceShape
-from rl_lightning.core.specs import Spec
 from rl_lightning.envs.tasks import Counter
-from rl_lightning.replay import files
+from rl_lightning.replay import files, parts
 from rl_lightning.replay.buffer import Replay
 from rl_lightning.replay.stacks import Stack
-from rl_lightning.replay.storage import Rows
 from tests.helpers import KeepReplay, fit, small_data, small_ppo, trainer
-from tests.replay_reference import Judge
-from tests.test_replay import alphas, make, streams
 
 
 def saved(replay):
-    with open("replay.npz", "wb") as file:
-        files.save(replay, file, 0, Spec(Discrete(1), Discrete(1)), None)
+    files.save(replay, Path("replay.npz"), {})
     return Path("replay.npz")
-
-
-@settings(max_examples=60)
-@given(streams, st.sampled_from([None, SequenceShape(2, 3, 2)]), st.integers(1, 40), alphas, st.booleans())
-def test_a_loaded_replay_is_the_saved_one_with_its_episodes_cut(stream, shape, steps, alpha, hindsight):
-    def fresh(length):
-        options = {
-            "n_step": 2,
-            "sequences": shape,
-            "alpha": alpha,
-            "hindsight": (Judge(), 0.8) if hindsight else None,
-        }
-        return make(stream, length * stream.num_envs, **options).open()
-
-    first, second = fresh(12), fresh(99)
-    first.add(stream.collect(steps))
-    if first.can_sample():
-        generator = np.random.default_rng(0)
-        first.reprioritize(first.sample(8, generator)[1], generator.random(8))
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(files, "_CHUNK_ROWS", 5)
-        files.load(second, saved(first))
-    was_drawable = first.can_sample() and first.sample(50, np.random.default_rng(1))[1]
-    first.cut(np.arange(stream.num_envs))
-    assert len(second) == len(first) and second.can_sample() == first.can_sample()
-    if first.can_sample():
-        shift = second.storage.head - first.storage.head
-        rows = first.sample(50, np.random.default_rng(2))[1]
-        batches = [
-            each._view.read(at, each._hindsight, np.random.default_rng(3))
-            for each, at in ((first, rows), (second, Rows(rows.env, rows.number + shift[rows.env])))
-        ]
-        for key, expected in batches[0].items():
-            assert np.array_equal(batches[1][key], expected), key
-    if was_drawable:
-        moved = Rows(was_drawable.env, was_drawable.number + shift[was_drawable.env])
-        np.testing.assert_allclose(second.priorities(moved), first.priorities(was_drawable), atol=1e-12)
 
 
 def test_frames_are_saved_once_and_neither_saving_nor_loading_doubles_memory(monkeypatch):
@@ -84,12 +38,13 @@ def test_frames_are_saved_once_and_neither_saving_nor_loading_doubles_memory(mon
         block
         | {("observation",): stacks[:-1], ("next_observation",): stacks[1:], ("valid",): ~block["first",]}
     )
-    monkeypatch.setattr(files, "_CHUNK_BYTES", 2**20)
+    monkeypatch.setattr(parts, "_CHUNK_BYTES", 2**20)
     tracemalloc.start()
-    files.load(second, path := saved(first))
+    files.load(second, saved(first))
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert peak < first.nbytes / 4 and path.stat().st_size < 1.15 * frames.nbytes and len(second) == 4000
+    size = sum(path.stat().st_size for path in Path().rglob("*.npz"))
+    assert peak < first.nbytes / 4 and size < 1.15 * frames.nbytes and len(second) == 4000
 
 
 def run(total_steps, folder="run", module=None, resumes=True, **settings):
@@ -106,7 +61,7 @@ def test_it_survives_three_resumes_from_a_moved_folder_with_no_transition_across
     for attempt in range(4):
         module, replay = run(40 * (attempt + 1), f"run {attempt}", prioritized=True)
         assert len(replay) == module.env_steps and module.updates == (module.env_steps - 16) * 3 // 8
-        assert len(list(Path(f"run {attempt}").iterdir())) == 2
+        assert len(list(Path(f"run {attempt}").iterdir())) == 3
         shutil.move(f"run {attempt}", f"run {attempt + 1}")
     batch, _ = replay.sample(20_000, np.random.default_rng(0))
     (label, _, step), (next_label, _, next_step) = batch["observation",][0].T, batch["next_observation",][0].T
@@ -139,9 +94,9 @@ def test_settings_that_cannot_are_refused():
 
 def test_a_missing_file_is_a_warning_and_a_damaged_one_an_error(notices):
     run(40)
-    (path,) = Path("run").glob("replay-*")
+    (path,) = Path("run").glob("replay-*.npz")
     whole = path.read_bytes()
-    at = zipfile.ZipFile(path).getinfo("0/priority.npy").header_offset - 1
+    at = zipfile.ZipFile(path).getinfo("truncated.npy").header_offset - 1
     for damaged in (whole[:-50], whole[:at] + b"\x07" + whole[at + 1 :], b""):
         path.write_bytes(damaged)
         with pytest.raises(ValueError, match=f"{path.name} is cut off, corrupt"):

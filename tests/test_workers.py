@@ -170,6 +170,8 @@ def test_nothing_outlives_the_parent_even_with_a_hung_env_that_has_children(numb
             family = psutil.Process(parent.pid).children(recursive=True)
             held = [file for member in family for file in member.memory_maps() if "/dev/shm" in file.path]
             parent.send_signal(number)
+            time.sleep(0.5)
+            parent.send_signal(number)  # The first Ctrl-C waits for the training step.
             parent.wait(30)
         finally:
             parent.kill()

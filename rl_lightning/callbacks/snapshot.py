@@ -1,40 +1,54 @@
 """Checkpoints after each epoch."""
 
-import itertools
-import os
+import contextlib
 import shutil
+import uuid
+import weakref
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from rl_lightning.callbacks.evaluation import Evaluation
+from rl_lightning.callbacks import snapshot_folder
+from rl_lightning.callbacks.best_score import BestScore
+from rl_lightning.callbacks.snapshot_folder import BEST, LAST, MARKS_KEY, Origin
 from rl_lightning.core import checks
 from rl_lightning.core.checks import Count
-from rl_lightning.core.files import make_writable_folder, remove_partials, replacing
+from rl_lightning.core.files import holding, make_writable_folder, remove_partials, replacing
 from rl_lightning.core.notices import logger
 from rl_lightning.fitting import saved_replay
-from rl_lightning.fitting.checkpoints import is_local, read_checkpoint
+from rl_lightning.fitting.checkpoints import CheckedIO, is_local
 from rl_lightning.fitting.flags import callbacks_of
 from rl_lightning.fitting.lightning import pl
+from rl_lightning.fitting.reporter import Reporter
+from rl_lightning.replay.files import PARTS_FOLDER
 
 _KINDS = ["last", "all", "gap", "best"]
-_SCORES_KEY = "best_scores"
+_MOST_KEPT_REPLAY_BYTES = 10**9
+# By which a module that is fitted again knows its own snapshots.
+_MARKS_OF_MODULES: weakref.WeakKeyDictionary[Any, list[str]] = weakref.WeakKeyDictionary()
 
 
 class Snapshot(pl.Callback):
-    """Saves the run after each epoch's evaluation, and when a signal stops it.
+    """Saves the run after each epoch, and when a signal stops it.
 
-    A file is replaced whole or not at all.
+    A file is replaced whole or not at all. Another run's files are moved aside, and a live run's folder is
+    refused.
 
     Args:
-        dirpath: the folder. None is `snapshots` in the Trainer's log folder.
+        dirpath: the folder. None is `snapshots` in the logger's folder for this run.
         mode: what to keep beside `last.ckpt`: nothing ("last"), `step-N.ckpt` of every epoch ("all") or of
             every `gap` epochs ("gap"), or `best.ckpt` ("best"). Join several with "+". "none" saves nothing.
         gap: the epochs between two snapshots of mode "gap".
-        monitor: the metric whose highest value makes a snapshot the best; or whose lowest, for a loss.
-        replay: also save each rank's replay, for `last.ckpt` only.
+        monitor: the metric whose highest value makes a snapshot the best; or whose lowest, if its name
+            has "loss".
+        replay: whether `last.ckpt` has each rank's replay. None saves any that there is, and removes it
+            when the run finishes if it takes over a gigabyte.
     """
 
     saves = True
+    folder: Path
+    held_folder: Path | None = None
+    """One that this process keeps other runs out of already."""
 
     def __init__(
         self,
@@ -43,7 +57,7 @@ class Snapshot(pl.Callback):
         mode: str = "last",
         gap: Count = 10,
         monitor: str = "eval/return",
-        replay: bool = False,
+        replay: bool | None = None,
     ) -> None:
         if not is_local(dirpath):
             raise ValueError(
@@ -57,99 +71,205 @@ class Snapshot(pl.Callback):
         self._kinds = {
             checks.choice("mode", part, _KINDS if len(parts) > 1 else [*_KINDS, "none"]) for part in parts
         }
-        self._best: float | None = None
-        self._is_new_run = False
-        self.replay = checks.flag("replay", replay)
+        self.replay = None if replay is None else checks.flag("replay", replay)
         if replay and not self._kinds:
             raise ValueError(
                 "Snapshot(mode='none') saves nothing, so it cannot save replay. Drop one of them."
             )
-        self._replay_record: dict[str, Any] | None = None
         self.last_path: Path | None = None
+        self._mark: str | None = None
+        self._fit = contextlib.ExitStack()
 
     def setup(self, trainer: pl.Trainer, module: Any, stage: str) -> None:
         if stage != "fit" or not self._kinds:
             return
-        self.folder = Path(self.dirpath or Path(trainer.log_dir or trainer.default_root_dir, "snapshots"))
-        self.folder = trainer.strategy.broadcast(self.folder.expanduser().absolute())
-        self.last_path = self.folder / "last.ckpt"
-        if self.replay and module.data_needs().replay is None:
+        has_replay = module.data_needs().replay is not None and not module.source.plan.is_offline
+        if self.replay and not has_replay:
             raise ValueError(
                 f"{type(module).__name__} has no replay to save. Leave out Snapshot's replay=True."
             )
-        prefixes = tuple(each.prefix for each in callbacks_of(trainer) if isinstance(each, Evaluation))
-        is_logged = self.monitor.rpartition("/")[0] + "/" in prefixes or "/info/" in self.monitor
-        if "best" in self._kinds and self.monitor.startswith("eval/") and not is_logged:
-            raise ValueError(f"Snapshot's best mode needs {self.monitor}. Add an Evaluation, or set monitor.")
-        if trainer.is_global_zero or self.replay:
-            make_writable_folder(self.folder)
-            remove_partials(self.folder)
+        self._saves_replay = has_replay and self.replay is not False
+        self._best = BestScore(trainer, self.monitor) if "best" in self._kinds else None
+        self._replay: saved_replay.Written | None = None
+        self._origin = Origin(_MARKS_OF_MODULES.get(module))
+        self._is_stopped = False
+        self._take_folder(trainer)
+        self._add_hooks(trainer)
+
+    def on_load_checkpoint(self, trainer: pl.Trainer, module: Any, checkpoint: dict[str, Any]) -> None:
+        self._origin = Origin(checkpoint.get(MARKS_KEY), Path(str(trainer.ckpt_path)))
 
     def on_train_start(self, trainer: pl.Trainer, module: Any) -> None:
-        self._is_new_run = module.env_steps == 0
-        self._best = self._replay_record = None
-        if "best" in self._kinds and not self._is_new_run:
-            # From the file itself, since the run may have resumed from a snapshot older than the best.
-            self._best = trainer.strategy.broadcast(self._stored_best() if trainer.is_global_zero else None)
+        self._in_the_way: list[Path] = []
+        if self._kinds and trainer.is_global_zero:
+            self._in_the_way = snapshot_folder.in_the_way(self.folder, self._origin, module)
+            if self._best and (best := self.folder / BEST).exists() and best not in self._in_the_way:
+                self._best.go_on_from(best)
 
     def on_save_checkpoint(self, trainer: pl.Trainer, module: Any, checkpoint: dict[str, Any]) -> None:
-        if self._best is not None:
-            checkpoint.setdefault(_SCORES_KEY, {})[self.monitor] = self._best
-        if self._replay_record and self._replay_record["env_steps"] == module.env_steps:
-            checkpoint[saved_replay.RECORD_KEY] = self._replay_record
-
-    def on_train_epoch_end(self, trainer: pl.Trainer, module: Any) -> None:
-        if not self._kinds or getattr(trainer, "fast_dev_run", False):
+        if self._mark is None:
             return
-        copies = []
-        if "all" in self._kinds or ("gap" in self._kinds and (trainer.current_epoch + 1) % self.gap == 0):
-            copies.append(f"step-{module.env_steps:09d}.ckpt")
-        if "best" in self._kinds and self._improves(trainer):
-            copies.append("best.ckpt")
-        self._save_last(trainer, module)
-        for name in copies if trainer.is_global_zero else []:
-            with replacing(self.folder / name) as partial:
-                shutil.copyfile(self.folder / "last.ckpt", partial)
+        checkpoint.setdefault(MARKS_KEY, []).append(self._mark)
+        if self._best:
+            self._best.record_in(checkpoint)
+        if self._replay and self._replay.record["env_steps"] == module.env_steps:
+            checkpoint[saved_replay.RECORD_KEY] = self._replay.record
 
     def on_stop_signal(self, trainer: pl.Trainer, module: Any) -> None:
         if self._kinds:
+            self._is_stopped = True
             self._save_last(trainer, module)
 
+    def on_train_end(self, trainer: pl.Trainer, module: Any) -> None:
+        if not self._kinds or self._is_stopped or _is_out_of_time(trainer):
+            return
+        if self.replay is None and self._replay and self._replay.nbytes > _MOST_KEPT_REPLAY_BYTES:
+            if trainer.local_rank == 0:
+                saved_replay.remove(self.folder)
+            if trainer.is_global_zero:
+                logger.info(
+                    f"Removed the finished run's {self._replay.nbytes / 1e9:.1f} GB of saved replay. "
+                    "Snapshot(replay=True) keeps it."
+                )
+            self._replay = None
+        if self._best:
+            self._best.finish(trainer)
+
+    def teardown(self, *_: Any, **__: Any) -> None:
+        self._mark = None
+        self._fit.close()
+
+    on_exception = teardown
+
+    def _take_folder(self, trainer: pl.Trainer) -> None:
+        folder, refusal = Path(), None
+        if trainer.is_global_zero:
+            folder = Path(self.dirpath or snapshot_folder.default_folder(trainer)).expanduser().absolute()
+            make_writable_folder(folder)
+            refusal = self._hold(folder, trainer)
+        self.folder, refusal, self._mark = trainer.strategy.broadcast((folder, refusal, uuid.uuid4().hex))
+        if refusal:
+            raise ValueError(refusal)
+        self.last_path = self.folder / LAST
+        if trainer.is_global_zero or self._saves_replay:
+            make_writable_folder(self.folder)
+            remove_partials(self.folder)
+            remove_partials(self.folder / PARTS_FOLDER)
+
+    def _hold(self, folder: Path, trainer: pl.Trainer) -> str | None:
+        """Returns why it cannot be had, which every rank must hear."""
+        if any(each.folder.samefile(folder) for each in _at_work(trainer)):
+            return (
+                f"Two Snapshot callbacks would write to {folder}. Give each a dirpath, or join modes with +."
+            )
+        if self.held_folder is None or not self.held_folder.samefile(folder):
+            try:
+                refusal = f"Another run is saving its snapshots to {folder}. Give each run its own dirpath."
+                self._fit.enter_context(holding(folder, refusal))
+            except ValueError:
+                return refusal
+        return None
+
+    def _add_hooks(self, trainer: Any) -> None:
+        """An epoch is saved before an evaluation can fail, and judged once all its metrics are logged."""
+        early, late = _EarlyHook(self._save_epoch), _LateHook(self._judge_epoch)
+        callbacks = callbacks_of(trainer)
+        place = next(index + 1 for index, each in enumerate(callbacks) if isinstance(each, Reporter))
+        while isinstance(callbacks[place], _EarlyHook):
+            place += 1
+        # New lists, since Lightning is going through the old one.
+        trainer.callbacks = [*callbacks[:place], early, *callbacks[place:], late]
+        self._fit.callback(_remove_callbacks, trainer, early, late)
+
+    def _save_epoch(self, trainer: pl.Trainer, module: Any) -> None:
+        self._save_last(trainer, module)
+        if "all" in self._kinds or ("gap" in self._kinds and (trainer.current_epoch + 1) % self.gap == 0):
+            self._copy_last(trainer, snapshot_folder.step_name(module.env_steps))
+
+    def _judge_epoch(self, trainer: pl.Trainer, module: Any) -> None:
+        is_best = self._best is not None and self._best.improves(trainer, module)
+        # Hooks other than ours may have changed the module or their own state.
+        if is_best or module.sum_over_ranks(_has_other_epoch_hooks(trainer, module))[0]:
+            self._save_epoch(trainer, module)
+        if is_best:
+            self._copy_last(trainer, BEST)
+
     def _save_last(self, trainer: pl.Trainer, module: Any) -> None:
-        if self._is_new_run and trainer.is_global_zero:
-            self._set_aside_earlier_run()
-        self._is_new_run = False
-        if self.replay:
-            self._replay_record = saved_replay.write(trainer, module, self.folder)
-        trainer.save_checkpoint(self.folder / "last.ckpt", weights_only=False)
-        if self.replay and trainer.local_rank == 0:
-            for path in saved_replay.files_in(self.folder, but=self._replay_record):
-                path.unlink(missing_ok=True)
+        if self._in_the_way:  # Only now, so that a run that fails at once leaves the folder as it was.
+            snapshot_folder.set_aside(self.folder, self._in_the_way)
+            self._in_the_way = []
+        writes_replay = self._saves_replay and not (
+            self._replay and self._replay.record["env_steps"] == module.env_steps
+        )
+        if writes_replay:
+            self._replay = saved_replay.write(trainer, module, self.folder, is_optional=not self.replay)
+        with _writing_at_once(trainer.strategy):
+            trainer.save_checkpoint(self.folder / LAST, weights_only=False)
+        _MARKS_OF_MODULES[module] = [str(each._mark) for each in _at_work(trainer)]
+        if writes_replay and trainer.local_rank == 0:
+            saved_replay.remove(self.folder, but=self._replay)
+        if writes_replay and self._replay is None:
+            self._saves_replay = False
+            if trainer.is_global_zero:
+                logger.warning(
+                    f"There is no room for replay in {self.folder}, so snapshots go on without it."
+                )
 
-    def _stored_best(self) -> float | None:
-        path = self.folder / "best.ckpt"
-        return read_checkpoint(path).get(_SCORES_KEY, {}).get(self.monitor) if path.exists() else None
+    def _copy_last(self, trainer: pl.Trainer, name: str) -> None:
+        if trainer.is_global_zero:
+            with replacing(self.folder / name) as partial:
+                shutil.copyfile(self.folder / LAST, partial)
 
-    def _improves(self, trainer: pl.Trainer) -> bool:
-        if self.monitor not in trainer.callback_metrics:
-            if self.monitor.startswith("train/"):  # No episode has ended yet.
-                return False
-            hint = checks.suggestion(self.monitor, trainer.callback_metrics)
-            raise ValueError(f"Snapshot monitors {self.monitor!r}, which has not been logged.{hint}")
-        score = float(trainer.callback_metrics[self.monitor])
-        sign = -1 if "loss" in self.monitor.split("/") else 1
-        if self._best is not None and not sign * score >= sign * self._best:
-            return False
-        self._best = score
-        return True
 
-    def _set_aside_earlier_run(self) -> None:
-        """A new run neither overwrites another's snapshots nor mixes its own with them."""
-        earlier = [path for name in ("last", "best", "step-*") for path in self.folder.glob(f"{name}.ckpt")]
-        if earlier:
-            candidates = (self.folder / f"earlier-{number}" for number in itertools.count(1))
-            aside = next(folder for folder in candidates if not folder.exists())
-            aside.mkdir()
-            for path in [*earlier, *saved_replay.files_in(self.folder)]:
-                os.replace(path, aside / path.name)
-            logger.warning(f"Moved the snapshots of an earlier run to {aside}.")
+class _EarlyHook(pl.Callback):
+    def __init__(self, act: Callable[[pl.Trainer, Any], None]) -> None:
+        self._act = act
+
+    def on_train_epoch_end(self, trainer: pl.Trainer, module: Any) -> None:
+        if not getattr(trainer, "fast_dev_run", False):
+            self._act(trainer, module)
+
+
+class _LateHook(_EarlyHook, pl.callbacks.Checkpoint):
+    """Lightning calls a `Checkpoint` after the module's own hook, but refuses one from the user unless
+    `enable_checkpointing` is on."""
+
+
+def _remove_callbacks(trainer: Any, *unwanted: pl.Callback) -> None:
+    trainer.callbacks = [each for each in callbacks_of(trainer) if each not in unwanted]
+
+
+def _at_work(trainer: pl.Trainer) -> list[Snapshot]:
+    return [each for each in callbacks_of(trainer) if isinstance(each, Snapshot) and each._mark is not None]
+
+
+def _has_other_epoch_hooks(trainer: pl.Trainer, module: Any) -> bool:
+    idle = (pl.Callback.on_train_epoch_end, pl.LightningModule.on_train_epoch_end)
+    hooks = (
+        getattr(hook := each.on_train_epoch_end, "__func__", hook)
+        for each in [module, *callbacks_of(trainer)]
+    )
+    return any(
+        hook not in idle and not str(getattr(hook, "__module__", "")).startswith("rl_lightning.")
+        for hook in hooks
+    )
+
+
+def _is_out_of_time(trainer: pl.Trainer) -> bool:
+    """A run that `max_time` has ended is likely to be resumed."""
+    timers = [each for each in callbacks_of(trainer) if isinstance(each, pl.callbacks.Timer)]
+    left = [seconds for each in timers if (seconds := each.time_remaining()) is not None]
+    return trainer.strategy.broadcast(min(left, default=1) <= 0)
+
+
+@contextlib.contextmanager
+def _writing_at_once(strategy: Any) -> Iterator[None]:
+    """`last.ckpt` must be whole before it is copied, and before the former replay goes."""
+    given = strategy.checkpoint_io
+    if isinstance(given, pl.plugins.AsyncCheckpointIO):
+        inner = given.checkpoint_io
+        strategy.checkpoint_io = CheckedIO() if type(inner) is pl.plugins.TorchCheckpointIO else inner
+    try:
+        yield
+    finally:
+        strategy.checkpoint_io = given

@@ -21,9 +21,11 @@ from rl_lightning.cli.arguments import as_config, choose_data, take_option
 from rl_lightning.cli.misspellings import explain
 from rl_lightning.cli.progress_csv import ProgressCSV
 from rl_lightning.cli.run_folder import FolderTensorBoard, RunRecord, claim_folder, discard_if_unused
+from rl_lightning.cli.run_identity import RunIdentity, digest
 from rl_lightning.cli.status import RunStatus
-from rl_lightning.core import configs, recipes
+from rl_lightning.core import recipes
 from rl_lightning.core.files import holding
+from rl_lightning.core.notices import logger
 from rl_lightning.fitting.checkpoints import read_checkpoint
 from rl_lightning.fitting.lightning import pl
 from rl_lightning.modules import stored
@@ -43,12 +45,11 @@ _UNDER_WAY = (
 def run(command: str, arguments: list[str]) -> None:
     paths, others = take_option(arguments, "--ckpt_path")
     folders, others = take_option(others, "--run_dir")
-    resumes = "--resume" in others
+    resumes, others = _take_resume(others)
     if (resumes or folders) and command != "fit":
         raise ValueError(f"--resume and --run_dir are for fit. {command} takes a --ckpt_path.")
     if "" in folders:
         raise ValueError("--run_dir needs a folder.")
-    others = [each for each in others if each != "--resume"]
     record = _read_record(paths[-1]) if paths and paths[-1] != "null" else None
     # The path goes last, or the `ckpt_path: null` of a run's config would undo it.
     CLI(
@@ -58,6 +59,17 @@ def run(command: str, arguments: list[str]) -> None:
         resumes,
         Path(folders[-1]).expanduser() if folders else None,
     )
+
+
+def _take_resume(arguments: list[str]) -> tuple[bool, list[str]]:
+    words, others = take_option([each + "=true" * (each == "--resume") for each in arguments], "--resume")
+    word = words[-1] if words else "false"
+    if word.lower() not in ("true", "false"):
+        raise ValueError(
+            f"--resume takes true, false or nothing, not {word!r}. For a run's folder, type --resume "
+            "--run_dir DIR. For a checkpoint, type --ckpt_path FILE."
+        )
+    return word.lower() == "true", others
 
 
 def check_names(every: Iterable[tuple[str, dict[str, Any]]]) -> None:
@@ -139,6 +151,7 @@ class CLI(LightningCLI):
         self._record = record
         self._resumes = resumes
         self._earlier: resuming.EarlierRun | None = None
+        self._goes_back = False
         with contextlib.ExitStack() as self._cleanup:
             super().__init__(
                 RLModule,
@@ -166,7 +179,7 @@ class CLI(LightningCLI):
         parser.add_class_arguments(Snapshot, "snapshot")
         parser.epilog = (
             "--preset NAME starts from tuned settings. `rl-lightning presets` lists them. fit --resume goes "
-            "on with the newest run of this module, env and seed, or else starts one. fit --run_dir DIR "
+            "on with the newest run that has the settings given, or else starts one. fit --run_dir DIR "
             "writes the run into that very folder. With --data.path, it trains on stored data: see "
             "--data OfflineDataModule --help."
         )
@@ -176,27 +189,28 @@ class CLI(LightningCLI):
             args = [*self._leading, *self._find_earlier_run(parser), *self._given]
         self.config = _parse(parser, args)  # Without the warning that `sys.argv` holds arguments too.
 
+    def _parse_ckpt_path(self) -> None:
+        """Lightning would import the class that a checkpoint's hyperparameters name."""
+
     def _find_earlier_run(self, parser: Any) -> list[str]:
         """Returns its settings as an argument."""
-        asked = _parse(parser, [*self._leading, "--seed_everything=true", *self._given]).fit.as_dict()
-        wanted = resuming.identity(asked)
-        if not (
-            self._record or any(each.partition("=")[0] in ("--model", "--config") for each in self._given)
-        ):
-            wanted["model"] = None
-        if self._folder is None:
-            self._earlier = resuming.find_run(_root(asked["trainer"]), wanted)
-        else:
-            self._earlier = resuming.run_in(self._folder, wanted)
+
+        def resolve(arguments: list[str]) -> dict[str, Any]:
+            return self._dump_settings("fit", _parse(parser, [*self._leading, *arguments]))
+
+        names_model = any(each.partition("=")[0] in ("--model", "--config") for each in self._given)
+        search = resuming.Search(self._given, resolve, names_model or self._record is not None)
+        self._earlier = (
+            search.at(self._folder) if self._folder else search.under(_root(search.asked["trainer"]))
+        )
         if self._earlier is None:
+            if search.near_miss and _is_first_rank():
+                logger.warning(
+                    f"{search.near_miss}, so this is a new run. --ckpt_path starts one from a snapshot."
+                )
             return []
-        settings = self._earlier.config
-        # Or `--trainer.callbacks+=...` would add its own again.
-        for name in ("callbacks", "logger", "plugins"):
-            if asked["trainer"][name] is not None:
-                settings["trainer"].pop(name, None)
-        settings["trainer"].pop("default_root_dir", None)  # It may have been moved.
-        return [as_config(settings)]
+        self._goes_back = search.goes_back_in(self._earlier)
+        return [search.settings_of(self._earlier)]
 
     def before_instantiate_classes(self) -> None:
         config = self.config[self.subcommand]
@@ -249,15 +263,13 @@ class CLI(LightningCLI):
             )
         # Only rank 0 makes a folder, and `Snapshot` tells the others of it.
         folder = self._earlier.folder if self._earlier else self._folder or _root(settings)
-        if getattr(pl.utilities.rank_zero_only, "rank", 0) == 0 and not settings["fast_dev_run"]:
-            if self._earlier is None:
-                folder = self._new_folder(folder)
-            self._cleanup.enter_context(holding(folder, _UNDER_WAY.format(folder)))
-            dump = functools.partial(_resolve_config, self._dump_settings())
-            callbacks += [RunRecord(folder, sys.argv[1:], dump), RunStatus(folder)]
+        held_folder = None
+        if _is_first_rank() and not settings["fast_dev_run"]:
+            held_folder = folder = self._take_folder(folder)
+            callbacks += [self._run_record(folder), RunStatus(folder)]
         for each in callbacks:
-            if isinstance(each, Snapshot) and each.dirpath is None:
-                each.dirpath = folder / "snapshots"
+            if isinstance(each, Snapshot):
+                each.dirpath, each.held_folder = each.dirpath or folder / "snapshots", held_folder
         if self._resumes:
             self._resume_from(callbacks)
         if settings["logger"] is not False and not settings["barebones"]:
@@ -265,39 +277,57 @@ class CLI(LightningCLI):
             settings["logger"] = [FolderTensorBoard(folder), ProgressCSV(folder), *chosen]
         return pl.Trainer(**{**settings, "callbacks": callbacks, "default_root_dir": folder})
 
-    def _new_folder(self, place: Path) -> Path:
-        if self._folder is None:
+    def _take_folder(self, place: Path) -> Path:
+        is_new = self._earlier is None and not (self._folder and place.is_dir())
+        if self._earlier is None and self._folder is None:
             place = claim_folder(place)
-        elif taken := [name for name in ("config.yaml", "progress.csv") if (place / name).exists()]:
-            raise ValueError(f"{place} has a {taken[0]} already. Add --resume, or change --run_dir.")
-        elif place.is_dir():
-            return place
         place.mkdir(parents=True, exist_ok=True)
-        self._cleanup.callback(discard_if_unused, place)
+        # First, or a run that is refused could remove the folder of one that is starting.
+        self._cleanup.enter_context(holding(place, _UNDER_WAY.format(place)))
+        taken = [name for name in ("config.yaml", "progress.csv") if (place / name).exists()]
+        if taken and self._earlier is None:
+            mend = "Change" if self._resumes else "Add --resume, or change"
+            raise ValueError(f"{place} has a {taken[0]} already. {mend} --run_dir.")
+        if is_new:
+            self._cleanup.callback(discard_if_unused, place)
         return place
+
+    def _run_record(self, folder: Path) -> RunRecord:
+        config = self._dump_settings("fit", self.config)
+        if self._earlier is None:
+            identity = RunIdentity(origin=digest(config["ckpt_path"]) if config["ckpt_path"] else None)
+        else:
+            identity, config["ckpt_path"] = self._earlier.identity, self._earlier.config.get("ckpt_path")
+        return RunRecord(folder, identity, sys.argv[1:], functools.partial(_resolve_config, config))
 
     def _resume_from(self, callbacks: list[Any]) -> None:
         snapshots = [each for each in callbacks if isinstance(each, Snapshot) and each.mode != "none"]
         if not snapshots:
             raise ValueError("--resume needs snapshots. Leave --snapshot.mode and checkpointing on.")
-        last = Path(snapshots[0].dirpath or "", "last.ckpt").expanduser()
-        if self._earlier is not None and last.is_file():
-            self.config_init.fit.ckpt_path = str(last)
+        if self._earlier is None or self._goes_back:
+            return
+        last = resuming.last_snapshot(self._earlier, Path(snapshots[0].dirpath or "").expanduser())
+        start = last or self.config_init.fit.ckpt_path or self._earlier.config.get("ckpt_path")
+        self.config_init.fit.ckpt_path = str(start) if start else None
 
-    def _dump_settings(self) -> dict[str, Any]:
-        return yaml.safe_load(
-            self._parser(self.subcommand).dump(self.config[self.subcommand], skip_none=False)
-        )
+    def _dump_settings(self, command: str, config: Any) -> dict[str, Any]:
+        return yaml.safe_load(self._parser(command).dump(config[command], skip_none=False))
 
 
-def _resolve_config(config: dict[str, Any], module: Any) -> str:
+def _resolve_config(config: dict[str, Any], module: Any) -> dict[str, Any]:
     """The config with the values that were left to the module filled in."""
     plan = module.source.plan
     names = ("num_envs", "rollout_steps", "total_steps", "steps_per_epoch")
     resolved = {name: getattr(plan, name) for name in names if name in config["data"]}
     if plan.task is not None and not plan.is_offline:
-        resolved |= {"env": plan.task["env"], "env_kwargs": plan.task["kwargs"] or None}
-    return configs.dump({**config, "data": config["data"] | resolved})
+        # The task is for checkpoints, and has no secrets. A config must be able to repeat the run.
+        kwargs = plan.task["kwargs"] | (config["data"].get("env_kwargs") or {})
+        resolved |= {"env": config["data"].get("env") or plan.task["env"], "env_kwargs": kwargs or None}
+    return {**config, "data": config["data"] | resolved}
+
+
+def _is_first_rank() -> bool:
+    return getattr(pl.utilities.rank_zero_only, "rank", 0) == 0
 
 
 def _root(trainer_settings: dict[str, Any]) -> Path:

@@ -2,11 +2,13 @@
 
 import csv
 import io
+import math
+import shutil
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from rl_lightning.core.files import replacing
+from rl_lightning.core.files import first_unused, replacing
 from rl_lightning.fitting.lightning import pl
 from rl_lightning.results.tables import FORMULA_STARTS
 
@@ -39,6 +41,8 @@ class ProgressCSV(pl.loggers.Logger):
 
     @pl.utilities.rank_zero_only
     def log_metrics(self, metrics: Mapping[str, Any], step: int | None = None) -> None:
+        if not self._columns:  # What is logged before a run goes on must not cost it its log.
+            self.go_on_after(math.inf)
         step = self._row.get(_STEP, 0) if step is None else int(step)
         # A name can come from an env's info, and a spreadsheet would run one that looks like a formula.
         values = {
@@ -54,17 +58,24 @@ class ProgressCSV(pl.loggers.Logger):
             csv.DictWriter(file, self._columns).writerow(self._row)
             file.truncate()
 
-    def go_on_after(self, step: int) -> None:
-        """Keep an earlier attempt's rows up to this step. The later ones are about to be done again."""
+    def go_on_after(self, step: float) -> None:
+        """Keep an earlier attempt's rows up to this step. Later ones are done again, so a copy has them."""
         if not self._path.exists():
             return
         # A kill may have cut the last line short.
         reader = _reader(self._path.read_bytes().rpartition(b"\n")[0].decode("utf-8-sig"))
         self._columns = list(reader.fieldnames or [])
         try:
-            self._rewrite([row for row in reader if int(row[_STEP]) <= step])
+            rows = list(reader)
+            kept = [row for row in rows if int(row[_STEP]) <= step]
         except (KeyError, ValueError):
             raise ValueError(f"{self._path} is not a run's log. Mend it, or move it away.") from None
+        if len(kept) < len(rows):
+            copy = first_unused(lambda number: self._path.with_stem(f"progress-attempt-{number}"))
+            with replacing(copy) as partial:
+                shutil.copyfile(self._path, partial)
+        self._row = {}
+        self._rewrite(kept)
 
     def _add_columns(self, names: list[str]) -> None:
         """Write the file again, wider, up to the current row."""

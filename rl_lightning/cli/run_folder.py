@@ -13,7 +13,10 @@ from typing import Any
 
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 
-from rl_lightning.core.files import remove_partials, replacing
+from rl_lightning.cli.privacy import holds_secret
+from rl_lightning.cli.run_identity import CHECKPOINT_KEY, RunIdentity
+from rl_lightning.core import configs
+from rl_lightning.core.files import first_unused, remove_partials, replacing
 from rl_lightning.core.notices import logger
 from rl_lightning.fitting.lightning import pl
 
@@ -64,17 +67,30 @@ class RunRecord(pl.Callback):
     In the folder of an earlier attempt, the logs go on from the step that the run resumes at.
     """
 
-    def __init__(self, folder: Path, arguments: Sequence[str], dump_config: Callable[[Any], str]) -> None:
+    def __init__(
+        self,
+        folder: Path,
+        identity: RunIdentity,
+        arguments: Sequence[str],
+        config_of: Callable[[Any], dict[str, Any]],
+    ) -> None:
         self._folder = folder
+        self._identity = identity
         self._arguments = arguments
-        self._dump_config = dump_config
+        self._config_of = config_of
+
+    def on_save_checkpoint(self, trainer: pl.Trainer, module: Any, checkpoint: dict[str, Any]) -> None:
+        checkpoint[CHECKPOINT_KEY] = self._identity.id
 
     def on_train_start(self, trainer: pl.Trainer, module: Any) -> None:
-        if not trainer.is_global_zero:
+        is_continued = (self._folder / "config.yaml").exists()
+        # An attempt with nothing to train has no part in how the run was made.
+        if not trainer.is_global_zero or (is_continued and trainer.should_stop):
             return
+        config = self._config_of(module)
         packages = {f"{each.name}=={each.version}" for each in importlib.metadata.distributions()}
         files = {
-            "config.yaml": self._dump_config(module),
+            "config.yaml": configs.dump(config),
             "command.txt": shlex.join(["rl-lightning", *self._arguments]) + "\n",
             "packages.txt": "\n".join(
                 [f"# Python {platform.python_version()}", *sorted(packages, key=str.lower), ""]
@@ -82,24 +98,28 @@ class RunRecord(pl.Callback):
             "git.txt": _git_state(),
         }
         remove_partials(self._folder)
-        is_continued = (self._folder / "config.yaml").exists()
+        self._identity.write(self._folder)
         for name, text in files.items():
-            self._write(self._folder / name, text.encode(errors="surrogateescape"), module.env_steps)
+            is_private = name in ("config.yaml", "command.txt") and holds_secret(config)
+            self._write(
+                self._folder / name, text.encode(errors="surrogateescape"), module.env_steps, is_private
+            )
         for each in trainer.loggers if is_continued else []:
             if hasattr(each, "go_on_after"):
                 each.go_on_after(module.env_steps)
         where = f"goes on from env step {module.env_steps:,} in" if is_continued else "is written to"
         logger.info(f"This run {where} {self._folder}")
 
-    def _write(self, path: Path, content: bytes, step: int) -> None:
+    def _write(self, path: Path, content: bytes, step: int, is_private: bool) -> None:
         """What held for the steps before is kept under another name."""
         former = path.read_bytes() if path.exists() else None
-        if former != content:
-            kept = path.with_stem(f"{path.stem}-until-{step:09d}")
-            if former is not None and step and not kept.exists():
-                kept.write_bytes(former)
-            with replacing(path) as partial:
-                partial.write_bytes(content)
+        if former is not None and former != content:
+            stem = f"{path.stem}-until-{step:09d}"
+            kept = first_unused(lambda number: path.with_stem(stem if number == 1 else f"{stem}-{number}"))
+            with replacing(kept, is_private or not path.stat().st_mode & 0o044) as partial:
+                partial.write_bytes(former)
+        with replacing(path, is_private) as partial:
+            partial.write_bytes(content)
 
 
 def _git_state() -> str:

@@ -2,22 +2,29 @@
 
 import contextlib
 import errno
+import itertools
 import os
 import tempfile
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 @contextlib.contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """A sibling file to write, which then takes the place of `path` in one step."""
+def replacing(path: Path, is_private: bool = False) -> Iterator[Path]:
+    """A sibling file to write, which then takes the place of `path` in one step.
+
+    Args:
+        is_private: no other user can read it, at any time.
+    """
     partial = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
+        if is_private:
+            partial.touch(0o600)
         yield partial
         with partial.open("r+b") as file:
             os.fsync(file.fileno())
@@ -78,11 +85,20 @@ def _lock(folder: Path, is_exclusive: bool) -> Iterator[bool | None]:
             try:
                 fcntl.flock(descriptor, (fcntl.LOCK_EX if is_exclusive else fcntl.LOCK_SH) | fcntl.LOCK_NB)
                 is_taken = False
+                stack.callback(_unlock, descriptor, os.getpid())
             except BlockingIOError:
                 is_taken = True
             except OSError:  # Some network file systems have no locks.
                 pass
         yield is_taken
+
+
+def _unlock(descriptor: int, holder: int) -> None:
+    """Closing would not do while a forked child has the descriptor too. Nor may that child let go."""
+    import fcntl
+
+    if os.getpid() == holder:
+        fcntl.flock(descriptor, fcntl.LOCK_UN)
 
 
 def find_checkpoint(path: str | os.PathLike[str]) -> Path:
@@ -92,6 +108,11 @@ def find_checkpoint(path: str | os.PathLike[str]) -> Path:
         if place.is_file():
             return place
     raise FileNotFoundError(f"There is no checkpoint file at {path}.")
+
+
+def first_unused(numbered: Callable[[int], Path]) -> Path:
+    """Counting from 1."""
+    return next(path for path in map(numbered, itertools.count(1)) if not path.exists())
 
 
 def make_writable_folder(folder: Path) -> None:

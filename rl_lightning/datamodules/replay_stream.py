@@ -1,10 +1,10 @@
 """A sampler's collections going into replay, and minibatches coming out, in the replay ratio."""
 
+import json
 import math
 from collections.abc import Iterable, Iterator
 from fractions import Fraction
 from pathlib import Path
-from typing import IO
 
 import numpy as np
 
@@ -16,6 +16,7 @@ from rl_lightning.datamodules.replay_plan import ReplayPlan
 from rl_lightning.datamodules.rollouts import Rollouts, Supply
 from rl_lightning.replay import files
 from rl_lightning.replay.buffer import Replay
+from rl_lightning.replay.parts import Part
 
 
 class Pace:
@@ -68,7 +69,7 @@ class ReplayStream(Rollouts):
     replay at rest, and addons and normalisers see each collection before it is stored.
 
     Args:
-        saved: a file that replay starts from.
+        saved: the index of a saved replay that replay starts from.
         prefill: blocks that it starts from otherwise.
     """
 
@@ -86,34 +87,66 @@ class ReplayStream(Rollouts):
         super().__init__(learner, plan, supply, most_batches)
         self._replay_plan = replay_plan
         self._rank = rank
-        self._saved = saved
-        self._prefill = None if saved else prefill
         self.replay: Replay | None = None
-        collected = files.read_header(saved)["collected"] if saved else 0
-        self.pace = Pace(plan.replay_ratio, plan.warmup_steps, replay_plan.samples_per_update, collected)
+        self._loaded_parts: list[Part] = []
+        self._written_parts: dict[Path, list[Part]] = {}
+        self._saved = saved
+        self._header = files.read_index(saved).header if saved else {"collected": 0}
+        self._start_pace(self._header["collected"])
+        for name, own in (("num_envs", plan.num_envs), ("task", json.loads(json.dumps(plan.task)))):
+            if self._saved and self._header[name] != own:
+                self._give_up_saved(f"{name}={self._header[name]}, but this run has {name}={own}")
+        self._prefill = None if self._saved else prefill
 
     def add(self, collection: Arrays) -> Replay:
         """Store the latest collection."""
         if self.replay is None:
             self.replay = self._replay_plan.open(collection)
+            if self._saved is not None and (problem := files.misfit(self.replay, self._header)):
+                self._give_up_saved(problem)
+                self._warn_of_warm_up()
             if self._saved is not None:
-                files.load(self.replay, self._saved)
+                self._loaded_parts = files.load(self.replay, self._saved)
         if self._cut_envs:
             self.replay.cut(np.unique(self._cut_envs))
         self.replay.add(collection)
         return self.replay
 
-    def save(self, file: IO[bytes]) -> None:
-        assert self.replay is not None, "a snapshot follows a training step"
-        files.save(self.replay, file, self.pace.collected, self._plan.spec, self._plan.task)
+    def save(self, path: Path, is_optional: bool) -> list[Path]:
+        """Writes an index there, and the rows that its folder lacks. Returns all the files that it needs.
 
-    def take_prefill(self) -> Iterable[Arrays]:
+        Args:
+            is_optional: a run that it does not fit starts with an empty replay, rather than being refused.
+        """
+        assert self.replay is not None, "a snapshot follows a training step"
+        # With the env's spec and task, it serves as a data set too.
+        facts = {"spec": self._plan.spec.to_plain(), "task": self._plan.task, "is_optional": is_optional}
+        written = self._written_parts.get(path.parent, self._loaded_parts)
+        parts = files.save(self.replay, path, facts | {"collected": self.pace.collected}, written)
+        self._written_parts[path.parent] = parts
+        return [path, *(path.parent / files.PARTS_FOLDER / part.name for part in parts)]
+
+    def take_prefill(self) -> Iterator[Arrays]:
         blocks, self._prefill = self._prefill, None
-        return blocks or ()
+        yield from blocks or ()
+        if blocks is not None and self.replay is not None:
+            self.replay.cut(np.arange(self._plan.num_envs))
 
     def close(self) -> None:
         self.replay = None
         super().close()
+
+    def _start_pace(self, collected: int) -> None:
+        plan = self._replay_plan
+        self.pace = Pace(plan.ratio, self._plan.warmup_steps, plan.samples_per_update, collected)
+
+    def _give_up_saved(self, problem: str) -> None:
+        """One that was asked for is never dropped: `load` refuses it, or takes it along to another env."""
+        if self._header.get("is_optional"):
+            if not self._rank:
+                logger.warning(f"The checkpoint's replay is left out. It was saved with {problem}.")
+            self._saved = None
+            self._start_pace(0)
 
     def _next_batch(self, epoch_end: int) -> "Feed":
         steps = self._learner.env_steps
@@ -121,14 +154,15 @@ class ReplayStream(Rollouts):
             self.generator = np.random.default_rng(
                 derive_seed(self._plan.seed, Stream.REPLAY, self._rank, steps)
             )
-            if not self._rank:
-                self._warn_of_warm_up()
+            self._warn_of_warm_up()
         end = min(epoch_end, self._plan.total_steps or math.inf)
         return Feed(
             self, self._learner, self._replay_plan, end, self._replay_plan.beta(self._plan.remaining(steps))
         )
 
     def _warn_of_warm_up(self) -> None:
+        if self._rank:
+            return
         steps, warmup_steps = self._learner.env_steps, self._plan.warmup_steps
         if steps + warmup_steps - self.pace.collected >= (self._plan.horizon or math.inf):
             logger.warning(
@@ -138,7 +172,7 @@ class ReplayStream(Rollouts):
         elif steps and self._saved is None and self._prefill is None:
             logger.warning(
                 f"Replay starts empty, so learning goes on after {warmup_steps:,} more env steps. Raise "
-                "warmup_steps to refill more of it first. Snapshot(replay=True) saves it."
+                "warmup_steps to refill more of it first. Snapshot(replay=True) always keeps it."
             )
 
 
@@ -165,7 +199,7 @@ class Feed:
         self._stream.pace.change(self._plan.ratio, self._plan.samples_per_update)
 
     def stored(self) -> Iterator[Arrays]:
-        return iter(self._stream.take_prefill())
+        return self._stream.take_prefill()
 
     def keep(self, block: Arrays) -> None:
         self._stream.add(block)

@@ -64,6 +64,7 @@ class Replay:
         self._parts = [storage, self._view, self._selector, *([self._hindsight] if self._hindsight else [])]
         self._forms = {key: form for part in self._parts for key, form in part.forms.items()}
         self.nbytes = bytes_of(self._forms)
+        self._cut_envs: set[int] = set()  # Those that have had no step since.
         self._lock: AbstractContextManager[None] = nullcontext()
 
     def open(self, descriptor: int | None = None) -> "Replay":
@@ -91,6 +92,8 @@ class Replay:
 
     def add(self, block: Arrays) -> None:
         """Store the valid steps of a `[T, B]` collection, which goes on from the last one."""
+        if self._cut_envs:
+            block = self._with_new_episodes(block)
         for piece in self.storage.pieces(block):
             with self._lock:
                 self._add(piece)
@@ -122,6 +125,7 @@ class Replay:
         with self._lock:
             storage = self.storage
             rows = Rows(envs, storage.head[envs] - 1).where(storage.head[envs] > storage.tail[envs])
+            self._cut_envs.update(rows.env.tolist())
             terminated, truncated = storage.fields["terminated",], storage.fields["truncated",]
             rows = rows.where(~(terminated[storage.slots(*rows)] | truncated[storage.slots(*rows)]))
             truncated[storage.slots(*rows)] = has_ended = np.ones(len(rows.env), bool)
@@ -135,13 +139,30 @@ class Replay:
     def priorities(self, rows: Rows) -> np.ndarray:
         return self._selector.priorities(rows)
 
-    def restore_priorities(self, rows: Rows, priorities: np.ndarray) -> None:
-        """What `priorities` gave. Rows that had none, or cannot be drawn here, stay as they are."""
+    def highest_priority(self) -> float | None:
+        """So far, which is what new rows get. None if no row has been given one."""
+        return self._selector.highest() if isinstance(self._selector, Prioritized) else None
+
+    def restore_priorities(self, rows: Rows, priorities: np.ndarray, highest: float | None = None) -> None:
+        """What `priorities` and `highest_priority` gave.
+
+        Rows that had none, or cannot be drawn here, stay as they are.
+        """
         is_known = ~(np.isnan(priorities) | np.isnan(self.priorities(rows)))
         self.reprioritize(rows.where(is_known), priorities[is_known])
+        if highest is not None and isinstance(self._selector, Prioritized):
+            self._selector.restore_highest(highest)
 
     def states(self, rows: Rows) -> tuple[np.ndarray, Arrays]:
         return self._view.states(rows)
+
+    def _with_new_episodes(self, block: Arrays) -> Arrays:
+        """An env with a staggered start comes back in mid-episode, which must not pass for the cut one."""
+        valid, first = block["valid",], block["first",].copy()
+        envs = [env for env in self._cut_envs if valid[:, env].any()]
+        first[valid.argmax(0)[envs], envs] = True
+        self._cut_envs.difference_update(envs)
+        return {**block, ("first",): first}
 
     def _add(self, piece: Arrays) -> None:
         former_tail = self.storage.tail.copy()

@@ -140,6 +140,14 @@ class Prioritized:
             return np.full(len(weights), np.nan)
         return np.where(weights > 0, weights ** (1 / self._alpha) - _LEAST_PRIORITY, np.nan)
 
+    def highest(self) -> float | None:
+        weight = float(self._highest[0])
+        return weight ** (1 / self._alpha) - _LEAST_PRIORITY if weight and self._alpha else None
+
+    def restore_highest(self, priority: float) -> None:
+        self._highest[0] = 0
+        self._weigh(np.array([priority]))
+
     def _weigh(self, priorities: np.ndarray) -> np.ndarray:
         if not np.isfinite(priorities).all():
             raise FloatingPointError("A priority is NaN or infinite. Check the loss that gave it.")

@@ -1,12 +1,14 @@
 """What a run's folder says of earlier attempts, and making it ready for the next."""
 
-import itertools
+import json
 import re
 from typing import Any
 
+from rl_lightning.cli.privacy import holds_secret
 from rl_lightning.cli.sweeps.merging import overlaid
 from rl_lightning.cli.sweeps.variants import Trial
 from rl_lightning.core import configs
+from rl_lightning.core.files import first_unused, replacing
 from rl_lightning.results import records
 
 LOG = "output.log"
@@ -43,11 +45,14 @@ def prepare(trial: Trial, affinity: str | None) -> list[str]:
     """Returns the arguments of its `fit`."""
     folder, resumes = trial.folder.absolute(), _has_snapshot(trial)
     if not resumes and (folder / "config.yaml").exists():
-        aside = next(path for n in itertools.count(1) if not (path := folder / f".attempt-{n}").exists())
+        aside = first_unused(lambda number: folder / f".attempt-{number}")
         aside.mkdir()
         for path in [path for path in folder.iterdir() if not path.name.startswith(".")]:
             path.rename(aside / path.name)
-    records.write(folder / records.VARIANT, {"variant": trial.variant, "config": trial.config})
+    is_private = holds_secret(trial.config)
+    with replacing(folder / records.VARIANT, is_private) as partial:
+        record = {"version": records.FORMAT_VERSION, "variant": trial.variant, "config": trial.config}
+        partial.write_text(json.dumps(record, indent=2) + "\n")
     records.write_status(folder, "starting")
     # A resumed run's config has the slot of its last attempt.
     usual: dict[str, Any] = {
@@ -55,7 +60,8 @@ def prepare(trial: Trial, affinity: str | None) -> list[str]:
         "trainer": {"accelerator": "auto", "devices": "auto", "enable_progress_bar": False},
     }
     config = overlaid(overlaid(usual, trial.config), {"data.affinity": affinity} if affinity else {})
-    (folder / ".asked.yaml").write_text(configs.dump(config), encoding="utf-8")
+    with replacing(folder / ".asked.yaml", is_private) as partial:
+        partial.write_text(configs.dump(config), encoding="utf-8")
     return ["fit", f"--config={folder / '.asked.yaml'}", f"--run_dir={folder}", *["--resume"] * resumes]
 
 

@@ -1,0 +1,63 @@
+"""Tells whether an epoch is a run's best so far."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+from rl_lightning.callbacks.evaluation import Evaluation
+from rl_lightning.core import checks
+from rl_lightning.fitting import metrics
+from rl_lightning.fitting.checkpoints import read_checkpoint
+from rl_lightning.fitting.flags import callbacks_of
+from rl_lightning.fitting.lightning import pl
+
+_SCORES_KEY = "best_scores"
+_OF_EPISODES = {*metrics.with_spread("train/return", [0]), *metrics.with_spread("train/length", [0])}
+
+
+class BestScore:
+    """Rank 0's value decides, since those of `self.log` may differ between ranks."""
+
+    def __init__(self, trainer: pl.Trainer, monitor: str) -> None:
+        prefixes = tuple(each.prefix for each in callbacks_of(trainer) if isinstance(each, Evaluation))
+        is_of_evaluation = (
+            monitor.startswith("eval/") and monitor.endswith("/return") and "/info/" not in monitor
+        )
+        if is_of_evaluation and monitor.removesuffix("return") not in prefixes:
+            raise ValueError(f"Snapshot's best mode needs {monitor}. Add an Evaluation, or set monitor.")
+        self._monitor = monitor
+        self._sign = -1 if "loss" in monitor.lower() else 1
+        self._score: float | None = None
+        self._is_awaited = False
+
+    def go_on_from(self, path: Path) -> None:
+        """The best snapshot itself, since the run may have resumed from an older one."""
+        self._score = read_checkpoint(path).get(_SCORES_KEY, {}).get(self._monitor)
+
+    def record_in(self, checkpoint: dict[str, Any]) -> None:
+        if self._score is not None:
+            checkpoint.setdefault(_SCORES_KEY, {})[self._monitor] = self._score
+
+    def improves(self, trainer: pl.Trainer, module: Any) -> bool:
+        logged = {name: float(value) for name, value in trainer.callback_metrics.items()}
+        logged, best = trainer.strategy.broadcast((logged, self._score))
+        self._is_awaited = self._monitor not in logged
+        if self._is_awaited:
+            awaits_episode = not module.source.plan.is_offline and "train/return" not in logged
+            if self._monitor.startswith("eval/") or (module.updates and not awaits_episode):
+                self._refuse(logged)
+            return False
+        score = logged[self._monitor]
+        if math.isnan(score) or (best is not None and self._sign * score < self._sign * best):
+            return False
+        self._score = score
+        return True
+
+    def finish(self, trainer: pl.Trainer) -> None:
+        if self._is_awaited:
+            self._refuse(trainer.callback_metrics)
+
+    def _refuse(self, logged: Any) -> None:
+        if self._monitor not in _OF_EPISODES:  # Those are sure to come, once an episode ends.
+            hint = checks.suggestion(self._monitor, logged) or f" There are: {', '.join(sorted(logged))}."
+            raise ValueError(f"Snapshot monitors {self._monitor!r}, which has not been logged.{hint}")

@@ -1,0 +1,80 @@
+"""Where a run's snapshots go, and which of the files that are there already are its own."""
+
+import os
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from rl_lightning.core.files import first_unused
+from rl_lightning.core.notices import logger
+from rl_lightning.fitting import saved_replay
+from rl_lightning.fitting.checkpoints import is_local, read_checkpoint
+from rl_lightning.fitting.lightning import pl
+from rl_lightning.modules import stored
+
+LAST, BEST = "last.ckpt", "best.ckpt"
+MARKS_KEY = "snapshot_marks"
+"""In a checkpoint: a random word from each `Snapshot`, which is drawn anew for each `fit`."""
+
+
+class Origin(NamedTuple):
+    """What a `fit` starts from."""
+
+    marks: list[str] | None = None
+    """Of the `fit` that it goes on from, if that is known."""
+    path: Path | None = None
+
+
+def default_folder(trainer: pl.Trainer) -> Path:
+    """TensorBoard's and the CSV logger have a folder a run. Others have one for all, and name the run."""
+    first = trainer.logger
+    if first is None:
+        return Path(trainer.default_root_dir, "snapshots")
+    if isinstance(first, pl.loggers.TensorBoardLogger | pl.loggers.CSVLogger):
+        return Path(first.log_dir, "snapshots")
+    root = first.save_dir if first.save_dir and is_local(first.save_dir) else trainer.default_root_dir
+    version = f"version_{first.version}" if isinstance(first.version, int) else first.version
+    return Path(root, str(first.name or ""), str(version or ""), "snapshots")
+
+
+def step_name(env_steps: int) -> str:
+    return f"step-{env_steps:09d}.ckpt"
+
+
+def in_the_way(folder: Path, origin: Origin, module: Any) -> list[Path]:
+    """The files of another run, or those of this run from after the step that it has gone back to."""
+    steps = list(folder.glob("step-*.ckpt"))
+    named = [path for path in (folder / LAST, folder / BEST) if path.exists()]
+    source = origin.path and origin.path.resolve()
+    is_from_here = any(path.resolve() == source for path in [*named, *steps])
+    is_own, is_current = is_from_here, False
+    try:
+        last = read_checkpoint(folder / LAST)
+        record = stored.find_record(last, folder / LAST)
+    except (FileNotFoundError, ValueError):
+        pass
+    else:
+        is_same_fit = origin.marks is not None and origin.marks == last.get(MARKS_KEY)
+        is_own = (is_from_here or is_same_fit) and record["task"] == module.task
+        is_current = (is_same_fit or source == (folder / LAST).resolve()) and record[
+            "env_steps"
+        ] <= module.env_steps
+    if not is_own:
+        return [*named, *steps, *saved_replay.files_in(folder)]
+    if is_current:
+        return []
+    later = [path for path in steps if _step_of(path) > module.env_steps]
+    return [*(path for path in named if path.name == LAST), *later, *saved_replay.files_in(folder)]
+
+
+def _step_of(path: Path) -> int:
+    digits = path.stem.removeprefix("step-")
+    return int(digits) if digits.isdecimal() else 0
+
+
+def set_aside(folder: Path, paths: list[Path]) -> None:
+    aside = first_unused(lambda number: folder / f"earlier-{number}")
+    for path in filter(Path.exists, paths):
+        place = aside / path.relative_to(folder)
+        place.parent.mkdir(parents=True, exist_ok=True)
+        os.replace(path, place)
+    logger.warning(f"Moved the snapshots of an earlier run to {aside}.")
