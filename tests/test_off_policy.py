@@ -304,7 +304,7 @@ def test_the_logged_total_spans_all_updates():
 
 def test_a_resumed_run_says_that_it_refills_and_makes_no_burst_of_updates(notices):
     data = {"warmup_steps": 50, "seed": 0}
-    fit(spy(SACModule), SamplerDataModule(total_steps=100, **data), Snapshot(dirpath="run"))
+    fit(spy(SACModule), SamplerDataModule(total_steps=100, **data), Snapshot(dirpath="run", replay=False))
     resumed = spy(SACModule)
     trainer().fit(resumed, SamplerDataModule(total_steps=160, **data), ckpt_path="run/last.ckpt")
     assert resumed.steps_seen == list(range(151, 161))
