@@ -345,7 +345,9 @@ def test_a_resumed_run_goes_on_from_the_checkpoint(subject):
         atol=0,
     )
     assert are_identical(watch.start, tensors(first)) and not are_identical(resumed, first)
-    assert (resumed.env_steps, resumed.updates) == (192, 2 * first.updates)
+    warmup = 16 if first.data_needs().replay else 0  # With its replay, it does not warm up again.
+    least = first.updates * (192 - warmup) // (96 - warmup)  # `first` may be owed part of an update.
+    assert resumed.env_steps == 192 and least <= resumed.updates <= least + bool(warmup)
 
 
 def test_reported_returns_are_whole_games_and_raw(subject):

@@ -351,7 +351,7 @@ def test_an_addon_and_a_datamodule_resume_with_what_was_assigned_and_the_tempera
         module = SACModule(hidden_sizes=[8], batch_size=8, addons=[rl_lightning.RND(hidden_sizes=[4])])
         return module, Subject("SACModule").data()
 
-    first, temperatures = fit(*make(), At(32, change), Snapshot(dirpath="run")), []
+    first, temperatures = fit(*make(), At(32, change), Snapshot(dirpath="run", replay=False)), []
     module, data = make()
     data.total_steps = 128
     resumed(module, data, At(0, lambda module: temperatures.append(module.log_temperature.item())))

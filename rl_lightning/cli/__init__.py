@@ -25,7 +25,7 @@ _EXAMPLES = """
 examples:
   rl-lightning fit --preset ppo-cartpole --data.total_steps 5e4
   rl-lightning fit --model A2CModule --data.env Acrobot-v1
-  rl-lightning fit --preset sac-pendulum --snapshot.replay true --resume
+  rl-lightning fit --preset sac-pendulum --resume
   rl-lightning test --ckpt_path runs/version_0/snapshots/last.ckpt
   rl-lightning sweep sweep.yaml
   rl-lightning plot runs/sweep --out curves.pdf

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import IO, Any, NamedTuple, Protocol, runtime_checkable
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 
@@ -175,11 +175,8 @@ class Source(Protocol):
     def take_statistics(self) -> Statistics:
         """This rank's statistics since the last call."""
 
-    def save_replay(self, file: IO[bytes]) -> None:
-        """Write this rank's replay."""
-
     def resume_replay(self, path: Path) -> None:
-        """Fill this rank's replay from such a file when training starts."""
+        """Fill this rank's replay from a saved one's index when training starts."""
 
 
 @runtime_checkable

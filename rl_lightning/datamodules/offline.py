@@ -5,7 +5,7 @@ import math
 import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import numpy as np
 from tensordict import TensorDict
@@ -155,9 +155,6 @@ class OfflineDataModule(RLDataModule):
 
     def take_statistics(self) -> Statistics:
         return Statistics()
-
-    def save_replay(self, file: IO[bytes]) -> None:
-        raise NotImplementedError("setup refuses it")
 
     def resume_replay(self, path: Path) -> None:
         """The replay of the online run that a checkpoint is from is not this run's data."""

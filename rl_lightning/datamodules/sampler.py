@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 from rl_lightning.callbacks import AsyncThrottle, Transfer
 from rl_lightning.core import checks
@@ -228,10 +228,6 @@ class SamplerDataModule(RLDataModule):
 
     def take_statistics(self) -> Statistics:
         return self.train_dataloader().take_statistics()
-
-    def save_replay(self, file: IO[bytes]) -> None:
-        assert isinstance(self._rollouts, ReplayStream)
-        self._rollouts.save(file)
 
     def resume_replay(self, path: Path) -> None:
         self._saved_replay = path
