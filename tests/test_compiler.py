@@ -143,6 +143,15 @@ def test_code_under_torch_compile_is_run_rightly():
     assert run(lambda owner: owner.total.add_(double(torch.ones(2))), 5)[0] == [10, 10]
 
 
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_a_scripted_encoder_trains_as_a_plain_one_does():
+    def trained(wrap):
+        module = DQNModule(encoder=lambda _: wrap(nn.Linear(4, 3)), hidden_sizes=[4], compiled=True)
+        return tensors(fit(module, small_data(warmup_steps=32)))
+
+    assert_close(trained(torch.jit.script), trained(lambda layer: layer))
+
+
 def test_a_module_that_is_first_imported_in_a_recording_gets_the_true_builtins(tmp_path, monkeypatch):
     (tmp_path / "late_import.py").write_text("kept = getattr")
     monkeypatch.syspath_prepend(tmp_path)

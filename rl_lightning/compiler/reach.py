@@ -145,7 +145,7 @@ class Reach(Walk):
             self.follow(value.__self__, topic, guards)
             if value.__self__ is not ABSENT and purity.hides_state(type(value.__self__)):
                 self._refuse(_hidden(topic))
-        elif purity.hides_state(kind):
+        elif purity.hides_state(kind) or issubclass(kind, torch.jit.ScriptModule):
             self._refuse(_hidden(topic))
         elif issubclass(kind, ModuleType):
             name = vars(value).get("__name__")
