@@ -223,10 +223,9 @@ def clipped_vector():
 @pytest.mark.parametrize(
     ("env", "settings"),
     [
-        (clipped_lives, {}),
-        (clipped_lives, {"wait_reset": True}),
+        (clipped_lives, {"env_kwargs": {"record": True}, "wait_reset": True}),
         (clipped_lives, {"env_kwargs": {"record": True}}),
-        (lambda: SyncVectorEnv([clipped_lives] * 2), {}),
+        (lambda: SyncVectorEnv([lambda: clipped_lives(record=True)] * 2), {}),
         (clipped_vector, {}),
     ],
 )

@@ -44,11 +44,10 @@ def test_the_number_of_envs_does_not_change_the_episodes():
     assert scores[0][0]["eval/return_std"] > 0
 
 
-@pytest.mark.parametrize(("cap", "length"), [(25, 25), (None, 10_000)])
-def test_an_endless_env_stops_at_a_cap_and_is_reported_as_capped(cap, length):
-    module = fit(None, small_data(lambda: Counter(10**9)), Evaluation(episodes=1, max_episode_steps=cap))
+def test_an_endless_env_stops_at_a_cap_and_is_reported_as_capped():
+    module = fit(None, small_data(lambda: Counter(10**9)), Evaluation(episodes=1, max_episode_steps=25))
     metrics = module.trainer.callback_metrics
-    assert (metrics["eval/length"], metrics["eval/return"], metrics["eval/capped"]) == (length, length, 1)
+    assert (metrics["eval/length"], metrics["eval/return"], metrics["eval/capped"]) == (25, 25, 1)
 
 
 def test_evaluation_changes_neither_statistics_nor_weights():

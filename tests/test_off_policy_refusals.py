@@ -23,7 +23,7 @@ class NeedsInfo(Point):
         return self._observe(), 0.0, False, False, {"wind": 1}
 
     def compute_reward(self, achieved_goal, desired_goal, info):
-        return info["wind"]
+        return info["gust"]
 
 
 @pytest.mark.parametrize(
@@ -39,7 +39,7 @@ class NeedsInfo(Point):
         (
             TD3Module,
             {"hindsight": True, "env": NeedsInfo},
-            r"empty info, and that failed \(KeyError\('wind'\)",
+            r"its info, and that failed \(KeyError\('gust'\)",
         ),
         (
             R2D1Module,

@@ -20,7 +20,7 @@ def arena_for(
     """With no `env` it follows the training env: `env_kwargs` are laid over its own, and transfers apply."""
     training = module.source.maker
     if env is None:
-        maker = EnvMaker(training.env, {**training.kwargs, **(env_kwargs or {})})
+        maker = training.changed(env_kwargs)
         maker.tasks = training.tasks and training.tasks.for_evaluation()
     else:
         maker = EnvMaker(env, env_kwargs)

@@ -9,8 +9,10 @@ from rl_lightning.core import checks
 from rl_lightning.core.checks import Count
 from rl_lightning.core.seeding import Stream
 from rl_lightning.envs.making import EnvLike, EnvMaker
+from rl_lightning.envs.scoring import differs
 from rl_lightning.fitting import metrics
 from rl_lightning.fitting.flags import callbacks_of
+from rl_lightning.fitting.info_columns import InfoColumns
 from rl_lightning.fitting.lightning import pl
 from rl_lightning.samplers.arena import Arena, Seeds
 
@@ -29,8 +31,8 @@ class Evaluation(pl.Callback):
         env: the env to play in. None is the training env.
         env_kwargs: its arguments. Without `env`, they are laid over the training env's.
         name: logs under `eval/NAME/`, so that several sets can be told apart.
-        max_episode_steps: cuts an episode short; `eval/capped` is the share that were. None is the env's own
-            time limit, or 10,000 steps if it has none.
+        max_episode_steps: cuts an episode short; `eval/capped` is the share that were. With None each
+            is played to its end. It is then an error if one lasts 100,000 steps and twice its time limit.
         deterministic: take the most likely action, not a random draw.
     """
 
@@ -70,12 +72,20 @@ class Evaluation(pl.Callback):
             )
         size = min(self.episodes, self.num_envs or _MOST_DEFAULT_ENVS)
         self._rounded = self.episodes
+        self._info_columns, self._logs_inner_return = InfoColumns(), False
         if self.env is None and (tasks := module.source.maker.tasks) is not None:
             size = len(tasks.held_out)
             self._rounded = math.ceil(self.episodes / size) * size
         self._arena = arena_for(trainer, module, self.env, self.env_kwargs, size)
         # Another env is opened now, so that a mistake in it shows before training and not an epoch later.
         if (self.env is not None or self.env_kwargs) and trainer.is_global_zero:
+            self._arena.open()
+
+    def on_train_batch_end(
+        self, trainer: pl.Trainer, module: Any, outputs: Any, batch: Any, index: int
+    ) -> None:
+        # Opening refuses an env object that training has. That need not wait for the epoch's end.
+        if not index and self._arena and trainer.is_global_zero and module.source.maker.has_repeated:
             self._arena.open()
 
     def on_train_epoch_end(self, trainer: pl.Trainer, module: Any) -> None:
@@ -108,14 +118,15 @@ class Evaluation(pl.Callback):
         outcomes = self._arena.play(module, seeds, self.max_episode_steps, self.deterministic)
         steps = sum(outcome.length for outcome in outcomes)
         firsts = [score for outcome in outcomes for score in outcome.earlier_scores[:1]]
+        returns, inner = [each.score for each in outcomes], [each.inner_score for each in outcomes]
+        self._logs_inner_return |= differs(returns, inner)
         scores = {
             **{name: sum(each.assessed[name] for each in outcomes) / steps for name in outcomes[0].assessed},
-            **metrics.with_spread("return", [outcome.score for outcome in outcomes]),
+            **metrics.with_spread("return", returns),
+            **({"inner_return": fmean(inner)} if self._logs_inner_return else {}),
             **metrics.with_spread("length", [outcome.length for outcome in outcomes]),
             **({"first_return": fmean(firsts)} if firsts else {}),
             "capped": sum(outcome.is_capped for outcome in outcomes) / len(outcomes),
-            **{
-                f"info/{key}": total / count for key, (total, count) in self._arena.open().info.take().items()
-            },
+            **self._info_columns.means(self._arena.open().info.take(), steps),
         }
         return {self.prefix + name: value for name, value in scores.items()}

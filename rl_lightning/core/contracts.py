@@ -11,6 +11,9 @@ from rl_lightning.core.arrays import Arrays
 from rl_lightning.core.policy import Policy
 from rl_lightning.core.specs import Spec
 
+PACKED_INFO = ("info", "packed_for_hindsight")
+"""The field that has each step's whole `info` as bytes. They are all 0 where it is not known."""
+
 
 class SequenceShape(NamedTuple):
     burn_in: int
@@ -121,9 +124,12 @@ class Statistics:
     cut_envs: list[int] = field(default_factory=list)
     """Those whose episodes were broken off after their last step of the collection before."""
     saw_masks: bool = False
+    inner_returns: list[float] = field(default_factory=list)
+    """What the innermost env paid in each of those episodes."""
 
     def absorb(self, other: "Statistics") -> None:
         self.returns += other.returns
+        self.inner_returns += other.inner_returns
         self.lengths += other.lengths
         self.sampling_seconds += other.sampling_seconds
         self.stalled_seconds += other.stalled_seconds

@@ -23,6 +23,7 @@ class Leaf:
         self.dtype = np.dtype(space.dtype)
         self.is_box = isinstance(space, spaces.Box)
         self.is_binary = isinstance(space, spaces.MultiBinary)
+        self.is_whole = self.dtype.kind in "biu"
         # For each element of a discrete leaf: how many values it has, and the lowest of them.
         options = space.nvec if isinstance(space, spaces.MultiDiscrete) else getattr(space, "n", 0)
         self.options = np.broadcast_to(2 if self.is_binary else options, self.shape).astype(np.int64)
@@ -38,6 +39,20 @@ class Leaf:
     def out_of_range(self, values: np.ndarray) -> np.ndarray:
         """Where values of a discrete leaf are not among its options."""
         return (values < self.start) | (values >= self.start + self.options)
+
+    def require_held(self, value: Any) -> None:
+        """Refuse what a dtype of whole numbers would round or wrap."""
+        if getattr(value, "dtype", None) is self.dtype or (type(value) is int and not self.is_box):
+            return
+        values = np.asarray(value)
+        if values.dtype.kind in "biuf" and not np.can_cast(values.dtype, self.dtype):
+            with np.errstate(invalid="ignore"):
+                is_lost = values.astype(self.dtype) != values
+            if is_lost.any():
+                raise ValueError(
+                    f"{self.dtype} cannot hold {values[is_lost].flat[0]}. Convert the values, or give the "
+                    "space a dtype that holds them"
+                )
 
     def pick(self, value: Any) -> Any:
         """This leaf's part of a value of the whole space."""

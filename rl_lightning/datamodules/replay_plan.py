@@ -10,7 +10,7 @@ import numpy as np
 from rl_lightning.core import checks
 from rl_lightning.core.actions import blank_actions
 from rl_lightning.core.arrays import Arrays, Forms, Key
-from rl_lightning.core.contracts import ReplayNeeds
+from rl_lightning.core.contracts import PACKED_INFO, ReplayNeeds
 from rl_lightning.core.policy import Policy
 from rl_lightning.core.schedules import Schedule, ScheduleLike
 from rl_lightning.core.specs import Spec
@@ -140,6 +140,8 @@ class ReplayPlan:
             capacity += stored_steps
         self.capacity: int = capacity
         self._fields = _fields_of(spec, policy)
+        if judge is not None and judge.info_width:
+            self._fields[PACKED_INFO] = ((judge.info_width,), np.uint8)
         self._settings: dict[str, Any] = {
             "num_envs": num_envs,
             "capacity": capacity,

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 
 from rl_lightning.core import checks
+from rl_lightning.envs.layers import layers
 from rl_lightning.envs.making import EnvMaker
-from rl_lightning.envs.scoring import layers
 
 
 class EnvCall(NamedTuple):

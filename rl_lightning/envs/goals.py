@@ -1,6 +1,9 @@
 """An env's own rules for goals, which hindsight applies to goals that were never set."""
 
-from collections.abc import Callable
+import copy
+import dis
+import inspect
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,12 +12,16 @@ from gymnasium.vector import VectorEnv
 
 from rl_lightning.core.notices import logger
 from rl_lightning.core.specs import Spec
-from rl_lightning.envs.making import EnvMaker
-from rl_lightning.envs.scoring import layers
+from rl_lightning.envs.layers import layers
+from rl_lightning.envs.making import EnvMaker, spec_of
+from rl_lightning.envs.masking import mask_leaf, mask_method
+from rl_lightning.envs.packed_info import InfoPacker, entry_of
 
-Rule = Callable[[np.ndarray, np.ndarray], np.ndarray]
+Infos = Sequence[dict[Any, Any]]
+Rule = Callable[[np.ndarray, np.ndarray, Infos], np.ndarray]
 
 _TRIAL_STEPS = 7
+_FEWEST_INFO_BYTES, _MOST_INFO_BYTES = 512, 2**16
 
 
 def require_goals(spec: Spec) -> None:
@@ -31,7 +38,8 @@ def require_goals(spec: Spec) -> None:
 class GoalRules:
     """`compute_reward` and, if there is one, `compute_terminated`, of an env that is kept for the purpose.
 
-    They get an empty `info`. Rules that take one goal at a time are called so.
+    Rules that take one goal at a time are called so. If they can read `info`, the maker is told to have its
+    envs pack each step's.
     """
 
     def __init__(self, maker: EnvMaker, seed: int) -> None:
@@ -46,13 +54,14 @@ class GoalRules:
                     "hindsight needs a single env with compute_reward(achieved_goal, desired_goal, info), to "
                     f"reward the goals that it swaps in. {made} has none. Add it, or leave hindsight out."
                 )
-            achieved, desired, paid = _trial(env, seed)
-            self.reward = _batched(env, "compute_reward", achieved, desired)
-            self.terminated: Rule = lambda achieved, _: np.zeros(len(achieved), bool)
-            if _find_method(env, "compute_terminated") is not None:
-                rule = _batched(env, "compute_terminated", achieved, desired)
-                self.terminated = lambda achieved, desired: rule(achieved, desired) != 0
-            if not np.allclose(self.reward(achieved, desired), paid, atol=1e-5):
+            achieved, desired, paid, infos = _trial(env, seed)
+            read: set[Any] = set()
+            names = [name for name in ("compute_reward", "compute_terminated") if _find_method(env, name)]
+            self._rules = {name: _batched(env, name, achieved, desired, infos, read) for name in names}
+            uses_info = any(_uses_info(_find_method(env, name)) for name in names)
+            self._packer = maker.info_packer = _packer_for(infos, read) if uses_info else None
+            self.info_width, self.needs_info = self._packer.width if self._packer else 0, bool(read)
+            if not np.allclose(self._rules["compute_reward"](achieved, desired, infos), paid, atol=1e-5):
                 logger.warning(
                     "The env's step pays other rewards than its compute_reward gives, so hindsight mixes two "
                     "kinds. If a wrapper changes rewards, give it a compute_reward that does the same."
@@ -61,56 +70,127 @@ class GoalRules:
             made.close()
             raise
 
+    def reward(self, achieved: np.ndarray, desired: np.ndarray, *packed: np.ndarray) -> np.ndarray:
+        return self._rules["compute_reward"](achieved, desired, self._infos(len(achieved), *packed))
+
+    def terminated(self, achieved: np.ndarray, desired: np.ndarray, *packed: np.ndarray) -> np.ndarray:
+        if (rule := self._rules.get("compute_terminated")) is None:
+            return np.zeros(len(achieved), bool)
+        return rule(achieved, desired, self._infos(len(achieved), *packed)) != 0
+
+    def _infos(self, count: int, packed: np.ndarray | None = None) -> Infos:
+        return (
+            [{}] * count if packed is None or self._packer is None else list(map(self._packer.unpack, packed))
+        )
+
+
+class _WatchedInfo(dict[Any, Any]):
+    """Notes the keys that are asked for."""
+
+    def __init__(self, info: dict[Any, Any], read: set[Any]) -> None:
+        super().__init__(info)
+        self._read = read
+
+    def __contains__(self, key: object) -> bool:
+        self._read.add(key)
+        return super().__contains__(key)
+
+    def __getitem__(self, key: Any) -> Any:
+        self._read.add(key)
+        return super().__getitem__(key)
+
+    def get(self, key: Any, default: Any = None) -> Any:
+        self._read.add(key)
+        return super().get(key, default)
+
 
 def _find_method(env: Any, name: str) -> Any:
     """That of the outermost wrapper that has one, or else the env's own."""
     return next((getattr(layer, name) for layer in layers(env) if hasattr(layer, name)), None)
 
 
-def _trial(env: Any, seed: int) -> tuple[np.ndarray, ...]:
-    """The goals after a few random steps, and the rewards paid."""
-    rows = []
+def _uses_info(method: Any) -> bool:
+    """False only if the code never mentions its third argument. A trial could miss a rare branch."""
+    code = getattr(getattr(method, "__func__", None), "__code__", None)
+    if code is None or code.co_argcount < 4 or code.co_flags & inspect.CO_VARARGS:
+        return True
+    mentions = (each.argval for each in dis.get_instructions(code))
+    return any(code.co_varnames[3] in (each if isinstance(each, tuple) else [each]) for each in mentions)
+
+
+def _packer_for(infos: Infos, read: set[Any]) -> InfoPacker:
+    """The width is a power of two, so that a resumed run arrives at that of its saved replay."""
+    sizes = (
+        sum(len(entry_of(key, info[key], _MOST_INFO_BYTES) or b"") for key in read & info.keys())
+        for info in infos
+    )
+    packer = InfoPacker(max(_FEWEST_INFO_BYTES, 1 << (2 * max(sizes)).bit_length()), frozenset(read))
+    for info in infos:  # Refuses what cannot be kept.
+        packer.pack(info, np.zeros(packer.width, np.uint8))
+    return packer
+
+
+def _trial(env: Any, seed: int) -> tuple[np.ndarray, np.ndarray, np.ndarray, Infos]:
+    """The goals after a few random steps, the rewards paid and the infos."""
+    rows, infos = [], []
     env.action_space.seed(seed)
-    _, info = env.reset(seed=seed)
+    observation, info = env.reset(seed=seed)
     for _ in range(_TRIAL_STEPS):
-        mask = (info or {}).get("action_mask") if isinstance(env.action_space, spaces.Discrete) else None
-        action = env.action_space.sample(None if mask is None else np.asarray(mask, np.int8))
-        observation, reward, terminated, truncated, info = env.step(action)
+        observation, reward, terminated, truncated, info = env.step(_allowed_action(env, observation, info))
         rows.append([np.array(observation[key]) for key in ("achieved_goal", "desired_goal")] + [reward])
+        infos.append({key: _snapshot(value) for key, value in (info or {}).items()})
         if terminated or truncated:
-            _, info = env.reset()
+            observation, info = env.reset()
     achieved, desired, paid = map(np.array, zip(*rows, strict=True))
-    return achieved, desired, paid.reshape(-1)
+    return achieved, desired, paid.reshape(-1), infos
 
 
-def _batched(env: Any, name: str, achieved: np.ndarray, desired: np.ndarray) -> Rule:
+def _snapshot(value: Any) -> Any:
+    return copy.copy(value) if isinstance(value, np.ndarray | dict | list) else value
+
+
+def _allowed_action(env: Any, observation: Any, info: Any) -> Any:
+    if not isinstance(env.action_space, spaces.Discrete):
+        return env.action_space.sample()
+    mask = (info or {}).get("action_mask")
+    if mask is None and (method := mask_method(env)):
+        mask = method()
+    if mask is None and mask_leaf(spec_of(env)) is not None:
+        mask = observation["action_mask"]
+    return env.action_space.sample(None if mask is None else np.asarray(mask, np.int8).reshape(-1))
+
+
+def _batched(
+    env: Any, name: str, achieved: np.ndarray, desired: np.ndarray, infos: Infos, read: set[Any]
+) -> Rule:
+    """Adds the keys of `info` that the rule reads to `read`."""
     method = _find_method(env, name)
 
-    def at_once(achieved: np.ndarray, desired: np.ndarray) -> np.ndarray:
-        infos = np.full(len(achieved), {})
-        return np.asarray(method(achieved, desired, infos), np.float32).reshape(len(achieved))
+    def at_once(achieved: np.ndarray, desired: np.ndarray, infos: Infos) -> np.ndarray:
+        column = np.fromiter(infos, object, len(infos))
+        return np.asarray(method(achieved, desired, column), np.float32).reshape(len(achieved))
 
-    def singly(achieved: np.ndarray, desired: np.ndarray) -> np.ndarray:
-        results = [method(*pair, {}) for pair in zip(achieved, desired, strict=True)]
+    def singly(achieved: np.ndarray, desired: np.ndarray, infos: Infos) -> np.ndarray:
+        results = [method(*step) for step in zip(achieved, desired, infos, strict=True)]
         return np.asarray(results, np.float32).reshape(len(achieved))
 
-    # With goals both met and missed, a rule that pools a whole batch cannot pass for one that does not.
-    achieved, desired = np.concatenate([achieved, achieved]), np.concatenate([desired, achieved])
-    try:
-        expected = singly(achieved, desired)
-    except Exception as error:
-        if _agrees(at_once, achieved, desired, None):
-            return at_once
+    def attempt(rule: Rule) -> tuple[np.ndarray | Exception, set[Any]]:
+        keys: set[Any] = set()
+        # With goals both met and missed, a rule that pools a whole batch cannot pass for one that does not.
+        goals = np.concatenate([achieved, achieved]), np.concatenate([desired, achieved])
+        try:
+            return rule(*goals, [_WatchedInfo(info, keys) for info in infos] * 2), keys
+        except Exception as error:
+            return error, keys
+
+    (expected, read_singly), (results, read_at_once) = attempt(singly), attempt(at_once)
+    if isinstance(results, Exception) and isinstance(expected, Exception):
         raise ValueError(
-            f"hindsight calls {name}(achieved_goal, desired_goal, info) with an empty info, and that failed "
-            f"({error!r}). Make it depend on the two goals alone."
-        ) from error
-    return at_once if _agrees(at_once, achieved, desired, expected) else singly
-
-
-def _agrees(rule: Rule, achieved: np.ndarray, desired: np.ndarray, expected: np.ndarray | None) -> bool:
-    try:
-        results = rule(achieved, desired)
-    except Exception:
-        return False
-    return expected is None or bool(np.allclose(results, expected))
+            f"hindsight calls {name}(achieved_goal, desired_goal, info) with a step's goals and its info, "
+            f"and that failed ({expected!r}). Make it depend on those alone."
+        ) from expected
+    takes_batches = not isinstance(results, Exception) and (
+        isinstance(expected, Exception) or (np.allclose(results, expected) and read_singly <= read_at_once)
+    )
+    read |= read_at_once if takes_batches else read_singly
+    return at_once if takes_batches else singly

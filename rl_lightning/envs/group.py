@@ -8,12 +8,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rl_lightning.core.actions import ActionDecoder
-from rl_lightning.core.contracts import Statistics
+from rl_lightning.core.contracts import PACKED_INFO, Statistics
 from rl_lightning.core.specs import Spec
 from rl_lightning.envs.calls import EnvCall
 from rl_lightning.envs.camera import Camera
 from rl_lightning.envs.info import InfoTotals
-from rl_lightning.envs.scoring import as_number
+from rl_lightning.envs.masking import mask_leaf
+from rl_lightning.envs.packed_info import InfoPacker
+from rl_lightning.envs.running_statistics import find_running_statistics
+from rl_lightning.envs.scoring import Score, as_number
 
 LARGEST_REWARD = 3e38
 
@@ -35,6 +38,8 @@ class EnvGroup:
     """
 
     _envs: Sequence[Any]
+    resources: contextlib.ExitStack
+    """What `close` closes."""
 
     def __init__(self, spec: Spec, size: int, offset: int) -> None:
         self.spec = spec
@@ -53,16 +58,24 @@ class EnvGroup:
         self.replaced: list[int] = []
         """Envs that were lost with their worker and made again, until whoever collects clears this."""
         self.episodes: list[Episode] = []
+        self.inner_scores: list[float] = []
+        """What the innermost env paid in each of `episodes`."""
+        self.time_limit = 0
+        """The longest that the envs state, if any."""
         self.info = InfoTotals()
         self.read_info: dict[str, np.ndarray] = {}
         """The numbers of the last step's `info` that a module learns from."""
         self.lengths = [0] * size
         self._scores = [0.0] * size
         self._decoder = ActionDecoder(spec.actions)
-        self._is_masked = [False] * size  # Whether an env has ever given a mask.
+        self._mask_leaf = mask_leaf(spec)
+        self._is_masked = [self._mask_leaf is not None] * size  # Whether an env is known to give masks.
 
-    def keep_info(self, names: Iterable[str]) -> None:
-        self.read_info = {name: np.zeros(self.size, np.float32) for name in names}
+    def keep_info(self, names: Iterable[str], packer: InfoPacker | None = None) -> None:
+        self._numbers = {name: np.zeros(self.size, np.float32) for name in names}
+        self._packer, self.read_info = packer, dict(self._numbers)
+        if packer:
+            self.read_info[PACKED_INFO[1]] = np.zeros((self.size, packer.width), np.uint8)
 
     def reset(self, seeds: Sequence[int]) -> None:
         """Start a new episode in every env."""
@@ -87,30 +100,39 @@ class EnvGroup:
         """On the first env."""
         return Camera(self._envs[0])
 
+    def take_episodes(self) -> tuple[list[Episode], list[float]]:
+        """Those that have ended since the last call, and their `inner_scores`."""
+        taken, self.episodes, self.inner_scores = (self.episodes, self.inner_scores), [], []
+        return taken
+
     def take_statistics(self) -> Statistics:
-        episodes, self.episodes = self.episodes, []
+        episodes, inner = self.take_episodes()
         scores, lengths = [each.score for each in episodes], [each.length for each in episodes]
-        return Statistics(scores, lengths, self.info.take(), saw_masks=any(self._is_masked))
+        return Statistics(
+            scores, lengths, self.info.take(), saw_masks=any(self._is_masked), inner_returns=inner
+        )
 
     def wake(self) -> None:
         """Let every idle env go on, resetting those whose episode is over."""
         self.idle = [False] * self.size
 
-    def score(self, index: int) -> float:
-        """The raw return of the episode so far."""
-        return self._scores[index]
+    def score(self, index: int) -> Score:
+        """Of the episode so far."""
+        raise NotImplementedError
 
-    def has_time_limit(self) -> bool:
-        return False
+    def running_statistics(self) -> str | None:
+        return find_running_statistics(self._envs[0])
 
     def close(self) -> None:
-        raise NotImplementedError
+        self.resources.close()
 
     def _fail(self, index: int, problem: str) -> ValueError:
         return ValueError(f"Env {self.offset + index} {problem}")
 
     def _keep_info(self, index: int, info: Any) -> None:
-        for name, values in self.read_info.items():
+        if self._packer:
+            self._packer.pack(info or {}, self.read_info[PACKED_INFO[1]][index])
+        for name, values in self._numbers.items():
             try:
                 number = as_number(info[name])
             except (LookupError, TypeError, ValueError):
@@ -119,9 +141,14 @@ class EnvGroup:
                 raise self._fail(index, f"must give one finite number as info[{name!r}] in every `step`.")
             values[index] = number
 
-    def _finish(self, index: int, score: float) -> None:
-        self.episodes.append(Episode(index, score, self.lengths[index]))
+    def _finish(self, index: int, score: Score) -> None:
+        if self.lengths[index]:  # A game may be over within the steps that a wrapper's `reset` takes.
+            self.episodes.append(Episode(index, score.reported, self.lengths[index]))
+            self.inner_scores.append(score.inner)
         self._scores[index], self.lengths[index] = 0.0, 0
+
+    def _observed_mask(self, arrays: list[np.ndarray], index: int) -> np.ndarray | None:
+        return None if self._mask_leaf is None else arrays[self._mask_leaf][index].reshape(-1)
 
     def _set_next_mask(self, index: int, mask: Any) -> None:
         """After a step that the episode goes on from."""

@@ -24,14 +24,40 @@ _OLD_ATARI_ID = re.compile(r"\w+NoFrameskip-v\d")
 _GYMNASIUMS_EXTRAS = {"gymnasium.envs.box2d": "box2d", "gymnasium.envs.mujoco": "mujoco"}
 
 
+def split_id(name: str) -> tuple[str, str]:
+    """The two parts of "module:Id". The module may be empty."""
+    module, _, bare = name.rpartition(":")
+    return module, bare
+
+
+def is_known_package(module: str) -> bool:
+    """Whether it is one that an id alone may import."""
+    provided = (each for modules, _ in _PROVIDERS.values() for each in modules)
+    return module in ("rl_lightning", "rl_lightning.envs", "gymnasium", "minatar", *provided)
+
+
 def is_provided(name: str) -> bool:
     """Whether any process can make the env from its id alone."""
-    return _namespace(name) in _PROVIDERS
+    return _namespace(split_id(name)[1]) in _PROVIDERS
+
+
+def load_id(name: str) -> str:
+    """Import what registers the env, and return its id without a module."""
+    module, bare = split_id(name)
+    _load_provider(bare)
+    if module:
+        try:
+            importlib.import_module(module)
+        except ModuleNotFoundError as error:
+            raise ValueError(
+                f"env={name!r} needs the module {module}, which cannot be imported: {error}. Install it, or "
+                "run from the folder that has it."
+            ) from error
+    return bare
 
 
 def makes_many(name: str, kwargs: dict[str, Any]) -> bool:
-    """Whether the id is that of a vector env of any width."""
-    _load_provider(name)
+    """Whether a loaded id is that of a vector env of any width."""
     entry = gymnasium.registry.get(name)
     if entry is None:
         return _namespace(name) == "envpool"
@@ -39,6 +65,7 @@ def makes_many(name: str, kwargs: dict[str, Any]) -> bool:
 
 
 def make_from_id(name: str, kwargs: dict[str, Any], wanted: int) -> Any:
+    name = load_id(name)
     if makes_many(name, kwargs):
         kwargs = {"num_envs": wanted, **kwargs}
         if name not in gymnasium.registry:
@@ -54,8 +81,20 @@ def make_from_id(name: str, kwargs: dict[str, Any], wanted: int) -> Any:
         # Observations are checked at every step here, which makes the first-step checker's warnings noise.
         env = gymnasium.make(name, **{"disable_env_checker": True, **kwargs})
     except (gymnasium.error.UnregisteredEnv, gymnasium.error.DeprecatedEnv) as error:
-        hint = checks.suggestion(name, gymnasium.registry) or " Import the package that registers it first."
-        raise ValueError(f"There is no env {name!r}.{hint}") from error
+        raise ValueError(
+            f"There is no env {name!r}.{checks.suggestion(name, gymnasium.registry)} If a package registers "
+            f"it, import that first, or name both, as in env='my_package:{name}' or --data.env "
+            f"my_package:{name}. In `play` and `collect`, add --import my_package."
+        ) from error
+    except TypeError as error:
+        if not re.search(
+            r"Gym is incompatible with Gymnasium|must inherit from the gymnasium.Env", str(error)
+        ):
+            raise
+        raise TypeError(
+            f"{name} is registered with Gymnasium, but is no gymnasium.Env, as one for the old gym package "
+            "is not. Pass its class as env, which works, or have it subclass gymnasium.Env."
+        ) from error
     except gymnasium.error.DependencyNotInstalled as error:
         point = str(getattr(gymnasium.registry.get(name), "entry_point", ""))
         extras = [extra for package, extra in _GYMNASIUMS_EXTRAS.items() if point.startswith(package)]

@@ -1,9 +1,51 @@
-"""Envs written for the old `gym` package, in either of its APIs, as Gymnasium envs."""
+"""Envs written for the old `gym` package, in either of its APIs or half migrated, as Gymnasium envs."""
 
+import inspect
+import re
+import traceback
 from typing import Any
 
 import gymnasium
+import numpy as np
 from gymnasium import Space, spaces
+
+HALF_MIGRATED = (
+    " It, or a wrapper, seems half migrated from the old gym API. A gymnasium.Env has `reset(self, *, "
+    "seed=None, options=None)`, which returns (observation, info), and its `step` returns (observation, "
+    "reward, terminated, truncated, info). The old API works in a subclass of gym.Env."
+)
+_OF_THE_OLD_API = re.compile(
+    r"reset\(\) got an unexpected keyword argument '(seed|options)'|expected 5, got 4"
+)
+
+
+def modernise(env: Any) -> gymnasium.Env:
+    """`env`, adapted if its class, its spaces or its `reset` are those of the old package."""
+    if not isinstance(env, gymnasium.Env):
+        return LegacyEnv(env)
+    if env.unwrapped is env and not _takes(env.reset, "seed"):
+        return LegacyEnv(env)
+    own = (getattr(env, name, None) for name in ("observation_space", "action_space"))
+    return LegacyEnv(env) if any(map(_is_old_space, own)) else env
+
+
+def refuse_half_migrated(error: Exception) -> None:
+    """If it is what a wrapper raises on meeting the old API."""
+    *_, last = traceback.extract_tb(error.__traceback__)
+    fails_to_unpack = "values to unpack" in str(error) and re.search(r"\.(step|reset)\(", last.line or "")
+    if fails_to_unpack or _OF_THE_OLD_API.search(str(error)):
+        raise ValueError(f"The env failed with {error!r}.{HALF_MIGRATED}") from error
+
+
+def _takes(method: Any, name: str) -> bool:
+    if not inspect.ismethod(method):
+        return True
+    parameters = inspect.signature(method).parameters
+    return name in parameters or any(each.kind is each.VAR_KEYWORD for each in parameters.values())
+
+
+def _is_old_space(space: Any) -> bool:
+    return any(kind.__module__.startswith("gym.") for kind in type(space).__mro__)
 
 
 class LegacyEnv(gymnasium.Env):
@@ -11,6 +53,8 @@ class LegacyEnv(gymnasium.Env):
         self.legacy = env
         self.observation_space = _convert(env.observation_space)
         self.action_space = _convert(env.action_space)
+        if isinstance(env, gymnasium.Env):
+            self.metadata = env.metadata
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict]:
         result = self.legacy.reset() if seed is None else self._seeded_reset(seed)
@@ -44,6 +88,8 @@ class LegacyEnv(gymnasium.Env):
         except TypeError as error:
             if "seed" not in str(error):
                 raise
+        if isinstance(self.legacy, gymnasium.Env):
+            self.legacy.unwrapped.np_random = np.random.default_rng(seed)
         if hasattr(self.legacy, "seed"):
             self.legacy.seed(seed)
         return self.legacy.reset()

@@ -1,6 +1,7 @@
 """From what a user passes as `env` to live envs, in this process or in another."""
 
 import contextlib
+import copy
 import dataclasses
 import inspect
 import os
@@ -14,14 +15,18 @@ import gymnasium
 from gymnasium.envs.registration import load_env_creator
 from gymnasium.vector import SyncVectorEnv, VectorEnv
 
-from rl_lightning.core import recipes
+from rl_lightning.core import recipes, redaction
 from rl_lightning.core.specs import Spec
-from rl_lightning.envs.ids import is_provided, make_from_id, makes_many
-from rl_lightning.envs.legacy import LegacyEnv
-from rl_lightning.envs.scoring import declared
+from rl_lightning.envs.ids import is_known_package, is_provided, load_id, make_from_id, makes_many, split_id
+from rl_lightning.envs.layers import declared
+from rl_lightning.envs.legacy import modernise
+from rl_lightning.envs.packed_info import InfoPacker
+from rl_lightning.envs.running_statistics import find_running_statistics
+from rl_lightning.envs.sharing import has_been_made
 from rl_lightning.envs.suites.dm_control import choose_renderer
 from rl_lightning.envs.suites.pools import adopt_pool
 from rl_lightning.envs.task_sets import TaskSet
+from rl_lightning.envs.trust import import_env_factory, refuse_stored_code, refuse_stored_module
 
 EnvLike = str | Callable[..., Any]
 
@@ -43,6 +48,8 @@ class EnvFacts(NamedTuple):
     players: int | None = None
     """How many take turns in it, if it says."""
     has_macro_steps: bool = False
+    running_statistics: str | None = None
+    """The name of a wrapper that keeps them for observations."""
 
 
 class EnvMaker:
@@ -59,22 +66,53 @@ class EnvMaker:
         if not isinstance(kwargs, Mapping | None):
             raise TypeError(f"env_kwargs must be a dict, not {kwargs!r}.")
         is_path = isinstance(env, str) and _IMPORT_PATH.fullmatch(env) and env not in gymnasium.registry
-        self.env: EnvLike = recipes.import_factory("env", env) if is_path else env
+        self.env: EnvLike = import_env_factory(str(env)) if is_path else env
         self.kwargs = dict(kwargs or {})
         self.info: Mapping[str, str] = {}
         """As in `DataNeeds`."""
+        self.info_packer: InfoPacker | None = None
+        """Set where replay keeps each step's whole `info`."""
         self.tasks: TaskSet | None = None
+        self.stored: Mapping[str, Any] | None = None
+        """Where a file has named the env, those of `kwargs` that are still the file's."""
+        self.has_repeated = False
+        """Whether it has given an object that had been given before."""
         self._registrations: dict[str, bytes] = {}
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_registrations": self._registrations or _foreign_registrations()}
 
     def task(self) -> dict[str, Any] | None:
-        """The env in a form that a checkpoint can hold, if it has one."""
-        task = {"env": self.env, "kwargs": self.kwargs}
+        """The env in a form that a checkpoint can hold, if it has one. Secrets are left out."""
+        task = {"env": self.env, "kwargs": redaction.redact(self.kwargs)}
         if self.tasks is not None:
             task["tasks"] = self.tasks.to_plain()
-        return task if is_plain_id(self.env) and recipes.is_plain(task) else None
+        return task if _is_id(self.env) and recipes.is_plain(task) else None
+
+    def changed(self, kwargs: Mapping[str, Any] | None) -> "EnvMaker":
+        """A maker of the same env and tasks, with the user's arguments laid over these."""
+        kwargs = kwargs or {}
+        maker = copy.copy(self)
+        maker.kwargs, maker.info, maker.info_packer = redaction.fill(self.kwargs, kwargs), {}, None
+        if self.stored is not None:
+            maker.stored = {
+                name: value
+                for name, value in self.stored.items()
+                if name not in kwargs or maker.kwargs[name] is not kwargs[name]
+            }
+        return maker
+
+    def check(self) -> None:
+        """Refuse arguments that lack their secrets, and a file's words that would choose code."""
+        if missing := redaction.find_missing(self.kwargs):
+            raise ValueError(
+                f"The env's {' and '.join(missing)} held a secret, which is never stored. Pass it again in "
+                f"env_kwargs, as in env_kwargs={{{missing[0].partition('.')[0]!r}: ...}}, --data.env_kwargs."
+                f"{missing[0]} VALUE, or --env_kwargs.{missing[0]} VALUE in `play` and `collect`."
+            )
+        if self.stored is not None:
+            refuse_stored_module(str(self.env))
+            refuse_stored_code(self.stored)
 
     def make(self, wanted: int, number: int = 0) -> gymnasium.Env | VectorEnv:
         """One env. A factory with a `num_envs` parameter is asked for `wanted` envs at once.
@@ -86,51 +124,58 @@ class EnvMaker:
         return env if self.tasks is None else self.tasks.assign(env, number)
 
     def _make(self, wanted: int) -> gymnasium.Env | VectorEnv:
+        self.check()
         self._restore_registrations()
         if isinstance(self.env, str):
             env = make_from_id(self.env, self.kwargs, wanted)
         else:
             env = self.env(**({"num_envs": wanted} if self._takes_width() else {}), **self.kwargs)
+        self.has_repeated |= has_been_made(env)
         env = adopt_pool(env)
-        if isinstance(env, gymnasium.Env | VectorEnv):
+        if isinstance(env, VectorEnv):
             return env
-        if hasattr(env, "num_envs"):
-            raise TypeError(
-                f"{type(env).__name__} is not a Gymnasium VectorEnv. Pass one of its single envs."
-            )
-        if not all(hasattr(env, name) for name in ("step", "reset", "observation_space", "action_space")):
-            raise TypeError(f"env made {env!r}, which lacks step, reset, observation_space or action_space.")
-        return LegacyEnv(env)
+        if not isinstance(env, gymnasium.Env):
+            if hasattr(env, "num_envs"):
+                raise TypeError(
+                    f"{type(env).__name__} is not a Gymnasium VectorEnv. Pass one of its single envs."
+                    + " In place of VecNormalize, pass normalize_observations=True to the module."
+                    * hasattr(env, "norm_obs")
+                )
+            if not all(hasattr(env, name) for name in ("step", "reset", "observation_space", "action_space")):
+                raise TypeError(
+                    f"env made {env!r}, which lacks step, reset, observation_space or action_space."
+                )
+        return modernise(env)
 
     def drawing(self) -> "EnvMaker":
         """A maker of the same env, asked to draw pictures if it can be asked. `Camera` sees to the rest."""
+        self.check()
         choose_renderer()
         os.environ.setdefault("SDL_AUDIODRIVER", "dummy")  # pygame would look for a sound card.
         env: Any = self.env
         if isinstance(env, str) and not is_provided(env):
             with contextlib.suppress(Exception):  # Making the env reports it.
-                point: Any = gymnasium.spec(env).entry_point
+                point: Any = gymnasium.spec(load_id(env)).entry_point
                 env = load_env_creator(point) if isinstance(point, str) else point
         is_askable = isinstance(env, str) or _has_parameter(env, "render_mode")
-        maker = EnvMaker(self.env, self.kwargs | ({"render_mode": "rgb_array"} if is_askable else {}))
-        maker.tasks = self.tasks
-        return maker
+        return self.changed({"render_mode": "rgb_array"} if is_askable else {})
 
     def _takes_width(self) -> bool:
         if "num_envs" in self.kwargs:
             return False
         if isinstance(self.env, str):
-            return makes_many(self.env, self.kwargs)
+            return makes_many(load_id(self.env), self.kwargs)
         return _has_parameter(self.env, "num_envs")
 
     def is_stock_or_unknown_id(self) -> bool:
         """Whether making the env is sure to run none of the user's code."""
-        if not (isinstance(self.env, str) and is_plain_id(self.env)):
+        if not isinstance(self.env, str):
             return False
-        entry = gymnasium.registry.get(self.env)
-        return (
-            entry is None or is_provided(self.env) or _is_stock(entry.entry_point or entry.vector_entry_point)
-        )
+        module, name = split_id(self.env)
+        if module and not is_known_package(module):
+            return False
+        entry = gymnasium.registry.get(name)
+        return entry is None or is_provided(name) or _is_stock(entry.entry_point or entry.vector_entry_point)
 
     def probe(self, wanted: int) -> EnvFacts:
         with contextlib.closing(self.make(wanted)) as env:
@@ -140,7 +185,8 @@ class EnvMaker:
             steps_singly = width is None or type(env) is SyncVectorEnv
             frames, players = declared(env, "frames_per_step") or 1, (env.metadata or {}).get("players")
             is_planned = bool((env.metadata or {}).get("macro_steps"))
-            return EnvFacts(spec_of(env), width, unit, is_quick, steps_singly, frames, players, is_planned)
+            stepping = width, unit, is_quick, steps_singly, frames
+            return EnvFacts(spec_of(env), *stepping, players, is_planned, find_running_statistics(env))
 
     def _restore_registrations(self) -> None:
         if self._registrations:  # Their packages may yet be imported here, and register them again.
@@ -154,16 +200,21 @@ class EnvMaker:
 
 def maker_of_task(task: Mapping[str, Any] | None, changes: Mapping[str, Any] | None) -> EnvMaker:
     """Of the env that a checkpoint names."""
-    if task is None or not is_plain_id(task["env"]):
+    if task is None or not _is_id(task["env"]):
         raise ValueError("The module was trained on an env that a checkpoint cannot name. Pass it as env.")
-    maker = EnvMaker(task["env"], {**task["kwargs"], **(changes or {})})
+    maker = EnvMaker(task["env"], task["kwargs"])
+    maker.stored = maker.kwargs
     maker.tasks = TaskSet(**task["tasks"]).for_evaluation() if "tasks" in task else None
-    return maker
+    return maker.changed(changes)
+
+
+def _is_id(env: Any) -> bool:
+    return isinstance(env, str) and not _IMPORT_PATH.fullmatch(env)
 
 
 def is_plain_id(env: Any) -> bool:
     """Whether it is an id that imports nothing by itself, as "module:Id" and "module.Class" do."""
-    return isinstance(env, str) and ":" not in env and not _IMPORT_PATH.fullmatch(env)
+    return _is_id(env) and ":" not in env
 
 
 def spec_of(env: gymnasium.Env | VectorEnv) -> Spec:

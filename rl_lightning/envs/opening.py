@@ -8,6 +8,7 @@ from gymnasium.vector import SyncVectorEnv, VectorEnv
 
 from rl_lightning.envs.group import EnvGroup
 from rl_lightning.envs.making import EnvMaker, spec_of
+from rl_lightning.envs.sharing import sole_use
 from rl_lightning.envs.single import SingleEnvs
 from rl_lightning.envs.vector import VectorEnvs
 
@@ -24,19 +25,18 @@ def open_envs(
         envs: list[Any] = []
         while sum(env.num_envs if isinstance(env, VectorEnv) else 1 for env in envs) < count:
             envs.append(maker.make(count, offset + len(envs)))
+            stack.enter_context(sole_use(envs[-1]))
             stack.callback(envs[-1].close)
             on_progress()
             if not spec_of(envs[-1]).fits(spec_of(envs[0])):
                 raise ValueError(f"One env has {spec_of(envs[0])}, but another has {spec_of(envs[-1])}.")
-        close = stack.pop_all().close
-    if type(envs[0]) is SyncVectorEnv:
-        # It is only a loop. Stepping its envs directly leaves no reset rows, and shows their raw scores.
-        group: EnvGroup = SingleEnvs(
-            [single for env in envs for single in env.envs], offset, wait_reset, close
-        )
-    elif isinstance(envs[0], VectorEnv):
-        group = VectorEnvs(envs, offset)
-    else:
-        group = SingleEnvs(envs, offset, wait_reset)
-    group.keep_info(maker.info)
+        if type(envs[0]) is SyncVectorEnv:
+            # It is only a loop. Stepping its envs directly leaves no reset rows.
+            group: EnvGroup = SingleEnvs([single for env in envs for single in env.envs], offset, wait_reset)
+        elif isinstance(envs[0], VectorEnv):
+            group = VectorEnvs(envs, offset)
+        else:
+            group = SingleEnvs(envs, offset, wait_reset)
+        group.keep_info(maker.info, maker.info_packer)
+        group.resources = stack.pop_all()
     return group

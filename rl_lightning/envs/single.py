@@ -1,7 +1,8 @@
 """A group of single envs, stepped in a plain loop."""
 
+import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import gymnasium
@@ -9,8 +10,11 @@ import numpy as np
 
 from rl_lightning.core.spaces import Leaf
 from rl_lightning.envs.group import LARGEST_REWARD, EnvGroup
+from rl_lightning.envs.layers import time_limit
+from rl_lightning.envs.legacy import HALF_MIGRATED, refuse_half_migrated
 from rl_lightning.envs.making import spec_of
-from rl_lightning.envs.scoring import Tap, as_number, layers, stated_score
+from rl_lightning.envs.masking import mask_method
+from rl_lightning.envs.scoring import Score, Scorer, as_number, may_change_rewards, stated_score
 
 
 def _with_cost_in_info(observation: Any, reward: Any, cost: Any, *rest: Any) -> tuple[Any, ...]:
@@ -22,22 +26,23 @@ class SingleEnvs(EnvGroup):
     """
     Args:
         wait_reset: an env whose episode ends goes idle, and is reset by `wake`.
-        close: what closes the envs, where they belong to something else.
     """
 
-    def __init__(
-        self,
-        envs: Sequence[gymnasium.Env],
-        offset: int,
-        wait_reset: bool,
-        close: Callable[[], None] | None = None,
-    ) -> None:
+    def __init__(self, envs: Sequence[gymnasium.Env], offset: int, wait_reset: bool) -> None:
         super().__init__(spec_of(envs[0]), len(envs), offset)
         self._envs = envs
         self._wait_reset = wait_reset
-        self._close = close
-        self._taps = [Tap.under(env) for env in envs]
-        self._ended: dict[int, tuple[float, bool]] = {}
+        self.time_limit = max(map(time_limit, envs))
+        self._reports: dict[int, Score] = {}
+        self._scorers = [
+            Scorer(env, functools.partial(self._reports.__setitem__, index))
+            if may_change_rewards(env)
+            else None
+            for index, env in enumerate(envs)
+        ]
+        self._mask_methods = [mask_method(env) if self.spec.masks.size else None for env in envs]
+        self._is_masked = [self._mask_leaf is not None or bool(method) for method in self._mask_methods]
+        self._ended: list[int] = []
         flags = (self.reward, self.first, self.valid, self.terminated, self.truncated)
         self._rows: list[Any] = [array.data for array in flags]
         pairs = zip(self.observation, self.next_observation, strict=True)
@@ -53,6 +58,7 @@ class SingleEnvs(EnvGroup):
         self._scores, self.lengths = [0.0] * self.size, [0] * self.size
         for index, seed in enumerate(seeds):
             self._reset(index, seed=seed)
+        self._reports.clear()
         self._check(self.observation)
         for current, successor in zip(self.observation, self.next_observation, strict=True):
             successor[...] = current
@@ -65,7 +71,11 @@ class SingleEnvs(EnvGroup):
             if self.idle[index]:
                 reward_row[index], valid[index] = 0.0, False
                 continue
-            result = env.step(env_action)
+            try:
+                result = env.step(env_action)
+            except ValueError as error:
+                refuse_half_migrated(error)
+                raise
             try:
                 if len(result) == 6:
                     result = _with_cost_in_info(*result)
@@ -75,7 +85,9 @@ class SingleEnvs(EnvGroup):
                 raise self._fail(
                     index,
                     "must return (observation, reward, terminated, truncated, info) from `step`, with "
-                    f"one number as the reward: {error}",
+                    f"one number as the reward: {error}."
+                    + HALF_MIGRATED
+                    * (isinstance(result, tuple) and len(result) == 4),
                 ) from None
             if not -LARGEST_REWARD < reward < LARGEST_REWARD:
                 raise self._bad_reward(index, reward)
@@ -90,11 +102,13 @@ class SingleEnvs(EnvGroup):
             if terminated or truncated:
                 self._end(index, bool(terminated), bool(truncated), info or {})
             elif self._is_masked[index] or (info and "action_mask" in info):
-                self._set_next_mask(index, info.get("action_mask") if info else None)
+                self._set_next_mask(index, self._mask(index, info, self.next_observation))
         if self._few_floats is None or not math.isfinite(sum(self._few_floats)):
             self._check(self.next_observation)
         for current, successor in self._advances:
             current[:] = successor
+        if self._reports:
+            self._take_reports()
         if self._ended and not self._wait_reset:
             self._restart()
 
@@ -102,43 +116,52 @@ class SingleEnvs(EnvGroup):
         super().wake()
         self._restart()
 
-    def score(self, index: int) -> float:
-        tap = self._taps[index]
-        return self._scores[index] if tap is None or tap.score is None else tap.score
+    def score(self, index: int) -> Score:
+        scorer, paid = self._scorers[index], self._scores[index]
+        return scorer.score() if scorer else Score(paid, paid, paid)
 
-    def has_time_limit(self) -> bool:
-        return any(type(layer).__name__ == "TimeLimit" for layer in layers(self._envs[0]))
-
-    def close(self) -> None:
-        for close in [self._close] if self._close else [env.close for env in self._envs]:
-            close()
+    def _mask(self, index: int, info: dict[str, Any] | None, observation: list[np.ndarray]) -> Any:
+        mask = info.get("action_mask") if info else None
+        if mask is None and (method := self._mask_methods[index]):
+            mask = method()
+        return self._observed_mask(observation, index) if mask is None else mask
 
     def _end(self, index: int, terminated: bool, truncated: bool, info: dict[str, Any]) -> None:
         self.terminated[index], self.truncated[index] = terminated, truncated
         self.info.add_final(info)
-        self._set_final_mask(index, info.get("action_mask"))
-        stated, tap = stated_score(info), self._taps[index]
-        may_be_a_life = stated is None and not truncated and tap is not None and tap.score is not None
-        self._ended[index] = (self.score(index) if stated is None else stated, may_be_a_life)
+        if terminated and self._mask_methods[index]:  # A game that is over need not be able to answer.
+            self._set_final_mask(index, info.get("action_mask"))
+        else:
+            self._set_final_mask(index, self._mask(index, info, self.next_observation))
+        if self._scorers[index] is None:
+            paid, stated = self._scores[index], stated_score(info)
+            reported = paid if stated is None else stated
+            self._finish(index, Score(reported, reported, paid))
+        self._ended.append(index)
         self.idle[index] = self._wait_reset
 
+    def _take_reports(self) -> None:
+        for index, score in self._reports.items():
+            self._finish(index, score)
+        self._reports.clear()
+
     def _restart(self) -> None:
-        for index, (score, may_be_a_life) in self._ended.items():
-            tap = self._taps[index]
-            resets = tap.resets if tap else 0
+        for index in self._ended:
             self._reset(index)
-            # A wrapper that ends episodes at each lost life resets the game only when that is over.
-            if not (may_be_a_life and tap and tap.resets == resets):
-                self._finish(index, score)
         self._ended.clear()
+        self._take_reports()
         self._check(self.observation)
 
     def _reset(self, index: int, **seed: Any) -> None:
-        result = self._envs[index].reset(**seed)
+        try:
+            result = self._envs[index].reset(**seed)
+        except (TypeError, ValueError) as error:
+            refuse_half_migrated(error)
+            raise
         if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict | None)):
-            raise self._fail(index, "must return (observation, info) from `reset`.")
+            raise self._fail(index, "must return (observation, info) from `reset`." + HALF_MIGRATED)
         self._write(self._slots(self.observation, index), index, result[0])
-        self._set_mask(index, (result[1] or {}).get("action_mask"))
+        self._set_mask(index, self._mask(index, result[1], self.observation))
         self.first[index] = True
 
     def _slots(self, arrays: list[np.ndarray], index: int) -> list[tuple[Leaf, np.ndarray]]:
@@ -154,6 +177,8 @@ class SingleEnvs(EnvGroup):
                 shape = value.shape if type(value) is np.ndarray else np.shape(value)
                 if shape != leaf.shape:
                     raise ValueError(f"its shape is {tuple(shape)}, not {leaf.shape}")
+                if leaf.is_whole:
+                    leaf.require_held(value)
                 slot[...] = value
             except (LookupError, TypeError, ValueError, OverflowError) as error:
                 reason = f"{error} is missing" if isinstance(error, KeyError) else error

@@ -10,7 +10,7 @@ from gymnasium import spaces
 from gymnasium.vector import VectorEnv
 from gymnasium.wrappers import TransformObservation
 
-from rl_lightning.envs.scoring import layers
+from rl_lightning.envs.layers import layers
 
 
 @dataclasses.dataclass(frozen=True)

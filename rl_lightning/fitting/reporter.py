@@ -6,7 +6,9 @@ from statistics import fmean
 from typing import Any
 
 from rl_lightning.core.contracts import Statistics
+from rl_lightning.envs.scoring import differs
 from rl_lightning.fitting import metrics
+from rl_lightning.fitting.info_columns import InfoColumns
 from rl_lightning.fitting.lightning import pl
 
 
@@ -17,6 +19,7 @@ class Reporter(pl.Callback):
         self.recent_returns: deque[float] = deque(maxlen=100)
 
     def on_train_start(self, trainer: pl.Trainer, module: Any) -> None:
+        self._info_columns, self._logs_inner_return = InfoColumns(), False
         self._start_row(module)
 
     def on_train_batch_start(self, trainer: pl.Trainer, module: Any, *_: Any) -> None:
@@ -67,13 +70,16 @@ class Reporter(pl.Callback):
             "train/episodes": len(pooled.returns),
             "train/updates": module.updates,
             **{name: sum(values) / len(values) for name, values in self._step_metrics.items()},
-            **{f"info/{key}": total / count for key, (total, count) in pooled.info.items()},
+            **self._info_columns.means(pooled.info, module.env_steps - self._env_steps),
             "time/steps_per_second": (module.env_steps - self._env_steps) / seconds,
             "time/updates_per_second": (module.updates - self._updates) / seconds,
             "time/sampling_share": self._statistics.stalled_seconds / seconds,
             "time/learning_share": max(self._learning_seconds - waiting_seconds, 0) / seconds,
             "time/waiting_share": waiting_seconds / seconds,
         }
+        self._logs_inner_return |= differs(pooled.returns, pooled.inner_returns)
+        if self._logs_inner_return and pooled.inner_returns:
+            row["train/inner_return"] = fmean(pooled.inner_returns)
         if module.source.plan.is_async:
             busy = min(self._statistics.sampling_seconds / seconds, 1.0)
             row["time/sampling_share"], row["time/sampler_waiting_share"] = busy, 1 - busy

@@ -5,6 +5,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from rl_lightning.core.arrays import Arrays, Forms
+from rl_lightning.core.contracts import PACKED_INFO
 from rl_lightning.replay.storage import Rows, Storage
 
 _ACHIEVED = ("observation", "achieved_goal")
@@ -12,11 +13,17 @@ _DESIRED = ("observation", "desired_goal")
 
 
 class Judge(Protocol):
-    """The env's own rules. Each argument has one leading dimension."""
+    """The env's own rules. Each argument has one leading dimension. `packed` has the steps' `PACKED_INFO`,
+    if replay keeps that."""
 
-    def reward(self, achieved: np.ndarray, desired: np.ndarray) -> np.ndarray: ...
+    info_width: int
+    """The bytes of it to keep for each step, if the rules can read it."""
+    needs_info: bool
+    """Whether they are known to."""
 
-    def terminated(self, achieved: np.ndarray, desired: np.ndarray) -> np.ndarray: ...
+    def reward(self, achieved: np.ndarray, desired: np.ndarray, *packed: np.ndarray) -> np.ndarray: ...
+
+    def terminated(self, achieved: np.ndarray, desired: np.ndarray, *packed: np.ndarray) -> np.ndarray: ...
 
 
 class NewGoals(NamedTuple):
@@ -59,6 +66,11 @@ class Hindsight:
         """Draw goals for `rows`, and rewrite `reward` and `terminated`, which belong to `[W, N]` `slots`."""
         storage = self._storage
         columns = np.flatnonzero(generator.random(len(rows.env)) < self._share)
+        infos = storage.fields.get(PACKED_INFO)
+        if (
+            infos is not None and self._judge.needs_info
+        ):  # Steps from a file may lack it, and keep their goals.
+            columns = columns[infos[slots[:, columns], 0].all(0)]
         env, number = rows.where(columns)
         left = self._steps_left[storage.slots(env, number)]
         left = np.where(left > 0, left, storage.head[env] - number)
@@ -73,9 +85,12 @@ class Hindsight:
             values.reshape(-1, *goals.shape[1:])
             for values in (achieved, former, np.broadcast_to(goals, achieved.shape))
         )
-        reward[:, columns] = self._judge.reward(achieved, desired).reshape(frames.shape)
+        packed = [] if infos is None else [infos[slots[:, columns].reshape(-1)]]
+        reward[:, columns] = self._judge.reward(achieved, desired, *packed).reshape(frames.shape)
         ends = terminated[:, columns].reshape(-1)
         if ends.any():  # An end that the old goal does not explain, such as a fall, stands under any goal.
-            ends[ends] = ~self._judge.terminated(achieved[ends], former[ends])
-        terminated[:, columns] = (ends | self._judge.terminated(achieved, desired)).reshape(frames.shape)
+            ends[ends] = ~self._judge.terminated(*(each[ends] for each in (achieved, former, *packed)))
+        terminated[:, columns] = (ends | self._judge.terminated(achieved, desired, *packed)).reshape(
+            frames.shape
+        )
         return NewGoals(columns, goals)

@@ -5,11 +5,11 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from rl_lightning.core.arrays import Arrays, Forms
-from rl_lightning.core.contracts import SequenceShape
+from rl_lightning.core.contracts import PACKED_INFO, SequenceShape
 from rl_lightning.replay.hindsight import Hindsight, NewGoals
 from rl_lightning.replay.storage import Rows, Storage, successor_key
 
-_IN_WINDOW = {("reward",), ("terminated",)}
+_IN_WINDOW = {("reward",), ("terminated",), PACKED_INFO}
 
 
 class View(Protocol):
@@ -173,7 +173,7 @@ class Sequences:
         slots, valid, offsets = window.slots[1:], window.inside[1:], self._offsets[1:]
         step = storage.step[slots[burn_in]]
         first = step + offsets <= 0
-        batch = {key: ring.take(slots, axis=0) for key, ring in storage.fields.items()}
+        batch = {key: ring.take(slots, axis=0) for key, ring in storage.fields.items() if key != PACKED_INFO}
         is_over = ~valid & (offsets > 0)
         frames = storage.frames_of(np.where(is_over, window.slots[:-1], slots), successor=is_over)
         batch |= window.observed(storage, rows.env, frames)

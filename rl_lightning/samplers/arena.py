@@ -16,10 +16,10 @@ from rl_lightning.envs.calls import EnvCall
 from rl_lightning.envs.group import EnvGroup
 from rl_lightning.envs.making import EnvMaker
 from rl_lightning.envs.opening import open_envs
+from rl_lightning.envs.running_statistics import refuse_running_statistics
 from rl_lightning.samplers.episodes import Outcome, play_episodes
+from rl_lightning.samplers.pulse import show_progress
 from rl_lightning.samplers.weights import acting_copy
-
-_CAP_WITHOUT_TIME_LIMIT = 10_000
 
 Viewer = Callable[[np.ndarray], None]
 
@@ -46,6 +46,7 @@ class Arena:
         calls: Sequence[tuple[int, EnvCall]] = (),
         device: torch.device = CPU,
     ) -> None:
+        maker.check()
         self._maker = maker
         self._spec = spec
         self._size = size
@@ -56,7 +57,8 @@ class Arena:
     def open(self) -> EnvGroup:
         if self._envs is None:
             with _apart(0, self._device):
-                self._envs = open_envs(self._maker, self._size)
+                self._envs = open_envs(self._maker, self._size, on_progress=show_progress)
+            refuse_running_statistics(self._envs.running_statistics())
             if not self._envs.spec.fits(self._spec):
                 raise ValueError(
                     f"The evaluation env has {self._envs.spec}, but the module has {self._spec}."
@@ -95,8 +97,8 @@ class Arena:
             # Playing at a call's very step still belongs to the task before it.
             while self._calls and self._calls[0][0] < learner.env_steps:
                 envs.reset([each[0]] * envs.size)
+                show_progress()
                 envs.call(self._calls.pop(0)[1])
-            cap = cap or (None if envs.has_time_limit() else _CAP_WITHOUT_TIME_LIMIT)
             return play_episodes(acting_copy(learner.playing_policy()), envs, each, cap, deterministic, watch)
 
     def close(self) -> None:

@@ -33,6 +33,7 @@ class RemoteEnvs(EnvGroup):
 
     def __init__(self, job: Job, shares: dict[int, tuple[range, Cpus]], tolerance: Tolerance) -> None:
         self._numbers, self._info_keys = list(shares), list(job.maker.info)
+        self._info_packer = job.maker.info_packer
         self._columns, self._cpus = zip(*shares.values(), strict=True)
         self._span = range(self._columns[0].start, self._columns[-1].stop)
         self._file = anonymous_file()
@@ -47,7 +48,7 @@ class RemoteEnvs(EnvGroup):
         if not all(map(spec.fits, others)):
             raise ValueError("The envs in different workers have different spaces.")
         super().__init__(spec, len(self._span), self._span.start)
-        self.keep_info(self._info_keys)
+        self.keep_info(self._info_keys, self._info_packer)
         arrays = _map(self._file.fileno(), self, self.size)
         self._action = _pick(arrays, "action")
         for name in _LEAVES:

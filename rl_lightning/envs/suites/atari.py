@@ -34,7 +34,6 @@ class Atari(VectorWrapper):
     """
 
     takes_a_seed_each = True
-    has_time_limit = True
 
     def __init__(
         self,
@@ -61,6 +60,8 @@ class Atari(VectorWrapper):
         }
         super().__init__(AtariVectorEnv(**settings))
         self.frames_per_step = options.get("frameskip", 4)
+        self.time_limit = settings["max_num_frames_per_episode"]
+        self.games = GameScores(num_envs)
         self._twin = None
         if checks.choice("render_mode", render_mode, [None, "rgb_array"]):
             self._twin = AtariVectorEnv(**settings | _WHOLE_SCREEN)
@@ -73,7 +74,7 @@ class Atari(VectorWrapper):
         observation, info = self.env.reset(seed=seeds, options=options)
         if self._twin is not None:
             self._screens = self._twin.reset(seed=seeds, options=options)[0]
-        self._lives, self._scores = info["lives"].copy(), GameScores(self.num_envs)
+        self._lives, self.games.scores[:] = info["lives"].copy(), 0.0
         return observation, {}
 
     def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
@@ -81,7 +82,7 @@ class Atari(VectorWrapper):
         if self._twin is not None:
             self._screens = self._twin.step(actions)[0]
         is_game_over = terminated | truncated
-        info = self._scores.add(reward, is_game_over)
+        info = self.games.add(reward, is_game_over)
         if self._episodic_life:
             # Some games show no lives left for a few frames before they end.
             terminated = terminated | ((given["lives"] < self._lives) & (given["lives"] > 0) & ~is_game_over)

@@ -7,7 +7,7 @@ import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
-from rl_lightning.envs.scoring import layers
+from rl_lightning.envs.layers import layers
 from rl_lightning.envs.suites.games import GameScores
 
 _BOOKKEEPING = ("env_id", "players", "elapsed_step")
@@ -33,7 +33,6 @@ class Pool(VectorEnv):
     """
 
     takes_a_seed_each = True
-    has_time_limit = True
     autoreset_mode = AutoresetMode.NEXT_STEP
 
     def __init__(self, pool: Any) -> None:
@@ -50,6 +49,8 @@ class Pool(VectorEnv):
         self.action_space = batch_space(self.single_action_space, self.num_envs)
         self._is_atari = "episodic_life" in pool.config
         self.frames_per_step = pool.config["frame_skip"] if self._is_atari else 1
+        self.time_limit = pool.config["max_episode_steps"]
+        self.games = GameScores(self.num_envs) if self._is_atari else None
 
     def reset(self, *, seed: int | Sequence[int] | None = None, options: Any = None) -> tuple[Any, Any]:
         if seed is not None:
@@ -60,13 +61,14 @@ class Pool(VectorEnv):
             for name in [name for name in vars(former) if name.startswith("_render_")]:  # Not in its config.
                 setattr(self._pool, name, getattr(former, name))
             former.close()
-        self._scores = GameScores(self.num_envs)
+        if self.games:
+            self.games.scores[:] = 0.0
         return self._pool.reset()
 
     def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
         observation, reward, terminated, truncated, info = self._pool.step(actions)
-        if self._is_atari:  # Beside what the learner gets, it gives the game's own reward and end.
-            info = self._scores.add(info["reward"], np.logical_or(info["terminated"], truncated))
+        if self.games:  # Beside what the learner gets, it gives the game's own reward and end.
+            info = self.games.add(info["reward"], np.logical_or(info["terminated"], truncated))
         info = {key: value for key, value in info.items() if key not in _BOOKKEEPING}
         return observation, reward, terminated, truncated, info
 

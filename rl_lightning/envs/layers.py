@@ -1,0 +1,52 @@
+"""An env's wrappers, and the envs inside a vector env."""
+
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+import gymnasium
+from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
+
+Found = TypeVar("Found")
+
+
+def layers(env: Any) -> Iterator[Any]:
+    """The env's wrappers from the outside in, and then the env itself."""
+    while True:
+        yield env
+        fields = getattr(env, "__dict__", {})
+        is_wrapper = any(kind.__name__.endswith("Wrapper") for kind in type(env).__mro__)
+        env = fields.get("env") if is_wrapper else fields.get("legacy")
+        if env is None:
+            return
+
+
+def declared(env: Any, name: str) -> Any:
+    """An attribute by which one of our own wrappers describes itself, or None."""
+    ours = (layer for layer in layers(env) if type(layer).__module__.startswith("rl_lightning.envs.suites"))
+    return next((getattr(layer, name) for layer in ours if hasattr(layer, name)), None)
+
+
+def ask_members(env: Any, question: Callable[[Any], Found]) -> list[Found]:
+    """The answer for each env of a `SyncVectorEnv` or an `AsyncVectorEnv`. Other envs show no members."""
+    *_, base = layers(env)
+    if isinstance(base, SyncVectorEnv):
+        return [question(member) for member in base.envs]
+    if isinstance(base, AsyncVectorEnv):
+        base.set_attr("rl_lightning_ask", [_ask_in_subprocess] * base.num_envs)
+        return list(base.call("rl_lightning_ask", question))
+    return []
+
+
+def _ask_in_subprocess(question: Callable[[Any], Found]) -> Found:
+    # `call` hands a function only its arguments. The loop that has called this one holds the env.
+    held = sys._getframe(1).f_locals.values()
+    return question(next(value for value in held if isinstance(value, gymnasium.Env)))
+
+
+def time_limit(env: Any) -> int:
+    """The longest that any layer states, or 0."""
+    registration = getattr(env.unwrapped, "spec", None)
+    stated = [getattr(layer, "__dict__", {}).get("_max_episode_steps") for layer in layers(env)]
+    stated += [declared(env, "time_limit"), getattr(registration, "max_episode_steps", None)]
+    return max((steps for steps in stated if isinstance(steps, int)), default=0)

@@ -1,0 +1,42 @@
+"""Refuses one env object in two places, where each would step and reset the other's episodes."""
+
+import contextlib
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+from gymnasium.vector import SyncVectorEnv
+
+from rl_lightning.envs.layers import layers
+
+_in_use: dict[int, Any] = {}
+_made: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+
+
+def base_envs(env: Any) -> list[Any]:
+    """What lies beneath the wrappers, and beneath those of a `SyncVectorEnv`'s members."""
+    *_, base = layers(env)
+    members = base.envs if isinstance(base, SyncVectorEnv) else []
+    return [base, *(each for member in members for each in base_envs(member))]
+
+
+def has_been_made(env: Any) -> bool:
+    """Whether it was shown here before. That does no harm as long as only one place uses it at a time."""
+    bases = {id(base): base for base in base_envs(env) if hasattr(base, "__weakref__")}
+    is_known = any(key in _made for key in bases)
+    _made.update(bases)
+    return is_known
+
+
+@contextlib.contextmanager
+def sole_use(env: Any) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        for base in base_envs(env):
+            if id(base) in _in_use:
+                raise ValueError(
+                    f"env gave the same {type(base).__name__} object twice, but each env of training and of "
+                    "evaluation needs its own. Make it anew in each call, as in `lambda: Wrapper(MyEnv())`."
+                )
+            _in_use[id(base)] = base
+            stack.callback(_in_use.pop, id(base))
+        yield
