@@ -8,6 +8,7 @@ import pytest
 
 from rl_lightning import SamplerDataModule, collect, load
 from rl_lightning.callbacks import Evaluation, Snapshot
+from rl_lightning.cli import main
 from rl_lightning.core import redaction
 from rl_lightning.envs.making import EnvMaker, maker_of_task
 from rl_lightning.envs.tasks import Counter
@@ -159,9 +160,23 @@ def test_a_tasks_own_words_are_no_secrets():
     assert redaction.redact(kwargs) == kwargs
 
 
-def test_secrets_are_taken_out_of_command_lines():
-    words = ["--data.env_kwargs.token", "s3", "--data.env_kwargs={g: 1, password: s3}", "--data.env", "A-v0"]
-    assert redaction.redact_arguments(words) == [
-        *("--data.env_kwargs.token", "<secret>", "--data.env_kwargs={g: 1, password: <secret>}"),
-        *("--data.env", "A-v0"),
-    ]
+@pytest.mark.parametrize("section", ["data", "evaluation"])
+@pytest.mark.parametrize(
+    "settings",
+    [
+        "{env: os.mkdir, env_kwargs: {path: marker}}",
+        "{env: {class_path: os.mkdir, init_args: {path: marker}}}",
+    ],
+)
+def test_a_config_cannot_call_a_function_as_its_env(section, settings):
+    Path("config.yaml").write_text(f"{section}: {settings}")
+    with pytest.raises(SystemExit, match="env"):
+        main(["fit", "--config", "config.yaml", "--data.total_steps", "1"])
+    assert not Path("marker").exists()
+
+
+def test_a_secret_that_was_assigned_is_not_stored():
+    data = small_data(lambda token: Counter(), env_kwargs={"token": "made-up-1"})
+    data.env_kwargs = {"token": "made-up-2"}
+    fit(None, data, Snapshot(dirpath="."))
+    assert b"made-up" not in Path("last.ckpt").read_bytes()

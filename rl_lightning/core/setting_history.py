@@ -3,13 +3,18 @@
 from collections.abc import Mapping
 from typing import Any
 
-from rl_lightning.core import recipes
+from rl_lightning.core import recipes, redaction
 from rl_lightning.core.notices import logger
 
 # A callback may assign a setting at every step. A program that starts again repeats only the first few.
 _FIRST_KEPT = 8
 
 Record = Mapping[str, list[Any]]
+
+
+def _described(name: str, value: Any) -> Any:
+    described = recipes.describe(value)
+    return redaction.redact(described) if name == "env_kwargs" else described
 
 
 class SettingHistory:
@@ -19,14 +24,14 @@ class SettingHistory:
         self._values: dict[str, list[Any]] = {}
 
     def start(self, name: str, value: Any) -> None:
-        self._values[name] = [recipes.describe(value)]
+        self._values[name] = [_described(name, value)]
 
     def drop(self, name: str) -> None:
         del self._values[name]
 
     def add(self, name: str, value: Any) -> None:
         if name in self._values:
-            self._values[name][_FIRST_KEPT:] = [recipes.describe(value)]
+            self._values[name][_FIRST_KEPT:] = [_described(name, value)]
 
     def record(self) -> dict[str, list[Any]]:
         return {name: list(values) for name, values in self._values.items() if len(values) > 1}

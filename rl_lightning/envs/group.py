@@ -72,8 +72,8 @@ class EnvGroup:
         self._is_masked = [self._mask_leaf is not None] * size  # Whether an env is known to give masks.
 
     def keep_info(self, names: Iterable[str], packer: InfoPacker | None = None) -> None:
-        self._numbers = {name: np.zeros(self.size, np.float32) for name in names}
-        self._packer, self.read_info = packer, dict(self._numbers)
+        self._needed_numbers = {name: np.zeros(self.size, np.float32) for name in names}
+        self._packer, self.read_info = packer, dict(self._needed_numbers)
         if packer:
             self.read_info[PACKED_INFO[1]] = np.zeros((self.size, packer.width), np.uint8)
 
@@ -132,7 +132,7 @@ class EnvGroup:
     def _keep_info(self, index: int, info: Any) -> None:
         if self._packer:
             self._packer.pack(info or {}, self.read_info[PACKED_INFO[1]][index])
-        for name, values in self._numbers.items():
+        for name, values in self._needed_numbers.items():
             try:
                 number = as_number(info[name])
             except (LookupError, TypeError, ValueError):

@@ -8,7 +8,7 @@ import os
 import re
 import warnings
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import cloudpickle
 import gymnasium
@@ -28,7 +28,11 @@ from rl_lightning.envs.suites.pools import adopt_pool
 from rl_lightning.envs.task_sets import TaskSet
 from rl_lightning.envs.trust import import_env_factory, refuse_stored_code, refuse_stored_module
 
-EnvLike = str | Callable[..., Any]
+if TYPE_CHECKING:
+    EnvLike: TypeAlias = str | Callable[..., Any]
+else:
+    # The command line reads annotations. For a callable, it would call any `class_path` that a config names.
+    EnvLike = str
 
 _IMPORT_PATH = re.compile(r"\w+(\.\w+)+")
 _QUICK_PACKAGES = ("gymnasium.envs.classic_control", "gymnasium.envs.toy_text", "rl_lightning.envs.tasks")
