@@ -7,7 +7,7 @@ import numpy as np
 
 class GameScores:
     def __init__(self, count: int) -> None:
-        self.scores = np.zeros(count)
+        self.scores: np.ndarray = np.zeros(count)
         """Of the games under way."""
 
     def take(self, position: int) -> float:
