@@ -10,11 +10,12 @@ import numpy as np
 from gymnasium import spaces
 from gymnasium.vector import VectorEnv
 
+from rl_lightning.core.masks import mask_in_observation
 from rl_lightning.core.notices import logger
 from rl_lightning.core.specs import Spec
 from rl_lightning.envs.layers import layers
 from rl_lightning.envs.making import EnvMaker, spec_of
-from rl_lightning.envs.masking import mask_leaf, mask_method
+from rl_lightning.envs.masking import mask_method
 from rl_lightning.envs.packed_info import InfoPacker, entry_of
 
 Infos = Sequence[dict[Any, Any]]
@@ -155,7 +156,7 @@ def _allowed_action(env: Any, observation: Any, info: Any) -> Any:
     mask = (info or {}).get("action_mask")
     if mask is None and (method := mask_method(env)):
         mask = method()
-    if mask is None and mask_leaf(spec_of(env)) is not None:
+    if mask is None and mask_in_observation(spec_of(env)) is not None:
         mask = observation["action_mask"]
     return env.action_space.sample(None if mask is None else np.asarray(mask, np.int8).reshape(-1))
 

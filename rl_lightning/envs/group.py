@@ -9,11 +9,11 @@ import numpy as np
 
 from rl_lightning.core.actions import ActionDecoder
 from rl_lightning.core.contracts import PACKED_INFO, Statistics
+from rl_lightning.core.masks import mask_in_observation
 from rl_lightning.core.specs import Spec
 from rl_lightning.envs.calls import EnvCall
 from rl_lightning.envs.camera import Camera
 from rl_lightning.envs.info import InfoTotals
-from rl_lightning.envs.masking import mask_leaf
 from rl_lightning.envs.packed_info import InfoPacker
 from rl_lightning.envs.running_statistics import find_running_statistics
 from rl_lightning.envs.scoring import Score, as_number
@@ -68,7 +68,7 @@ class EnvGroup:
         self.lengths = [0] * size
         self._scores = [0.0] * size
         self._decoder = ActionDecoder(spec.actions)
-        self._mask_leaf = mask_leaf(spec)
+        self._mask_leaf = mask_in_observation(spec)
         self._is_masked = [self._mask_leaf is not None] * size  # Whether an env is known to give masks.
 
     def keep_info(self, names: Iterable[str], packer: InfoPacker | None = None) -> None:
