@@ -180,3 +180,11 @@ def test_a_secret_that_was_assigned_is_not_stored():
     data.env_kwargs = {"token": "made-up-2"}
     fit(None, data, Snapshot(dirpath="."))
     assert b"made-up" not in Path("last.ckpt").read_bytes()
+
+
+def test_secrets_are_taken_out_of_command_lines():
+    words = ["--data.env_kwargs.token", "s3", "--data.env_kwargs={g: 1, password: s3}", "--data.env", "A-v0"]
+    assert redaction.redact_arguments(words) == [
+        *("--data.env_kwargs.token", "<secret>", "--data.env_kwargs={g: 1, password: <secret>}"),
+        *("--data.env", "A-v0"),
+    ]

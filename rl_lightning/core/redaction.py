@@ -4,6 +4,8 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import yaml
+
 PLACEHOLDER = "<secret>"
 
 _PASSWORD = re.compile(r"(password|passwd|passphrase|(^|_)(pwd|pass))$")
@@ -45,6 +47,30 @@ def redact(value: Any) -> Any:
     return value
 
 
+def redact_env_kwargs(config: Any) -> Any:
+    """A copy of a config in which every `env_kwargs`, however deep, is redacted."""
+    if isinstance(config, Mapping):
+        return {
+            name: _redact_setting(name, part) if "env_kwargs" in str(name) else redact_env_kwargs(part)
+            for name, part in config.items()
+        }
+    return [redact_env_kwargs(part) for part in config] if isinstance(config, list) else config
+
+
+def redact_arguments(arguments: Sequence[str]) -> list[str]:
+    """Of a command line."""
+    redacted = []
+    for before, word in zip(["", *arguments], arguments, strict=False):
+        flag, equals, text = word.partition("=")
+        if word.startswith("--") and equals:
+            redacted.append(f"{flag}={_redact_word(flag, text)}")
+        else:
+            redacted.append(
+                _redact_word(before, word) if before.startswith("--") and "=" not in before else word
+            )
+    return redacted
+
+
 def find_missing(kwargs: Mapping[Any, Any]) -> list[str]:
     """The dotted names of the values that hold a placeholder."""
     missing = []
@@ -83,3 +109,24 @@ def _announces_secret(parts: Sequence[Any], place: int) -> bool:
 
 def _redact_assignment(match: re.Match[str]) -> str:
     return f"{match[1]}={PLACEHOLDER}" if is_secret(match[1], match[2]) else match[0]
+
+
+def _redact_setting(name: str, value: Any) -> Any:
+    return PLACEHOLDER if any(is_secret(part, value) for part in name.split(".")) else redact(value)
+
+
+def _redact_word(flag: str, text: str) -> str:
+    if "env_kwargs" not in flag + text:
+        return text
+    try:
+        value = yaml.safe_load(text)
+    except yaml.YAMLError:
+        value = text
+    (clean,) = redact_env_kwargs({flag: value}).values()
+    if clean == value:
+        return text
+    return (
+        clean
+        if isinstance(clean, str)
+        else yaml.safe_dump(clean, default_flow_style=True, width=2**20).strip()
+    )
