@@ -18,6 +18,7 @@ import cloudpickle
 import psutil
 
 from rl_lightning.core.shared_memory import anonymous_file
+from rl_lightning.samplers.hangs import START_SECONDS
 from rl_lightning.samplers.pulse import map_pulse, show_progress
 
 Cpus = Sequence[int] | None
@@ -31,8 +32,6 @@ _BOOTSTRAP = (
 _THREAD_LIMITS = ("OMP", "MKL", "OPENBLAS", "NUMEXPR", "NUMBA")
 _POLL_SECONDS = 0.1
 _CLOSE_SECONDS = 5.0
-# Importing from a cold disk is slow, and says nothing about whether the env hangs.
-START_SECONDS = 120.0
 
 
 class WorkerError(RuntimeError):

@@ -18,3 +18,7 @@ def adopt_pulse(descriptor: int) -> None:
 
 def show_progress() -> None:
     _own[0] += 1
+
+
+def own_progress() -> int:
+    return _own[0]

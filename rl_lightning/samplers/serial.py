@@ -9,7 +9,9 @@ from rl_lightning.core.policy import Policy
 from rl_lightning.envs.calls import EnvCall
 from rl_lightning.samplers.collector import Collector
 from rl_lightning.samplers.contract import Block, Collects, Job, OpenCollector
+from rl_lightning.samplers.guardian import guarding_envs
 from rl_lightning.samplers.mirror import Mirror
+from rl_lightning.samplers.watchdog import abandoning_hung_envs
 from rl_lightning.samplers.weights import copy_weights
 
 
@@ -23,7 +25,9 @@ class SerialSampler:
 
     def start(self, policy: Policy) -> None:
         self._mirror = Mirror(policy, self._job.device)
-        self._collector = self._open_collector(self._job, range(self._job.num_envs), self._mirror.copy.policy)
+        columns = range(self._job.num_envs)
+        with guarding_envs():
+            self._collector = self._open_collector(self._job, columns, self._mirror.copy.policy)
         self._block = {key: np.zeros(*form) for key, form in self._collector.layout().items()}
 
     def follow(self, policy: Policy) -> None:
@@ -46,4 +50,5 @@ class SerialSampler:
     def close(self) -> None:
         collector, self._collector = self._collector, None
         if collector is not None:
-            collector.close()
+            with abandoning_hung_envs():
+                collector.close()
