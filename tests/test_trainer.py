@@ -28,7 +28,6 @@ class ShortPPO(PPOModule):
     ("total_steps", "flags", "expected"),
     [
         (None, {"max_epochs": None}, 96),
-        (None, {"max_epochs": 1000}, 96),
         (None, {"max_epochs": 3}, 192),
         (None, {"max_steps": 5}, 160),
         (1e2, {"max_epochs": 3}, 128),
@@ -87,6 +86,17 @@ def test_a_budget_of_1500_epochs_completes():
     data = small_data(Counter, num_envs=1, rollout_steps=1, total_steps=1500, steps_per_epoch=1)
     module = fit(A2CModule(hidden_sizes=[]), data, max_epochs=None)
     assert module.env_steps == module.trainer.current_epoch == 1500
+
+
+@pytest.mark.parametrize(("max_epochs", "horizon"), [(1000, 64_000), (None, 1e6)])
+def test_1000_epochs_are_a_limit_only_if_they_are_asked_for(max_epochs, horizon):
+    data = small_data(total_steps=1e6, steps_per_epoch=64)
+    module = fit(None, data, stock.LambdaCallback(on_train_batch_end=stop), max_epochs=max_epochs)
+    assert (module.trainer.max_epochs, data.plan.horizon) == (max_epochs or -1, horizon)
+
+
+def stop(trainer, *_):
+    trainer.should_stop = True
 
 
 def test_stock_callbacks_act_on_the_evaluation():
@@ -169,13 +179,11 @@ def test_a_frozen_encoder_alone_draws_no_warning_of_eval_mode(is_all_in_eval_mod
     assert any("eval mode" in str(warning.message) for warning in caught) == is_all_in_eval_mode
 
 
-def test_the_default_path_shows_a_bar_logs_and_warns_only_of_max_epochs(capsys):
+def test_the_default_path_shows_a_bar_logs_and_does_not_warn(capsys):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         Trainer(accelerator="cpu").fit(PPOModule(), SamplerDataModule(total_steps=4096))
-    assert ["max_epochs" in str(warning.message) for warning in caught] == [True], [
-        str(w.message) for w in caught
-    ]
+    assert not [str(warning.message) for warning in caught]
     assert re.search(r"4\.10k/4\.10k steps, \S+ steps/s, \d\d:\d\d left, return \d+", capsys.readouterr().out)
     events = EventAccumulator("lightning_logs/version_0").Reload()
     assert [event.step for event in events.Scalars("train/return")] == [4096]
@@ -207,6 +215,11 @@ class Meddler(Callback):
         ({}, stock.GradientAccumulationScheduler({0: 2}), "batch_size"),
         ({}, stock.EarlyStopping("eval/return", check_on_train_epoch_end=False), "epoch ends"),
         ({}, Meddler(), "addon"),
+        ({}, stock.SpikeDetection(), "max_grad_norm"),
+        ({}, stock.BackboneFinetuning(), "BaseFinetuning"),
+        ({}, stock.LearningRateFinder(), "sweep"),
+        ({}, stock.ModelPruning("l1_unstructured", make_pruning_permanent=False), "leave that argument out"),
+        ({}, stock.ModelPruning("l1_unstructured", prune_on_train_epoch_end=False), "epoch ends"),
     ],
 )
 def test_what_cannot_work_is_refused_with_the_alternative(flags, callback, alternative):

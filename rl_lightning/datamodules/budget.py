@@ -6,7 +6,6 @@ from typing import NamedTuple
 from rl_lightning.fitting.flags import callbacks_of
 from rl_lightning.fitting.lightning import pl
 
-_LIGHTNINGS_DEFAULT_EPOCHS = 1000
 _MOST_DEFAULT_EPOCHS = 100
 
 
@@ -29,8 +28,6 @@ def settle_budget(
         default: the module's budget, for a run with no other limit.
         collection: the env steps of one `training_step`, over all ranks.
     """
-    if trainer.max_epochs == _LIGHTNINGS_DEFAULT_EPOCHS:
-        trainer.fit_loop.max_epochs = -1
     max_epochs = -1 if trainer.max_epochs is None else trainer.max_epochs
     is_timed = any(
         isinstance(callback, pl.callbacks.Timer) and callback.time_remaining() is not None

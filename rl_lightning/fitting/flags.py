@@ -5,7 +5,8 @@ from typing import Any
 
 import torch
 
-from rl_lightning.fitting.lightning import pl
+from rl_lightning.fitting.lightning import OTHER_PACKAGE, pl
+from rl_lightning.fitting.other_package import describe_mix
 
 _BACKWARD_HOOKS = (
     "on_before_backward",
@@ -15,9 +16,14 @@ _BACKWARD_HOOKS = (
 )
 _EPOCH_IS_PERIOD = "Evaluation runs once an epoch: set SamplerDataModule(steps_per_epoch=...)"
 _USE_BATCH_SIZE = "Raise the module's batch_size"
+_FINDERS = {pl.callbacks.LearningRateFinder: "learning_rate", pl.callbacks.BatchSizeFinder: "batch_size"}
+WEIGHT_CHANGERS = (pl.callbacks.WeightAveraging, pl.callbacks.ModelPruning)
 
 
-def refuse_unworkable(trainer: pl.Trainer, module: pl.LightningModule) -> None:
+def refuse_unworkable(trainer: Any, module: pl.LightningModule) -> None:
+    for each in (*callbacks_of(trainer), trainer.datamodule):
+        if any(base.__module__.startswith(f"{OTHER_PACKAGE}.") for base in type(each).__mro__):
+            raise TypeError(describe_mix(type(each).__name__, pl.__name__, OTHER_PACKAGE))
     if problems := [f"{setting} cannot work here. {mend}." for setting, mend in _problems(trainer, module)]:
         raise ValueError("\n".join(problems))
 
@@ -31,6 +37,10 @@ def _problems(trainer: Any, module: pl.LightningModule) -> Iterator[tuple[str, s
         yield "ddp_comm_hook", "The update all-reduces its own gradient: leave the hook out"
     if trainer.precision not in ("32-true", "bf16-mixed"):
         yield f"precision={trainer.precision!r}", "Use '32-true' or 'bf16-mixed'"
+    if isinstance(
+        trainer.precision_plugin, pl.plugins.BitsandbytesPrecision | pl.plugins.TransformerEnginePrecision
+    ):
+        yield type(trainer.precision_plugin).__name__, "Use precision='32-true' or 'bf16-mixed'"
     if trainer.strategy.root_device.type == "mps":
         tensors = [*module.named_parameters(), *module.named_buffers()]
         if name := next((name for name, tensor in tensors if tensor.dtype == torch.float64), None):
@@ -46,9 +56,46 @@ def _problems(trainer: Any, module: pl.LightningModule) -> Iterator[tuple[str, s
         limit = getattr(trainer, name)
         if limit != 1 and not (trainer.fast_dev_run or (limit == 0 and not _evaluates(trainer))):
             yield name, "Set Evaluation(episodes=...), or leave that callback out"
+    yield from _tuning_problems(trainer)
     if trainer.state.fn == "fit":
         yield from _training_problems(trainer)
         yield from _hook_problems(trainer, module)
+        yield from _weight_changing_problems(trainer)
+
+
+def _tuning_problems(trainer: pl.Trainer) -> Iterator[tuple[str, str]]:
+    for kind, setting in _FINDERS.items():
+        for finder in [each for each in callbacks_of(trainer) if isinstance(each, kind)]:
+            if getattr(finder, "_early_exit", False):  # The Tuner's own, which an error would leave behind.
+                callbacks_of(trainer).remove(finder)
+            yield (
+                f"The Tuner's {kind.__name__}",
+                f"Neither the loss nor the free memory tells a good {setting} in RL: compare returns "
+                f"over values of model.{setting} with rl_lightning.sweep",
+            )
+
+
+def _weight_changing_problems(trainer: pl.Trainer) -> Iterator[tuple[str, str]]:
+    changers = [each for each in callbacks_of(trainer) if isinstance(each, WEIGHT_CHANGERS)]
+    names = " with ".join(type(each).__name__ for each in changers)
+    if len(changers) > 1 and any(isinstance(each, pl.callbacks.WeightAveraging) for each in changers):
+        yield names, "An average needs the weights to itself: keep one of them"
+    if changers and any(getattr(each, "save_weights_only", False) for each in callbacks_of(trainer)):
+        yield (
+            f"save_weights_only with {names}",
+            "It would not save the weights that were scored: leave it out",
+        )
+    for each in changers:
+        if not getattr(each, "_make_pruning_permanent", True):
+            yield (
+                "ModelPruning(make_pruning_permanent=False)",
+                "No checkpoint would load: leave that argument out",
+            )
+        if not getattr(each, "_prune_on_train_epoch_end", True):
+            yield (
+                "ModelPruning at the end of validation",
+                "There is no validation loop: let it act at epoch ends",
+            )
 
 
 def _training_problems(trainer: Any) -> Iterator[tuple[str, str]]:
@@ -77,7 +124,18 @@ def _hook_problems(trainer: pl.Trainer, module: pl.LightningModule) -> Iterator[
         if isinstance(callback, pl.callbacks.GradientAccumulationScheduler):
             yield name, _USE_BATCH_SIZE
         elif isinstance(callback, pl.callbacks.StochasticWeightAveraging):
-            yield name, "It replaces the learning rate and replays the data: use a learning_rate schedule"
+            yield (
+                name,
+                "It replaces the learning rate and replays the data: use WeightAveraging, and a "
+                "learning_rate schedule",
+            )
+        elif isinstance(callback, pl.callbacks.SpikeDetection):
+            yield name, "Losses jump in RL, and no batch comes twice: set the module's max_grad_norm"
+        elif isinstance(callback, pl.callbacks.BackboneFinetuning) and _lacks_backbone(module):
+            yield (
+                name,
+                "The module has no backbone: subclass BaseFinetuning, and freeze module.policy_encoder()",
+            )
         elif getattr(callback, "_train_time_interval", None):
             yield f"{name}(train_time_interval=...)", "Use Snapshot, which saves once an epoch"
         elif getattr(callback, "_save_on_train_epoch_end", None) is False or (
@@ -93,6 +151,10 @@ def _hook_problems(trainer: pl.Trainer, module: pl.LightningModule) -> Iterator[
                     f"{type(owner).__name__}.{hook}",
                     "To change gradients, override `losses` or pass an addon",
                 )
+
+
+def _lacks_backbone(module: Any) -> bool:
+    return module.spec is not None and not hasattr(module, "backbone")  # It may come with the networks.
 
 
 def callbacks_of(trainer: pl.Trainer) -> list[pl.Callback]:

@@ -9,14 +9,17 @@ from torch.optim import Optimizer
 from rl_lightning.core.notices import logger
 from rl_lightning.core.seeding import Stream, derive_seed, seeded_globals
 from rl_lightning.fitting import saved_replay
-from rl_lightning.fitting.checkpoints import CheckedIO
+from rl_lightning.fitting.averaging import AveragedWeights, PlayAverage, ResumeTraining
+from rl_lightning.fitting.checkpoints import with_guarantees
 from rl_lightning.fitting.device_advice import advise_on_device
-from rl_lightning.fitting.flags import callbacks_of
+from rl_lightning.fitting.flags import WEIGHT_CHANGERS, callbacks_of
 from rl_lightning.fitting.lightning import pl
+from rl_lightning.fitting.monitors import Monitors
 from rl_lightning.fitting.pictures import Pictures
 from rl_lightning.fitting.progress_bar import StepsBar
 from rl_lightning.fitting.reporter import Reporter
 from rl_lightning.fitting.signals import StopSignals
+from rl_lightning.fitting.stock_logging import StockLogging, set_aside_earlier_logs
 from rl_lightning.fitting.validation import HeldOutLosses
 from rl_lightning.networks.observations import ObservationEncoder
 
@@ -87,6 +90,18 @@ class Lifecycle(pl.Callback):
         self.teardown(trainer, module, "")
 
 
+_ALWAYS_FIRST = (Lifecycle, StockLogging, Monitors, Reporter, HeldOutLosses, Pictures)
+_INSTALLED = (*_ALWAYS_FIRST, AveragedWeights, PlayAverage, ResumeTraining, StopSignals)
+
+
+def attach(trainer: pl.Trainer) -> None:
+    """What cannot wait for a hook."""
+    set_aside_earlier_logs(trainer)
+    # Lightning would put 1000 in its place, which could not be told from the user's own.
+    if trainer.state.fn == "fit" and trainer.max_epochs is None:
+        trainer.fit_loop.max_epochs = -1
+
+
 def install(trainer: pl.Trainer) -> None:
     """Add the callbacks that every run needs, and put them in working order."""
     stock_bars = (pl.callbacks.TQDMProgressBar, pl.callbacks.RichProgressBar)
@@ -94,15 +109,26 @@ def install(trainer: pl.Trainer) -> None:
     others = [
         StepsBar(getattr(each, "is_enabled", True)) if type(each) in stock_bars else each
         for each in callbacks
-        if not isinstance(each, Lifecycle | Reporter | HeldOutLosses | Pictures | StopSignals)
+        if not isinstance(each, _INSTALLED)
     ]
-    # Evaluation comes before whatever reads its scores, and snapshots after whatever changes the module.
-    others.sort(key=lambda each: getattr(each, "saves", False) - getattr(each, "evaluates", False))
-    callbacks[:] = [Lifecycle(), Reporter(), HeldOutLosses(), Pictures(), *others, StopSignals()]
+    callbacks[:] = [*(kind() for kind in _ALWAYS_FIRST), *_in_working_order(trainer, others), StopSignals()]
     # Lightning 2.6 trips this deprecation in torch with every loader. Nothing that a user does can mend it.
     warnings.filterwarnings("ignore", r".*isinstance\(treespec, LeafSpec\)", module=r".*lightning.*")
-    if type(trainer.strategy.checkpoint_io) is pl.plugins.TorchCheckpointIO:
-        trainer.strategy.checkpoint_io = CheckedIO()
+    trainer.strategy.checkpoint_io = with_guarantees(trainer.strategy.checkpoint_io)
+
+
+def _in_working_order(trainer: pl.Trainer, callbacks: list[pl.Callback]) -> list[pl.Callback]:
+    """Weights are averaged or pruned, then they play, then scores are read, and saving comes last."""
+    changers: list[pl.Callback] = [each for each in callbacks if isinstance(each, WEIGHT_CHANGERS)]
+    players = [
+        each for each in callbacks if getattr(each, "evaluates", False) or getattr(each, "films", False)
+    ]
+    savers = [each for each in callbacks if getattr(each, "saves", False)]
+    rest = [each for each in callbacks if each not in (*changers, *players, *savers)]
+    if changers and isinstance(changers[0], pl.callbacks.WeightAveraging):
+        play = PlayAverage(changers[0])
+        changers, players = [AveragedWeights(changers[0]), *changers], [play, *players, play.end]
+    return [*changers, *players, *rest, *savers]
 
 
 def _excuse_frozen_encoders(module: pl.LightningModule) -> None:

@@ -10,6 +10,7 @@ import sys
 from typing import TYPE_CHECKING
 
 from rl_lightning.core import checks
+from rl_lightning.fitting.other_package import MixedImports
 
 _PACKAGES = ["pytorch_lightning", "lightning.pytorch"]
 
@@ -26,5 +27,7 @@ else:
     pl = importlib.import_module(_pick())
 
 Trainer = pl.Trainer
+OTHER_PACKAGE = next(name for name in _PACKAGES if name != pl.__name__)
+MixedImports(pl.__name__, OTHER_PACKAGE).install()
 
-__all__ = ["Trainer", "pl"]
+__all__ = ["OTHER_PACKAGE", "Trainer", "pl"]

@@ -24,6 +24,7 @@ def write(trainer: pl.Trainer, metrics: Mapping[str, float], env_steps: int) -> 
     if trainer.is_global_zero:
         for logger in trainer.loggers:
             logger.log_metrics(dict(metrics), step=env_steps)
+            logger.save()  # As Lightning does. `CSVLogger` would keep its rows until the end.
         for callback in callbacks_of(trainer):
             if hasattr(callback, "on_metrics"):
                 callback.on_metrics(metrics, env_steps)

@@ -1,0 +1,55 @@
+"""Has the Lightning package that we do not use say what to do when it is given one of our modules."""
+
+import importlib.util
+import sys
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
+
+
+def describe_mix(subject: str, ours: str, other: str) -> str:
+    return (
+        f"{subject} is from {other}, but rl_lightning is using {ours}, and the two packages reject each "
+        f"other's objects. Put `import {other}` above every import of rl_lightning and {ours} (in a "
+        f"notebook, restart the kernel), or set RL_LIGHTNING_PACKAGE={other}. Or take it from {ours}."
+    )
+
+
+class MixedImports:
+    """An import hook, since the other Trainer refuses a module without calling any code of the module's."""
+
+    def __init__(self, ours: str, other: str) -> None:
+        self._ours, self._other = ours, other
+        self._checker = f"{other}.utilities.compile"
+
+    def install(self) -> None:
+        if self._checker in sys.modules:
+            self._explain_in(sys.modules[self._checker])
+        else:
+            sys.meta_path.insert(0, self)
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        if name != self._checker:
+            return None
+        sys.meta_path = [each for each in sys.meta_path if each is not self]
+        spec: Any = importlib.util.find_spec(name)
+        self._loader, spec.loader = spec.loader, self
+        return spec
+
+    def create_module(self, spec: ModuleSpec) -> None:
+        return None
+
+    def exec_module(self, module: Any) -> None:
+        module.__loader__ = module.__spec__.loader = self._loader
+        self._loader.exec_module(module)
+        self._explain_in(module)
+
+    def _explain_in(self, checker: ModuleType) -> None:
+        usual = checker._check_mixed_imports
+
+        def check(instance: object) -> None:
+            if any(each.__module__.startswith("rl_lightning.") for each in type(instance).__mro__):
+                raise TypeError(describe_mix("This Trainer", self._ours, self._other))
+            usual(instance)
+
+        vars(checker)["_check_mixed_imports"] = check
