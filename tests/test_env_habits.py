@@ -19,7 +19,7 @@ from rl_lightning.envs.opening import open_envs
 from rl_lightning.envs.tasks import Counter
 from rl_lightning.fitting.info_columns import InfoColumns
 from tests.envs import AnySpaces
-from tests.helpers import MemoryLogger, fit, small_data, small_ppo
+from tests.helpers import MemoryLogger, fit, small_data, small_ppo, trainer
 
 
 def stepped(make, steps=9, action=lambda envs: envs.action_mask.argmax(-1)):
@@ -182,8 +182,13 @@ class Centre(gymnasium.ObservationWrapper):
     ],
 )
 def test_running_statistics_in_a_wrapper_are_refused_in_evaluation(env):
+    module = small_ppo()
     with pytest.raises(ValueError, match="normalize_observations=True"):
-        fit(None, small_data(env), Evaluation())
+        fit(module, small_data(env), Evaluation())
+    assert module.env_steps == 0
+    fit(module, small_data(env))
+    with pytest.raises(ValueError, match="normalize_observations=True"):
+        trainer().validate(module, small_data(env))
 
 
 def test_frozen_statistics_and_those_of_rewards_are_evaluated():

@@ -5,11 +5,12 @@ import pytest
 import torch
 from gymnasium.vector import SyncVectorEnv, VectorWrapper
 
-from rl_lightning import Addon, SamplerDataModule, TD3Module
+from rl_lightning import Addon, SamplerDataModule, TD3Module, collect
+from rl_lightning.callbacks import Snapshot
 from rl_lightning.core.contracts import PACKED_INFO
 from rl_lightning.envs.packed_info import InfoPacker
 from rl_lightning.envs.tasks import Point
-from tests.helpers import KeepReplay, fit
+from tests.helpers import KeepReplay, fit, trainer
 
 
 class Walled(Point):
@@ -76,6 +77,21 @@ def share_of_reached_goals(module):
 )
 def test_a_penalty_in_info_survives_a_new_goal(env, settings):
     assert share_of_reached_goals(fit(watched(), walled_data(env, **settings))) > 0.05
+
+
+@pytest.mark.parametrize("had_hindsight", [True, False])
+def test_saved_replay_keeps_info_and_steps_without_it_keep_their_goals(had_hindsight):
+    data = walled_data(hindsight=had_hindsight, seed=0)
+    fit(watched(), data, Snapshot(dirpath="run", replay=True))
+    resumed, data = watched(), walled_data(total_steps=88, seed=0)
+    trainer(keep := KeepReplay()).fit(resumed, data, ckpt_path="run/last.ckpt")
+    assert len(keep.replay) == 88
+    assert (share_of_reached_goals(resumed) > 0.1) == had_hindsight
+
+
+def test_prefilled_steps_keep_their_penalties():
+    collect("set", env=Walled, steps=80, seed=0)
+    share_of_reached_goals(fit(watched(), walled_data(prefill="set", warmup_steps=0, total_steps=4)))
 
 
 def test_nothing_is_kept_for_a_rule_that_ignores_info():

@@ -57,6 +57,10 @@ class Variant(PPOModule):
         (lambda: PPOModule(policy_kwargs={}), "hidden_sizes for net_arch"),
         (lambda: PPOModule(seed=0), "seed of the DataModule"),
         (lambda: PPOModule("MlpPolicy", "CartPole-v1"), "follow from the observation space"),
+        (lambda: rl_lightning.SamplerDataModule(n_steps=8), "use rollout_steps of the DataModule"),
+        (lambda: rl_lightning.MultiTaskDataModule("Any-v0", n_envs=8), "use num_envs of the DataModule"),
+        (lambda: rl_lightning.callbacks.Evaluation(n_eval_episodes=8), "use episodes of the Evaluation"),
+        (lambda: rl_lightning.callbacks.Snapshot(save_freq=8), "use steps_per_epoch of the DataModule"),
         (lambda: PPOModule(GAMMA=0.9), "Did you mean 'gamma'"),
     ],
 )

@@ -1,6 +1,7 @@
 """A run knows its own files, saves when it is interrupted, and takes no code from a folder that it finds."""
 
 import os
+import shlex
 import shutil
 import signal
 import sys
@@ -348,15 +349,15 @@ def test_files_that_hold_a_secret_are_for_their_owner_alone(monkeypatch):
     line = "--resume --data.env tests.test_run_files.remote --data.env_kwargs '{api_key: made-up-123}'"
     former = os.umask(0o022)
     try:
-        cli(f"{FIT} 32 --run_dir plain")
-        monkeypatch.setattr(sys, "argv", ["rl-lightning", line])
+        cli(f"{FIT} 32 --run_dir plain --data.env FrozenLake-v1 --data.env_kwargs '{{map_name: 8x8}}'")
+        monkeypatch.setattr(sys, "argv", ["rl-lightning", *shlex.split(line)])
         cli(f"{FIT} 32 {line}")
         cli(f"{FIT} 64 {line}")
         prepare(Trial("a", Path("swept"), {}, {"data": {"env_kwargs": {"api_key": "made-up-123"}}}), None)
     finally:
         os.umask(former)
     holders = [path for path, content in contents(".").items() if b"made-up-123" in content]
-    names = {"config.yaml", "config-until-000000032.yaml", "command.txt", "sweep.json", ".asked.yaml"}
+    names = {"config.yaml", "config-until-000000032.yaml", "sweep.json", ".asked.yaml"}
     assert {path.name for path in holders} == names
     assert {path.stat().st_mode & 0o777 for path in holders} == {0o600}
     assert Path("plain/config.yaml").stat().st_mode & 0o777 == 0o644

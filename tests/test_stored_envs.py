@@ -48,6 +48,10 @@ def test_an_id_with_its_module_is_stored_but_a_checkpoint_does_not_import_it(for
     with pytest.raises(ValueError, match="--import my_envs"):
         validated(load("last.ckpt"))
     assert not Path("imported").exists()
+    for command in (["play", "--episodes", "1"], ["collect", "--steps", "5", "-o", "set"]):
+        main([*command, "last.ckpt", "--env", "my_envs:Mine-v0"])
+        assert Path("imported").exists()
+        forget_package()
 
 
 def test_an_id_with_its_module_is_the_same_env():

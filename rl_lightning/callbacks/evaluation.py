@@ -5,7 +5,7 @@ from statistics import fmean
 from typing import Any
 
 from rl_lightning.callbacks.arenas import arena_for
-from rl_lightning.core import checks
+from rl_lightning.core import checks, recipes
 from rl_lightning.core.checks import Count
 from rl_lightning.core.seeding import Stream
 from rl_lightning.envs.making import EnvLike, EnvMaker
@@ -19,6 +19,7 @@ from rl_lightning.samplers.arena import Arena, Seeds
 _MOST_DEFAULT_ENVS = 10
 
 
+@recipes.refusing_unknown
 class Evaluation(pl.Callback):
     """Plays episodes after each epoch, and in `trainer.validate` and `trainer.test`.
 

@@ -11,7 +11,7 @@ from typing import Any
 from rl_lightning.callbacks import snapshot_folder
 from rl_lightning.callbacks.best_score import BestScore
 from rl_lightning.callbacks.snapshot_folder import BEST, LAST, MARKS_KEY, Origin
-from rl_lightning.core import checks
+from rl_lightning.core import checks, recipes
 from rl_lightning.core.checks import Count
 from rl_lightning.core.files import holding, make_writable_folder, remove_partials, replacing
 from rl_lightning.core.notices import logger
@@ -28,6 +28,7 @@ _MOST_KEPT_REPLAY_BYTES = 10**9
 _MARKS_OF_MODULES: weakref.WeakKeyDictionary[Any, list[str]] = weakref.WeakKeyDictionary()
 
 
+@recipes.refusing_unknown
 class Snapshot(pl.Callback):
     """Saves the run after each epoch, and when a signal stops it.
 

@@ -39,6 +39,8 @@ class Video(pl.Callback):
         fps: pictures a second. None is the env's own pace.
     """
 
+    films = True
+
     def __init__(
         self,
         *,

@@ -144,7 +144,10 @@ def collect(parser: Parser, arguments: list[str]) -> None:
     module = None if options.checkpoint is None else _load(options)
     if module is None:
         import_named(options.imports)
-    elif options.env == (module.task or {}).get("env"):
+    elif options.env is not None and options.env == (module.task or {}).get("env"):
+        from rl_lightning.envs.ids import load_id
+
+        load_id(options.env)  # The user has named its module, which the checkpoint alone may not import.
         options.env = None
     from rl_lightning.datasets import collecting
 

@@ -23,7 +23,7 @@ from rl_lightning.cli.progress_csv import ProgressCSV
 from rl_lightning.cli.run_folder import FolderTensorBoard, RunRecord, claim_folder, discard_if_unused
 from rl_lightning.cli.run_identity import RunIdentity, digest
 from rl_lightning.cli.status import RunStatus
-from rl_lightning.core import recipes
+from rl_lightning.core import recipes, redaction
 from rl_lightning.core.files import holding
 from rl_lightning.core.notices import logger
 from rl_lightning.fitting.checkpoints import read_checkpoint
@@ -321,7 +321,7 @@ def _resolve_config(config: dict[str, Any], module: Any) -> dict[str, Any]:
     resolved = {name: getattr(plan, name) for name in names if name in config["data"]}
     if plan.task is not None and not plan.is_offline:
         # The task is for checkpoints, and has no secrets. A config must be able to repeat the run.
-        kwargs = plan.task["kwargs"] | (config["data"].get("env_kwargs") or {})
+        kwargs = redaction.fill(plan.task["kwargs"], config["data"].get("env_kwargs") or {})
         resolved |= {"env": config["data"].get("env") or plan.task["env"], "env_kwargs": kwargs or None}
     return {**config, "data": config["data"] | resolved}
 

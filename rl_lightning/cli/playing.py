@@ -7,6 +7,7 @@ from statistics import fmean, pstdev
 from typing import Any
 
 from rl_lightning.core.seeding import Stream
+from rl_lightning.envs.ids import load_id
 from rl_lightning.envs.making import EnvMaker, maker_of_task
 from rl_lightning.playback import mp4
 from rl_lightning.playback.window import WindowClosedError, window
@@ -46,6 +47,8 @@ def _choose_env(task: dict[str, Any] | None, env: str | None, kwargs: dict[str, 
         return EnvMaker(env, kwargs)
     if task is None:
         raise ValueError("A checkpoint cannot name this run's env. Pass it, as in --env my_file.MyEnv.")
+    if env is not None:
+        load_id(env)  # The user has named its module, which the checkpoint alone may not import.
     return maker_of_task(task, kwargs)
 
 

@@ -13,9 +13,8 @@ from typing import Any
 
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 
-from rl_lightning.cli.privacy import holds_secret
 from rl_lightning.cli.run_identity import CHECKPOINT_KEY, RunIdentity
-from rl_lightning.core import configs
+from rl_lightning.core import configs, redaction
 from rl_lightning.core.files import first_unused, remove_partials, replacing
 from rl_lightning.core.notices import logger
 from rl_lightning.fitting.lightning import pl
@@ -91,7 +90,7 @@ class RunRecord(pl.Callback):
         packages = {f"{each.name}=={each.version}" for each in importlib.metadata.distributions()}
         files = {
             "config.yaml": configs.dump(config),
-            "command.txt": shlex.join(["rl-lightning", *self._arguments]) + "\n",
+            "command.txt": shlex.join(["rl-lightning", *redaction.redact_arguments(self._arguments)]) + "\n",
             "packages.txt": "\n".join(
                 [f"# Python {platform.python_version()}", *sorted(packages, key=str.lower), ""]
             ),
@@ -100,7 +99,7 @@ class RunRecord(pl.Callback):
         remove_partials(self._folder)
         self._identity.write(self._folder)
         for name, text in files.items():
-            is_private = name in ("config.yaml", "command.txt") and holds_secret(config)
+            is_private = name == "config.yaml" and redaction.redact_env_kwargs(config) != config
             self._write(
                 self._folder / name, text.encode(errors="surrogateescape"), module.env_steps, is_private
             )

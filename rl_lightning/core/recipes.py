@@ -9,7 +9,7 @@ import sys
 import sysconfig
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import ModuleType
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -18,6 +18,8 @@ from rl_lightning.core import checks, counterparts
 
 FactoryLike = str | dict | Callable[..., Any]
 """A callable, its import path, or `{"class_path": PATH, "init_args": {...}}` as YAML writes it."""
+
+Class = TypeVar("Class", bound=type)
 
 _TAG = "__recipe__"
 _MISSING = {_TAG: "missing"}
@@ -90,6 +92,19 @@ def refuse_unknown(owner: type, args: Sequence[Any], kwargs: Mapping[str, Any]) 
             if name not in known:
                 hint = counterparts.advice(name, known) or checks.suggestion(name, known)
                 raise TypeError(f"{owner.__name__} has no argument {name!r}.{hint}")
+
+
+def refusing_unknown(owner: Class) -> Class:
+    """`refuse_unknown` for a class that does not remember its arguments."""
+    init = vars(owner)["__init__"]
+
+    @functools.wraps(init)
+    def construct(self: Any, *args: Any, **kwargs: Any) -> None:
+        refuse_unknown(owner, args, kwargs)
+        init(self, *args, **kwargs)
+
+    owner.__init__ = construct  # type: ignore[misc]
+    return owner
 
 
 def is_plain(value: Any) -> bool:

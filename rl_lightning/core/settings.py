@@ -203,6 +203,7 @@ class RemembersSettings(HasSettings, recipes.RemembersArguments):
 def _constructing(owner: type, init: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(init)
     def construct(self: HasSettings, *args: Any, **kwargs: Any) -> None:
+        recipes.refuse_unknown(owner, args, kwargs)
         vars(self).setdefault("_settings", {})
         vars(self).setdefault("_users_names", set())
         with self.writing_attributes(owner):

@@ -2,7 +2,7 @@
 
 from typing import Any, TypeVar
 
-from rl_lightning.callbacks import Evaluation
+from rl_lightning.callbacks import Evaluation, Video
 from rl_lightning.core import checks
 from rl_lightning.core.checks import Count
 from rl_lightning.core.contracts import Learner
@@ -10,6 +10,7 @@ from rl_lightning.core.settings import SET_UP, HasSettings
 from rl_lightning.envs.making import EnvLike, EnvMaker
 from rl_lightning.fitting.flags import callbacks_of
 from rl_lightning.fitting.lightning import pl
+from rl_lightning.samplers.watchdog import Watchdog
 
 Kind = TypeVar("Kind")
 
@@ -32,6 +33,7 @@ class RLDataModule(HasSettings, pl.LightningDataModule):
         )
         self.seed = self.changeable("seed", seed, checks.optional_count, 0, until=SET_UP)
         self._own_evaluation: Evaluation | None = None
+        self._watchdog: Watchdog | None = None
 
     def check_settings(self) -> None:
         EnvMaker("" if self.env is None else self.env, self.env_kwargs)  # Refuses a wrong type before `fit`.
@@ -59,7 +61,28 @@ class RLDataModule(HasSettings, pl.LightningDataModule):
             self._own_evaluation = Evaluation()
             callbacks_of(self.parties()[0]).append(self._own_evaluation)
 
+    def watch_envs(self, timeout: float | None) -> None:
+        """From now until `teardown`, an env that hangs in this process ends the run."""
+        self._stop_watching()
+        self._watchdog = Watchdog(timeout)
+
+    def raise_if_an_env_hung(self) -> None:
+        if self._watchdog is not None:
+            self._watchdog.raise_if_hung()
+
+    def _stop_watching(self) -> None:
+        watchdog, self._watchdog = self._watchdog, None
+        if watchdog is not None:
+            watchdog.close()
+
     def teardown(self, stage: str) -> None:
+        """A subclass closes its envs first."""
+        try:
+            for each in callbacks_of(self.trainer) if self.trainer and self._watchdog else ():
+                if isinstance(each, Evaluation | Video):
+                    each.teardown()  # Lightning would close their envs when nothing watches any more.
+        finally:
+            self._stop_watching()
         if self._own_evaluation is not None:
             callbacks_of(self.parties()[0]).remove(self._own_evaluation)
             self._own_evaluation = None

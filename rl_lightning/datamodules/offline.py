@@ -30,6 +30,7 @@ from rl_lightning.fitting.batches import to_batch
 from rl_lightning.fitting.coming_checkpoint import coming_checkpoint
 from rl_lightning.fitting.flags import callbacks_of
 from rl_lightning.modules.stored import find_record
+from rl_lightning.samplers.guardian import guarding_envs
 
 _USUAL_VALIDATION = 0.1
 _USUAL_REPLAY_BYTES = 2**30
@@ -53,6 +54,7 @@ class OfflineDataModule(RLDataModule):
         seed: of the weights and the learner. None follows `seed_everything`. The split does not depend on it.
         replay_capacity: the most steps held in memory, per rank. None is all, up to a gigabyte.
         replay_ratio: where the data does not fit, the samples trained on per step read. None is 16.
+        worker_timeout: the seconds without progress after which the env counts as hung. None waits forever.
     """
 
     def __init__(
@@ -67,6 +69,7 @@ class OfflineDataModule(RLDataModule):
         seed: int | None = None,
         replay_capacity: Count | None = None,
         replay_ratio: float | None = None,
+        worker_timeout: float | None = 60.0,
     ) -> None:
         super().__init__(env, env_kwargs, total_steps, steps_per_epoch, seed)
         self.paths = self.changeable("path", path, as_paths, until=SET_UP, attribute="paths")
@@ -77,6 +80,9 @@ class OfflineDataModule(RLDataModule):
             "replay_capacity", replay_capacity, checks.optional_count, until=SET_UP
         )
         self.replay_ratio = self.changeable("replay_ratio", replay_ratio, _check_ratio, until=SET_UP)
+        self.worker_timeout = self.changeable(
+            "worker_timeout", worker_timeout, checks.optional_positive, until=SET_UP
+        )
         self._corpus: Corpus | None = None
         self._stream: OfflineStream | None = None
         self._held_out_batches: list[Arrays] = []
@@ -106,8 +112,9 @@ class OfflineDataModule(RLDataModule):
         trainer, learner = self.parties()
         require_stored_data_suits(learner, "an OfflineDataModule")
         self._refuse_callbacks()
+        self.watch_envs(self.worker_timeout)
         seed = trainer.strategy.broadcast(fresh_seed() if self.seed is None else self.seed)
-        with seeded_globals(derive_seed(seed, Stream.PROBE)):
+        with seeded_globals(derive_seed(seed, Stream.PROBE)), guarding_envs():
             spec = None if self.env is None else self.maker.probe(1).spec
         self._corpus = corpus = Corpus(self.paths, spec, self._trained_spec)
         self._split(corpus, learner)
@@ -154,6 +161,7 @@ class OfflineDataModule(RLDataModule):
         return self.val_dataloader()
 
     def take_statistics(self) -> Statistics:
+        self.raise_if_an_env_hung()
         return Statistics()
 
     def resume_replay(self, path: Path) -> None:

@@ -8,7 +8,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from rl_lightning.callbacks import AsyncThrottle, Transfer
+from rl_lightning.callbacks import AsyncThrottle, Evaluation, Transfer, Video
 from rl_lightning.core import checks
 from rl_lightning.core.checks import Count
 from rl_lightning.core.contracts import Learner, RunPlan, Statistics
@@ -28,7 +28,9 @@ from rl_lightning.datamodules.stored_blocks import Prefill, require_stored_data_
 from rl_lightning.datasets.corpus import Paths
 from rl_lightning.envs.goals import GoalRules, require_goals
 from rl_lightning.envs.making import EnvFacts, EnvLike, EnvMaker, maker_of_task
+from rl_lightning.envs.running_statistics import refuse_running_statistics
 from rl_lightning.samplers.contract import Job, Sampler
+from rl_lightning.samplers.guardian import guarding_envs
 from rl_lightning.samplers.probing import find_missing_info, find_stacks, may_hold_stacks
 from rl_lightning.samplers.process import Found, probe_in_worker
 
@@ -54,7 +56,8 @@ class SamplerDataModule(RLDataModule):
         sampler_device: where a batched or alternating sampler's policy acts. None is the learner's device.
         max_decorrelation_steps: each env first takes up to this many steps, which are not counted.
         wait_reset: an env whose episode ends idles until the collection is over.
-        worker_timeout: the seconds without progress after which a worker counts as hung. None waits forever.
+        worker_timeout: the seconds without progress after which an env or a worker counts as hung. None
+            waits forever.
         worker_restarts: how many workers that fail may be replaced, per rank. None is 0, except that with
             Ray each actor may be lost three times on average.
         replay_capacity: the most transitions kept, per rank.
@@ -150,6 +153,7 @@ class SamplerDataModule(RLDataModule):
 
     def setup(self, stage: str) -> None:
         trainer, learner = self.parties()
+        self.watch_envs(self.sampling_arguments.worker_timeout)
         needs = learner.data_needs()
         throttles = self.callbacks(AsyncThrottle) if stage == "fit" else []
         self._ahead = throttles[0].collections_ahead(needs.replay is not None) if throttles else 0
@@ -227,14 +231,15 @@ class SamplerDataModule(RLDataModule):
         return range(1)
 
     def take_statistics(self) -> Statistics:
+        self.raise_if_an_env_hung()
         return self.train_dataloader().take_statistics()
 
     def resume_replay(self, path: Path) -> None:
         self._saved_replay = path
 
     def teardown(self, stage: str) -> None:
-        super().teardown(stage)
         with ExitStack() as stack:
+            stack.callback(super().teardown, stage)
             for resource in (self._prefill, self._goal_rules, self._sampling, self._rollouts):
                 if resource is not None:
                     stack.callback(resource.close)
@@ -254,7 +259,7 @@ class SamplerDataModule(RLDataModule):
         assert self._sampling is not None
         if self._sampling.kind not in ("auto", "serial") and not self.maker.is_stock_or_unknown_id():
             return probe_in_worker(probe, self.sampling_arguments.worker_timeout)
-        with seeded_globals(seed):
+        with seeded_globals(seed), guarding_envs():
             return probe()
 
     def _require_room(self, facts: EnvFacts, num_envs: int, rollout_steps: int, seed: int) -> None:
@@ -270,7 +275,7 @@ class SamplerDataModule(RLDataModule):
         goal_seed, stack_seed = (derive_seed(plan.seed, Stream.PROBE, trainer.global_rank, n) for n in (0, 1))
         if self.replay_arguments.hindsight:
             require_goals(plan.spec)
-            with seeded_globals(goal_seed):
+            with seeded_globals(goal_seed), guarding_envs():
                 self._goal_rules = GoalRules(self.maker, goal_seed)
         stacks = {}
         if may_hold_stacks(plan.spec):
@@ -292,6 +297,9 @@ class SamplerDataModule(RLDataModule):
 
     def _refuse_unworkable(self, facts: EnvFacts) -> None:
         learner = self.parties()[1]
+        playing: list[Evaluation | Video] = [*self.callbacks(Evaluation), *self.callbacks(Video)]
+        if any(each.env is None for each in playing):
+            refuse_running_statistics(facts.running_statistics)
         if facts.players not in (None, players := learner.data_needs().players):
             raise ValueError(
                 f"The env has players={facts.players}, but {type(learner).__name__} would learn it as if it "

@@ -14,6 +14,7 @@ from rl_lightning.core import extras
 from rl_lightning.core.actions import ActionDecoder
 from rl_lightning.core.arrays import Arrays
 from rl_lightning.core.files import replacing
+from rl_lightning.core.redaction import redact
 from rl_lightning.core.specs import Spec
 from rl_lightning.datasets.minari_reading import FORMAT_VERSION, MAIN_FILE, MASKS, METADATA, OWN_KEY, field_of
 from rl_lightning.envs.ids import is_provided
@@ -110,7 +111,7 @@ def _env_spec(task: dict[str, Any] | None) -> dict[str, str]:
     limit = kwargs.pop("max_episode_steps", registered.max_episode_steps)
     try:
         described = dataclasses.replace(
-            registered, kwargs=registered.kwargs | kwargs, max_episode_steps=limit
+            registered, kwargs=redact(registered.kwargs) | kwargs, max_episode_steps=limit
         )
         return {"env_spec": described.to_json()}
     except (TypeError, ValueError):  # Registered arguments that JSON cannot hold.

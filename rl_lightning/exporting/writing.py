@@ -5,12 +5,12 @@ from pathlib import Path
 
 from rl_lightning.core import checks
 from rl_lightning.core.files import replacing
+from rl_lightning.core.masks import mask_in_observation
 from rl_lightning.core.seeding import seeded_globals
 from rl_lightning.exporting import checking
 from rl_lightning.exporting.formats import WRITERS
 from rl_lightning.exporting.graph import Port, Standalone
 from rl_lightning.modules.base import RLModule, load
-from rl_lightning.policies.predict import mask_in_observation
 from rl_lightning.samplers.weights import acting_copy
 
 

@@ -19,6 +19,7 @@ from rl_lightning.core.seeding import Stream, derive_seed, seeded_globals
 from rl_lightning.core.settings import BUILT, SET_UP, TRAINING, RemembersSettings, Stage
 from rl_lightning.core.specs import Spec
 from rl_lightning.fitting import flags, lifecycle
+from rl_lightning.fitting.checkpoints import CheckpointSource
 from rl_lightning.fitting.lightning import pl
 from rl_lightning.modules import stored
 from rl_lightning.modules.addons.base import Addon
@@ -276,8 +277,11 @@ class RLModule(RemembersSettings, pl.LightningModule):
         """As `rl_lightning.load`, but the module is made from this class."""
         if overrides.pop("weights_only", None) is False or overrides.pop("strict", None) is False:
             raise ValueError("Checkpoints of rl_lightning are always loaded whole, and with weights_only.")
-        module = stored.load(checkpoint_path, overrides, base=RLModule, module_class=cls)
-        return module if map_location is None else module.to(map_location)
+        if overrides.pop("hparams_file", None) is not None:
+            raise ValueError(
+                "A checkpoint holds its own settings. In place of hparams_file, pass name=value."
+            )
+        return stored.load(checkpoint_path, overrides, RLModule, cls, map_location)
 
     # Settings that are assigned after construction.
 
@@ -399,6 +403,16 @@ class RLModule(RemembersSettings, pl.LightningModule):
 
     # Lightning's hooks.
 
+    @property
+    def trainer(self) -> pl.Trainer:
+        return super().trainer
+
+    @trainer.setter
+    def trainer(self, trainer: pl.Trainer | None) -> None:
+        vars(pl.LightningModule)["trainer"].fset(self, trainer)
+        if trainer is not None:
+            lifecycle.attach(trainer)
+
     def configure_callbacks(self) -> list[pl.Callback]:
         flags.refuse_unworkable(self.trainer, self)  # Ahead of Lightning's own checks, which name no mend.
         return []
@@ -478,7 +492,7 @@ def _schedule_as_given(name: str, value: ScheduleLike) -> ScheduleLike:
     return schedule(1.0) if schedule.is_constant else value
 
 
-def load(path: str | os.PathLike[str], **overrides: Any) -> Any:
+def load(path: CheckpointSource, **overrides: Any) -> Any:
     """The module that a checkpoint holds, on the CPU and ready to `predict`. It needs no env.
 
     The file never chooses code to run. A custom encoder or addon is found only if it has been imported;

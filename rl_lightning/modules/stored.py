@@ -1,16 +1,17 @@
 """The record by which a checkpoint says which module it holds, and how far that has come."""
 
 import inspect
-import os
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
+
+import torch
 
 import rl_lightning
 from rl_lightning.core import recipes
 from rl_lightning.core.contracts import RunPlan
 from rl_lightning.core.seeding import seeded_globals
 from rl_lightning.core.specs import Spec
-from rl_lightning.fitting.checkpoints import read_checkpoint
+from rl_lightning.fitting.checkpoints import CheckpointSource, read_checkpoint
 from rl_lightning.modules.addons.base import Addon
 from rl_lightning.modules.saved_encoder import SavedEncoder
 
@@ -74,10 +75,15 @@ def resume_settings(module: "RLModule", record: Mapping[str, Any]) -> None:
 
 
 def load(
-    path: str | os.PathLike[str], overrides: Mapping[str, Any], base: type, module_class: type | None = None
+    path: CheckpointSource,
+    overrides: Mapping[str, Any],
+    base: type,
+    module_class: type | None = None,
+    map_location: Any = None,
 ) -> Any:
     """With no `module_class`, the record names one, which must derive from `base`."""
-    checkpoint = read_checkpoint(path)
+    is_rule = callable(map_location) or isinstance(map_location, Mapping)  # Else it is a device.
+    checkpoint = read_checkpoint(path, map_location if is_rule else "cpu")
     record = find_record(checkpoint, path)
     assigned = record.get("assigned", {})
     for_assigning = {name: value for name, value in overrides.items() if name in assigned}
@@ -89,7 +95,10 @@ def load(
         module.setting_history.add(name, value)
     module.on_load_checkpoint(checkpoint)
     module.load_state_dict(checkpoint["state_dict"])
-    return module
+    if is_rule:  # As in Lightning, the module goes where its first tensor went.
+        tensors = filter(torch.is_tensor, checkpoint["state_dict"].values())
+        map_location = next((each.device for each in tensors), None)
+    return module if map_location is None else module.to(map_location)
 
 
 def check_version(record: Mapping[str, Any]) -> None:
@@ -100,7 +109,7 @@ def check_version(record: Mapping[str, Any]) -> None:
         )
 
 
-def find_record(checkpoint: Any, path: str | os.PathLike[str]) -> dict[str, Any]:
+def find_record(checkpoint: Any, path: CheckpointSource) -> dict[str, Any]:
     record = checkpoint.get("state_dict", {}).get(RECORD_KEY) if isinstance(checkpoint, dict) else None
     if not (isinstance(record, dict) and "version" in record):
         raise ValueError(f"{path} is not a checkpoint of an rl_lightning module.")

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 
 from rl_lightning.core.actions import ActionDecoder, blank_actions
+from rl_lightning.core.masks import mask_in_observation
 from rl_lightning.core.policy import Policy, Step, acting_mode
 from rl_lightning.core.seeding import fresh_seed
 from rl_lightning.core.specs import Spec
@@ -109,12 +110,6 @@ def _per_env(name: str, value: Any, count: int, dtype: type) -> np.ndarray:
     if len(values) not in (1, count):
         raise ValueError(f"{name} has {len(values)} entries, but there are {count} observations.")
     return np.broadcast_to(values, count)
-
-
-def mask_in_observation(spec: Spec) -> int | None:
-    """The index of the leaf that is the action mask, if one is."""
-    forms = [(leaf.path, leaf.size) for leaf in spec.observations.leaves]
-    return forms.index(wanted) if (wanted := (("action_mask",), spec.masks.size)) in forms else None
 
 
 def _read_masks(

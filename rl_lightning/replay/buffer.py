@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager, nullcontext
 import numpy as np
 
 from rl_lightning.core.arrays import Arrays, Forms, Key, bytes_of
-from rl_lightning.core.contracts import SequenceShape, TaskShape
+from rl_lightning.core.contracts import PACKED_INFO, SequenceShape, TaskShape
 from rl_lightning.core.shared_memory import FileLock, map_arrays
 from rl_lightning.replay.hindsight import Hindsight, Judge
 from rl_lightning.replay.selectors import PerTask, Prioritized, Selector, Uniform
@@ -94,6 +94,9 @@ class Replay:
         """Store the valid steps of a `[T, B]` collection, which goes on from the last one."""
         if self._cut_envs:
             block = self._with_new_episodes(block)
+        if PACKED_INFO in self.fields and PACKED_INFO not in block:  # Steps from a file may lack it.
+            shape, dtype = self.fields[PACKED_INFO]
+            block = {**block, PACKED_INFO: np.zeros((*block["valid",].shape, *shape), dtype)}
         for piece in self.storage.pieces(block):
             with self._lock:
                 self._add(piece)

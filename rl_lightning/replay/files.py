@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from rl_lightning.core.contracts import PACKED_INFO
 from rl_lightning.core.files import replacing
 from rl_lightning.replay.buffer import Replay
 from rl_lightning.replay.parts import Part, read_array, read_block, write_array, write_parts
@@ -100,6 +101,8 @@ def misfit(replay: Replay, header: Mapping[str, Any]) -> str | None:
                     [each for each in saved if each not in own],
                     [each for each in own if each not in saved],
                 )
+                if [tuple(key) for key, *_ in saved + own] == [PACKED_INFO]:  # Either side can do without.
+                    continue
             return f"{name}={saved}, but this run has {name}={own}"
     return None
 
@@ -114,12 +117,13 @@ def load(replay: Replay, path: Path) -> list[Part]:
         raise ValueError(f"{path} was saved with {problem}. {START_EMPTY.format('the file')}")
     storage, first_numbers = replay.storage, np.array(header["first_steps"])
     stacks = [stack and Stack(*stack) for stack in header["stacks"]]
+    keys = [tuple(key) for key, *_ in header["fields"]]
     storage.skip_to(first_numbers)
     for part in parts:
         starts = part.starts
         with _opened(folder / part.name, START_EMPTY.format(path)) as archive:
             for index in range(part.chunks):
-                block = read_block(archive, index, sorted(replay.fields), stacks)
+                block = read_block(archive, index, keys, stacks)
                 steps = len(block["valid",])
                 block["valid",] &= starts + np.arange(steps)[:, None] >= 0
                 place = truncated.number - starts[truncated.env]

@@ -18,7 +18,9 @@ from rl_lightning.envs.making import EnvMaker
 from rl_lightning.envs.opening import open_envs
 from rl_lightning.envs.running_statistics import refuse_running_statistics
 from rl_lightning.samplers.episodes import Outcome, play_episodes
+from rl_lightning.samplers.guardian import guarding_envs
 from rl_lightning.samplers.pulse import show_progress
+from rl_lightning.samplers.watchdog import abandoning_hung_envs
 from rl_lightning.samplers.weights import acting_copy
 
 Viewer = Callable[[np.ndarray], None]
@@ -104,12 +106,13 @@ class Arena:
     def close(self) -> None:
         envs, self._envs = self._envs, None
         if envs is not None:
-            envs.close()
+            with abandoning_hung_envs():
+                envs.close()
 
 
 @contextlib.contextmanager
 def _apart(seed: int, device: torch.device) -> Iterator[None]:
     """An env that draws from a global generator must not shift the draws of training, and a score must not
     depend on the number of threads, as rounding does."""
-    with torch.inference_mode(False), one_thread(), seeded_globals(seed, device):
+    with torch.inference_mode(False), one_thread(), seeded_globals(seed, device), guarding_envs():
         yield

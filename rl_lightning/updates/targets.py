@@ -42,7 +42,19 @@ class TargetUpdate:
     @torch.no_grad()
     def _move(self) -> None:
         for target, source in self._sources.items():
-            for slow, fast in zip(target.parameters(), source.parameters(), strict=True):
+            # By name, since pruning one of the two reorders its weights, and adds masks.
+            tensors = {**dict(source.named_parameters()), **dict(source.named_buffers())}
+            for name, slow in target.named_parameters():
+                fast = _counterpart(tensors, name)
                 slow.copy_(fast) if self.tau == 1 else slow.lerp_(fast, self._rate.tensor.to(slow))
-            for slow_buffer, fast_buffer in zip(target.buffers(), source.buffers(), strict=True):
-                slow_buffer.copy_(fast_buffer)
+            for name, buffer in target.named_buffers():
+                if name in tensors:
+                    buffer.copy_(tensors[name])
+
+
+def _counterpart(tensors: Mapping[str, torch.Tensor], name: str) -> torch.Tensor:
+    if name in tensors:
+        return tensors[name]
+    if f"{name}_mask" in tensors:
+        return tensors[f"{name}_orig"] * tensors[f"{name}_mask"]
+    return tensors[name.removesuffix("_orig")]

@@ -4,10 +4,9 @@ import json
 import re
 from typing import Any
 
-from rl_lightning.cli.privacy import holds_secret
 from rl_lightning.cli.sweeps.merging import overlaid
 from rl_lightning.cli.sweeps.variants import Trial
-from rl_lightning.core import configs
+from rl_lightning.core import configs, redaction
 from rl_lightning.core.files import first_unused, replacing
 from rl_lightning.results import records
 
@@ -49,7 +48,7 @@ def prepare(trial: Trial, affinity: str | None) -> list[str]:
         aside.mkdir()
         for path in [path for path in folder.iterdir() if not path.name.startswith(".")]:
             path.rename(aside / path.name)
-    is_private = holds_secret(trial.config)
+    is_private = redaction.redact_env_kwargs(trial.config) != trial.config
     with replacing(folder / records.VARIANT, is_private) as partial:
         record = {"version": records.FORMAT_VERSION, "variant": trial.variant, "config": trial.config}
         partial.write_text(json.dumps(record, indent=2) + "\n")
