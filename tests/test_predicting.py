@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import gymnasium
+import h5py
 import numpy as np
 import pytest
 import torch
@@ -10,18 +11,23 @@ from gymnasium import spaces
 
 from rl_lightning import (
     A2CModule,
+    DQNModule,
+    OfflineDataModule,
     OptionCriticModule,
     PlayerObserverModule,
     PPOModule,
     SamplerDataModule,
     StateInference,
+    collect,
     export,
     load,
 )
 from rl_lightning.callbacks import Evaluation, Snapshot
 from tests.envs import AnySpaces
 from tests.helpers import are_identical, built, fit, small_data, small_ppo, tensors, trainer
+from tests.test_datasets import read
 
+TAXI = "Taxi-v4" if "Taxi-v4" in gymnasium.registry else "Taxi-v3"
 V1 = Path(__file__).parent / "promises/v1"
 
 
@@ -92,7 +98,7 @@ def test_reading_the_reward_needs_a_memory():
 def test_a_policy_that_was_trained_with_masks_needs_one_or_leave_to_do_without():
     fit(
         small_ppo(),
-        small_data("Taxi-v4" if "Taxi-v4" in gymnasium.registry else "Taxi-v3"),
+        small_data(TAXI),
         Snapshot(dirpath="run"),
     )
     module = load("run/last.ckpt")
@@ -113,6 +119,29 @@ def test_a_mask_in_the_observation_is_read_by_predict_and_by_the_export():
     assert len(inputs) == 2
     exported = torch.export.load("policy.pt2").module()
     assert exported(*map(torch.from_numpy, batch.values())).tolist() == [0, 1, 2, 3]
+
+
+def test_stored_masks_are_learned_with_and_then_needed():
+    collect("taxi", env=TAXI, episodes=1, seed=0)
+    trainer().fit(module := DQNModule(hidden_sizes=[4]), OfflineDataModule("taxi", total_steps=2))
+    with pytest.raises(ValueError, match="action_mask=True"):
+        module.predict(7)
+
+
+def test_stored_observations_that_hold_a_mask_give_it_to_the_batch():
+    def env():
+        space, masks = spaces.Dict(action_mask=spaces.MultiBinary(2)), np.eye(2, dtype=np.int8)
+        plain = gymnasium.make("CartPole-v1")
+        return gymnasium.wrappers.TransformObservation(
+            plain, lambda x: {"action_mask": masks[int(x[1] > 0)]}, space
+        )
+
+    collect("set", env=env, episodes=1, seed=0)
+    with h5py.File("set/data/main_data.hdf5", "a") as file:
+        del file["episode_0/infos/action_mask"]  # As others' data sets lack it.
+    batch = read("set")
+    for prefix in ("", "next_"):
+        assert np.array_equal(batch[f"{prefix}action_mask"], batch[f"{prefix}observation/action_mask"])
 
 
 def valve(most, dtype=np.float32):

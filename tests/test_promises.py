@@ -15,7 +15,11 @@ from tests.test_contract import MODULES
 from tests.test_datasets import read
 
 V1 = Path(__file__).parent / "promises/v1"
-EXPECTED = json.loads((V1 / "expected.json").read_text())
+EXPECTED = {
+    f"{path.parent.name}/{name}": contents
+    for path in sorted(V1.parent.glob("v*/expected.json"))
+    for name, contents in json.loads(path.read_text()).items()
+}
 
 
 def test_the_interface_has_lost_nothing_and_all_of_it_is_recorded():
@@ -28,14 +32,15 @@ def test_the_interface_has_lost_nothing_and_all_of_it_is_recorded():
 
 @pytest.mark.parametrize("name", EXPECTED)
 def test_a_checkpoint_opens_whole_and_resumes(name):
-    module, expected = load(V1 / f"{name}.ckpt"), EXPECTED[name]
+    path = V1.parent / f"{name}.ckpt"
+    module, expected = load(path), EXPECTED[name]
     found = contents(module)
     assert found["counts"] == expected["counts"] and found["total"] == pytest.approx(expected["total"])
     for action, wanted in zip(found["actions"], expected["actions"], strict=True):
         assert action == pytest.approx(wanted, abs=1e-4)
     replay = {"warmup_steps": 16, "replay_ratio": 2} if module.data_needs().replay else {}
     data = SamplerDataModule(num_envs=2, rollout_steps=4, total_steps=128, **replay)
-    trainer().fit(module, data, ckpt_path=V1 / f"{name}.ckpt")
+    trainer().fit(module, data, ckpt_path=path)
     assert module.updates > expected["counts"][1]
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from rl_lightning.core import checks
 from rl_lightning.fitting.lightning import pl
+from rl_lightning.fitting.run_directory import run_directory
 from rl_lightning.playback import notebook
 from rl_lightning.results import figures
 
@@ -35,7 +36,7 @@ class LearningCurve(pl.Callback):
         self._points = state_dict["points"]
 
     def on_train_start(self, trainer: pl.Trainer, module: Any) -> None:
-        usual = Path(trainer.log_dir or trainer.default_root_dir, "curve.png")
+        usual = run_directory(trainer) / "curve.png"
         self._file = self.path or (None if notebook.is_in_notebook() else usual)
         self._points = self._points if module.env_steps else {}
         self._slot = notebook.Slot()

@@ -20,6 +20,7 @@ from rl_lightning.fitting.checkpoints import CheckedIO, is_local
 from rl_lightning.fitting.flags import callbacks_of
 from rl_lightning.fitting.lightning import pl
 from rl_lightning.fitting.reporter import Reporter
+from rl_lightning.fitting.run_directory import run_directory
 from rl_lightning.replay.files import PARTS_FOLDER
 
 _KINDS = ["last", "all", "gap", "best"]
@@ -145,7 +146,7 @@ class Snapshot(pl.Callback):
     def _take_folder(self, trainer: pl.Trainer) -> None:
         folder, refusal = Path(), None
         if trainer.is_global_zero:
-            folder = Path(self.dirpath or snapshot_folder.default_folder(trainer)).expanduser().absolute()
+            folder = Path(self.dirpath or run_directory(trainer) / "snapshots").expanduser().absolute()
             make_writable_folder(folder)
             refusal = self._hold(folder, trainer)
         self.folder, refusal, self._mark = trainer.strategy.broadcast((folder, refusal, uuid.uuid4().hex))

@@ -7,8 +7,7 @@ from typing import Any, NamedTuple
 from rl_lightning.core.files import first_unused
 from rl_lightning.core.notices import logger
 from rl_lightning.fitting import saved_replay
-from rl_lightning.fitting.checkpoints import is_local, read_checkpoint
-from rl_lightning.fitting.lightning import pl
+from rl_lightning.fitting.checkpoints import read_checkpoint
 from rl_lightning.modules import stored
 
 LAST, BEST = "last.ckpt", "best.ckpt"
@@ -22,18 +21,6 @@ class Origin(NamedTuple):
     marks: list[str] | None = None
     """Of the `fit` that it goes on from, if that is known."""
     path: Path | None = None
-
-
-def default_folder(trainer: pl.Trainer) -> Path:
-    """TensorBoard's and the CSV logger have a folder a run. Others have one for all, and name the run."""
-    first = trainer.logger
-    if first is None:
-        return Path(trainer.default_root_dir, "snapshots")
-    if isinstance(first, pl.loggers.TensorBoardLogger | pl.loggers.CSVLogger):
-        return Path(first.log_dir, "snapshots")
-    root = first.save_dir if first.save_dir and is_local(first.save_dir) else trainer.default_root_dir
-    version = f"version_{first.version}" if isinstance(first.version, int) else first.version
-    return Path(root, str(first.name or ""), str(version or ""), "snapshots")
 
 
 def step_name(env_steps: int) -> str:

@@ -14,6 +14,7 @@ from rl_lightning.core.notices import logger
 from rl_lightning.core.seeding import Stream
 from rl_lightning.envs.making import EnvLike, EnvMaker
 from rl_lightning.fitting.lightning import pl
+from rl_lightning.fitting.run_directory import run_directory
 from rl_lightning.playback import mp4, notebook
 from rl_lightning.samplers.arena import Arena, Seeds
 
@@ -66,14 +67,13 @@ class Video(pl.Callback):
         self._arena: Arena | None = None
 
     def setup(self, trainer: pl.Trainer, module: Any, stage: str) -> None:
-        usual = Path(trainer.log_dir or trainer.default_root_dir, "videos")  # All ranks must ask for it.
         if not trainer.is_global_zero:
             return
         # Whatever would go wrong should do so before training, not ten epochs into it.
         mp4.find_ffmpeg()
         self._arena = arena_for(trainer, module, self.env, self.env_kwargs, 1, draws=True)
         self._own_fps = self._arena.try_camera()
-        self._folder = Path(self.dirpath or usual).expanduser()
+        self._folder = Path(self.dirpath or run_directory(trainer) / "videos").expanduser()
         self._slot = notebook.Slot()
         self._filmed_step: int | None = None
         if getattr(trainer, "fast_dev_run", False):

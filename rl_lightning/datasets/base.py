@@ -11,6 +11,7 @@ import numpy as np
 
 from rl_lightning.core.actions import box_scale
 from rl_lightning.core.arrays import Arrays
+from rl_lightning.core.masks import mask_in_observation
 from rl_lightning.core.spaces import Leaf
 from rl_lightning.core.specs import Spec
 
@@ -58,7 +59,12 @@ class Dataset:
     def marked(self, piece: Arrays, is_first: np.ndarray, is_last: np.ndarray) -> Arrays:
         allowed = np.ones((len(is_first), self.spec.masks.size), bool)
         flags: Arrays = {("first",): is_first, ("truncated",): is_last & ~piece["terminated",]}
-        return {("action_mask",): allowed, ("next_action_mask",): allowed, **piece, **flags}
+        masks: Arrays = {("action_mask",): allowed, ("next_action_mask",): allowed}
+        if mask_in_observation(self.spec) is not None:
+            for prefix in ("", "next_"):
+                held = piece[f"{prefix}observation", "action_mask"].reshape(allowed.shape) != 0
+                masks[f"{prefix}action_mask",] = held | ~held.any(1, keepdims=True)  # As at an episode's end.
+        return masks | piece | flags
 
     @contextlib.contextmanager
     def reading(self, field: str) -> Iterator[None]:

@@ -10,6 +10,7 @@ from rl_lightning.core.notices import logger
 from rl_lightning.core.policy import acting_mode
 from rl_lightning.core.seeding import seeded_globals
 from rl_lightning.fitting.lightning import pl
+from rl_lightning.fitting.run_directory import run_directory
 from rl_lightning.playback.gif import write_gif
 
 
@@ -17,7 +18,7 @@ class Pictures(pl.Callback):
     """After each epoch of a run that has a logger: a GIF in its folder, and the same in the logger."""
 
     def setup(self, trainer: pl.Trainer, module: Any, stage: str) -> None:
-        self._folder = Path(trainer.log_dir or trainer.default_root_dir, "pictures")  # All ranks must ask.
+        self._folder = run_directory(trainer) / "pictures"
 
     def on_train_epoch_end(self, trainer: Any, module: Any) -> None:
         if (

@@ -87,6 +87,8 @@ class ReplayLoop:
         self._follow_settings(feed)
         module.anneal()
         for block in feed.stored():
+            if ("action_mask",) in block:
+                module.saw_masks |= not block["action_mask",][block["valid",]].all()
             feed.keep(self._digest(block))
         for collection in feed.collections():
             counters["env_steps"] += feed.store(self._digest(collection))

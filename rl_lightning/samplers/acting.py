@@ -78,7 +78,7 @@ class Acting:
         replay = self._program.replay
         if replay is not None and replay.uses_team:
             return team_of(torch.get_num_threads())
-        return nullcontext() if self.repays_threads else one_thread()
+        return nullcontext() if self.repays_threads or torch.get_num_threads() == 1 else one_thread()
 
     def forget(self) -> None:
         for name, part in self._policy.initial_state(self._envs.size).items():

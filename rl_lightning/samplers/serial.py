@@ -3,6 +3,7 @@
 import time
 
 import numpy as np
+from torch import Tensor
 
 from rl_lightning.core.contracts import Statistics
 from rl_lightning.core.policy import Policy
@@ -12,7 +13,7 @@ from rl_lightning.samplers.contract import Block, Collects, Job, OpenCollector
 from rl_lightning.samplers.guardian import guarding_envs
 from rl_lightning.samplers.mirror import Mirror
 from rl_lightning.samplers.watchdog import abandoning_hung_envs
-from rl_lightning.samplers.weights import copy_weights
+from rl_lightning.samplers.weights import repeated_copy
 
 
 class SerialSampler:
@@ -22,6 +23,7 @@ class SerialSampler:
         self._job = job
         self._open_collector = open_collector
         self._collector: Collects | None = None
+        self._sources: list[Tensor] | None = None
 
     def start(self, policy: Policy) -> None:
         self._mirror = Mirror(policy, self._job.device)
@@ -32,7 +34,10 @@ class SerialSampler:
 
     def follow(self, policy: Policy) -> None:
         self._mirror.copy.apply(self._mirror.take_changes(policy))
-        copy_weights(self._mirror.copy.weights(), self._mirror.weights)
+        if self._sources is not self._mirror.weights:
+            self._sources = self._mirror.weights
+            self._copy_weights = repeated_copy(self._mirror.copy.weights(), self._sources)
+        self._copy_weights()
 
     def call(self, call: EnvCall) -> None:
         assert self._collector is not None

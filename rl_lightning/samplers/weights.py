@@ -1,7 +1,8 @@
 """Copies of a policy, and their weights."""
 
 import copy
-from collections.abc import Iterable, Sequence
+import functools
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Protocol
 
 import numpy as np
@@ -13,6 +14,8 @@ from rl_lightning.compiler.periods import disturb
 from rl_lightning.core.devices import CPU
 from rl_lightning.core.policy import Policy
 from rl_lightning.samplers.contents import Contents
+
+_NUMPYS_TYPES = (torch.float32, torch.int64, torch.bool)
 
 
 def acting_copy(policy: Policy) -> Policy:
@@ -68,6 +71,19 @@ class PolicyParts:
 def copy_weights(targets: list[Tensor], sources: list[Tensor]) -> None:
     """Neither may need gradients."""
     torch._foreach_copy_(targets, sources)
+
+
+def repeated_copy(targets: list[Tensor], sources: list[Tensor]) -> Callable[[], None]:
+    """`copy_weights` for every few env steps. NumPy starts a small copy in half of the time."""
+    if not all(each.is_cpu and each.dtype in _NUMPYS_TYPES for each in (*targets, *sources)):
+        return functools.partial(copy_weights, targets, sources)
+    pairs = [(target.numpy(), source.numpy()) for target, source in zip(targets, sources, strict=True)]
+
+    def copy_arrays() -> None:
+        for target, source in pairs:
+            target[...] = source
+
+    return copy_arrays
 
 
 def tensors_like(weights: list[Tensor], memory: Iterable[np.ndarray]) -> list[Tensor]:

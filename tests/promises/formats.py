@@ -48,7 +48,9 @@ def main(folder):
     runs["other-addons"] = ppo.module(recurrent=2, addons=inferring), ppo.data("rl_lightning/Opponent-v0")
     runs["saved-encoder"] = None
     for name, run in runs.items():
-        module = fit(*run or (ppo.module(encoder="ATCModule.ckpt"), ppo.data()), Snapshot(dirpath="run"))
+        module = fit(
+            *run or (ppo.module(encoder="ATCModule.ckpt"), ppo.data()), Snapshot(dirpath="run", replay=False)
+        )
         Path("run/last.ckpt").rename(f"{name}.ckpt")
         expected[name] = contents(module)
     Path("expected.json").write_text(json.dumps(expected))
