@@ -323,7 +323,7 @@ CHANGES = {
     "hooks removed": remove_hooks,
     "layer replaced": replace_layer,
     "activation replaced": lambda w: w.network.__setitem__(1, nn.Softsign()),
-    "layer inserted": lambda w: w.network.insert(2, nn.Tanh()),
+    "layer inserted": lambda w: [each.insert(2, nn.Tanh()) for each in (w.network, w.target)],
     "forward replaced": lambda w: setattr(w.network[1], "forward", torch.sin),
     "pruned": on_both(lambda layer: prune.custom_from_mask(layer, "weight", torch.eye(4, 3))),
     "parametrised": on_both(lambda layer: parametrize.register_parametrization(layer, "weight", nn.Tanh())),

@@ -352,7 +352,7 @@ def test_a_resumed_run_goes_on_from_the_checkpoint(subject):
 
 def test_reported_returns_are_whole_games_and_raw(subject):
     logger = MemoryLogger()
-    data = subject.data(subject.acting_in(clipped_lives))
+    data = subject.data(subject.acting_in(functools.partial(clipped_lives, record=True)))
     fit(subject.module(normalize_rewards=True), data, Evaluation(episodes=2), logger=logger)
     assert {*logger.series("train/return").values(), *logger.series("eval/return").values()} == {300}
 

@@ -133,3 +133,13 @@ def test_the_comparison_fails_if_a_stale_replay_is_used(no_kernels, monkeypatch)
     monkeypatch.setattr("rl_lightning.compiler.guards.Guards.hold", lambda self: True)
     with pytest.raises(AssertionError, match="Update 4 "):
         compare(6, ["global"], changes={4: ("global", 2.0)})
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_layer_that_a_target_network_lacks_is_refused_by_name(compiled, no_kernels):
+    world = World(compiled, (), ())
+    for index in range(3):
+        world.step(index)
+    world.network.append(nn.Linear(1, 1))
+    with pytest.raises(ValueError, match=r"4\.bias\. Make the same change of layers in both"):
+        world.step(3)

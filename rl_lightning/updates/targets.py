@@ -42,6 +42,11 @@ class TargetUpdate:
     @torch.no_grad()
     def _move(self) -> None:
         for target, source in self._sources.items():
+            if odd := _names_of_weights(target) ^ _names_of_weights(source):
+                raise ValueError(
+                    f"Only one of a {type(source).__name__} and its target network has the weight {min(odd)}. "
+                    "Make the same change of layers in both."
+                )
             # By name, since pruning one of the two reorders its weights, and adds masks.
             tensors = {**dict(source.named_parameters()), **dict(source.named_buffers())}
             for name, slow in target.named_parameters():
@@ -50,6 +55,10 @@ class TargetUpdate:
             for name, buffer in target.named_buffers():
                 if name in tensors:
                     buffer.copy_(tensors[name])
+
+
+def _names_of_weights(network: nn.Module) -> set[str]:
+    return {name.removesuffix("_orig") for name, _ in network.named_parameters()}
 
 
 def _counterpart(tensors: Mapping[str, torch.Tensor], name: str) -> torch.Tensor:
