@@ -232,7 +232,7 @@ def test_a_file_cannot_choose_code_to_run(arguments):
 def test_a_files_env_is_never_imported(env):
     saved()
     edit_record(lambda record: record["task"].update(env=env))
-    with pytest.raises(ValueError, match="[Pp]ass (it|that id) as env"):
+    with pytest.raises(ValueError, match=r"[Pp]ass (it|that id) as env"):
         trainer().validate(load("last.ckpt"), small_data(None))
     assert "this" not in sys.modules
 

@@ -44,7 +44,7 @@ class TargetUpdate:
         for target, source in self._sources.items():
             if odd := _names_of_weights(target) ^ _names_of_weights(source):
                 raise ValueError(
-                    f"Only one of a {type(source).__name__} and its target network has the weight {min(odd)}. "
+                    f"Only one of a {type(source).__name__} and its target network has {min(odd)}. "
                     "Make the same change of layers in both."
                 )
             # By name, since pruning one of the two reorders its weights, and adds masks.
