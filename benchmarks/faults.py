@@ -99,8 +99,8 @@ def whole_snapshot():
     import zipfile
 
     from rl_lightning import load
-    from rl_lightning.fitting.checkpoints import read_checkpoint
-    from rl_lightning.replay.files import read_index
+    from rl_lightning.data.replay.files import read_index
+    from rl_lightning.training.lightning.checkpoints import read_checkpoint
 
     steps = load(SNAPSHOTS / "last.ckpt").env_steps
     replay = SNAPSHOTS / f"{read_checkpoint(SNAPSHOTS / 'last.ckpt')['replay']['name']}-rank0.npz"

@@ -1,4 +1,4 @@
-from rl_lightning.cli import main
+from rl_lightning.experiments.cli import main
 
 if __name__ == "__main__":
     main()

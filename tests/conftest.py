@@ -11,7 +11,7 @@ from hypothesis import settings
 
 from rl_lightning.compiler.lowering import Lowering
 from rl_lightning.core.notices import logger
-from rl_lightning.placement import machine
+from rl_lightning.samplers.placement import machine
 from tests import shortcuts
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=30)

@@ -10,8 +10,8 @@ from torch.testing import assert_close
 
 from rl_lightning import CategoricalDQNModule, MuZeroModule, SamplerDataModule, load
 from rl_lightning.callbacks import Snapshot
-from rl_lightning.networks.atoms import move_atoms, widened
-from rl_lightning.ops.values import overshoot
+from rl_lightning.nn.atoms import move_atoms, widened
+from rl_lightning.nn.functional.values import overshoot
 from tests.helpers import fit, trainer
 
 SEEN = np.ones(1, np.float32)

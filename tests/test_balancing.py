@@ -7,8 +7,8 @@ from multiprocessing.connection import wait
 import pytest
 
 from rl_lightning.envs.tasks import Counter
-from rl_lightning.placement import machine
 from rl_lightning.samplers import balancing
+from rl_lightning.samplers.placement import machine
 from tests.helpers import collect, eventually
 
 

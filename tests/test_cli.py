@@ -11,10 +11,11 @@ from pathlib import Path
 import pytest
 import yaml
 
-from rl_lightning import A2CModule, load, presets
+from rl_lightning import A2CModule, load
 from rl_lightning.callbacks import AsyncThrottle
-from rl_lightning.cli import lightning_cli, main
-from rl_lightning.cli.progress_csv import ProgressCSV
+from rl_lightning.experiments import presets
+from rl_lightning.experiments.cli import lightning_cli, main
+from rl_lightning.experiments.cli.progress_csv import ProgressCSV
 from tests.helpers import NormEncoder, are_identical
 
 SHORT = "--data.total_steps 5e2 --evaluation.episodes 2 --trainer.accelerator cpu"

@@ -15,7 +15,7 @@ from rl_lightning import DQNModule
 from rl_lightning.compiler import program as program_module
 from rl_lightning.compiler.graphs import Rerun
 from rl_lightning.compiler.periods import disturb, undisturbed
-from rl_lightning.compiler.program import Program
+from rl_lightning.compiler.program import CompiledProgram
 from rl_lightning.compiler.recording import record
 from tests.helpers import fit, small_data, tensors
 
@@ -31,7 +31,7 @@ class Owner(nn.Module):
 
 def run(function, calls, between=lambda owner, call: None):
     owner, reasons = Owner(), []
-    program = Program(lambda: function(owner), compiled=True, on_fallback=reasons.append)
+    program = CompiledProgram(lambda: function(owner), compiled=True, on_fallback=reasons.append)
     for call in range(calls):
         between(owner, call)
         program()
@@ -91,7 +91,7 @@ def test_a_number_that_changes_at_every_call_pauses_recording_only_while_it_does
 
 @pytest.mark.parametrize(("needs_builds", "gives_up"), [(False, False), (True, True)])
 def test_a_change_every_hundred_calls_repays_a_recording_but_not_a_build(needs_builds, gives_up, monkeypatch):
-    class Numbered(program_module.Replay):
+    class Numbered(program_module.NativeProgram):
         def __init__(self, recording):
             super().__init__(recording)
             self.source = str(needs_builds and next(TICKS))
@@ -99,7 +99,7 @@ def test_a_change_every_hundred_calls_repays_a_recording_but_not_a_build(needs_b
     def anneal(owner, call):
         owner.gain = call // 100
 
-    monkeypatch.setattr(program_module, "Replay", Numbered)
+    monkeypatch.setattr(program_module, "NativeProgram", Numbered)
     total, reasons, _ = run(lambda owner: owner.total.add_(owner.gain), 1000, anneal)
     assert total == [4500, 4500] and bool(reasons) == gives_up
 

@@ -12,7 +12,7 @@ from gymnasium import spaces
 from rl_lightning import BEARModule, DQNModule, SACModule, collect, load
 from rl_lightning.callbacks import Evaluation, Snapshot
 from rl_lightning.core.specs import Spec
-from rl_lightning.datasets.corpus import Corpus
+from rl_lightning.data.datasets.corpus import Corpus
 from rl_lightning.envs.tasks import Counter
 from tests.helpers import KeepReplay, fit, small_data, trainer
 from tests.test_datasets import Trap, arrays, read, save
@@ -209,7 +209,7 @@ def test_a_resumed_run_keeps_the_spaces_that_an_older_rule_read_off(
 ):
     path, settings = with_actions("data.npz", actions * 4), {"hidden_sizes": [4], "batch_size": 4}
     with monkeypatch.context() as older:
-        older.setattr("rl_lightning.datasets.read_spaces._action_space", lambda datasets: space)
+        older.setattr("rl_lightning.data.datasets.read_spaces._action_space", lambda datasets: space)
         fit(module_class(**settings), stored(path, total_steps=2), Snapshot(dirpath="run"))
     module = module_class(**settings)
     trainer(Snapshot(dirpath="run")).fit(module, stored(path, total_steps=4), ckpt_path="run/last.ckpt")

@@ -16,7 +16,7 @@ from minari.data_collector import EpisodeBuffer
 
 from rl_lightning import DQNModule, collect
 from rl_lightning.callbacks import Snapshot
-from rl_lightning.datasets.corpus import Corpus
+from rl_lightning.data.datasets.corpus import Corpus
 from rl_lightning.envs.tasks import Counter
 from tests.envs import AnySpaces, Masked
 from tests.extras import needs_raw_pictures

@@ -10,7 +10,7 @@ from rl_lightning import Augmentation, DurationDiscount, PPOModule, SACModule, S
 from rl_lightning.callbacks import AsyncThrottle, Evaluation, Snapshot
 from rl_lightning.compiler import recording
 from rl_lightning.core import devices
-from rl_lightning.updates.update import Update
+from rl_lightning.training.updates.update import Update
 from tests.envs import AnySpaces
 from tests.helpers import MemoryLogger, are_identical, fit, small_data, small_ppo, tensors, trainer
 from tests.pretend_device import pretend

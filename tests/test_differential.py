@@ -11,8 +11,9 @@ from torch import nn
 from torch.testing import assert_close
 
 from rl_lightning.core.seeding import seed_globals
-from rl_lightning.updates.targets import TargetUpdate, target_copy
-from rl_lightning.updates.update import Update
+from rl_lightning.nn.layers import target_copy
+from rl_lightning.training.updates.targets import TargetUpdate
+from rl_lightning.training.updates.update import Update
 from tests.habits import CHANGES, EFFECTS, GUARDED, HIDDEN, PURE_EFFECTS, remove_hooks
 
 HOLDERS, ALL_EFFECTS = GUARDED | HIDDEN, PURE_EFFECTS | EFFECTS

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from rl_lightning.cli import lightning_cli, main
+from rl_lightning.experiments.cli import lightning_cli, main
 from tests.helpers import fit
 from tests.test_cli import SHORT, cli
 from tests.test_results import make_run, write

@@ -17,7 +17,7 @@ from rl_lightning.envs.macro_steps import MacroSteps
 from rl_lightning.envs.making import EnvMaker
 from rl_lightning.envs.opening import open_envs
 from rl_lightning.envs.tasks import Counter
-from rl_lightning.fitting.info_columns import InfoColumns
+from rl_lightning.training.lightning.info_columns import InfoColumns
 from tests.envs import AnySpaces
 from tests.helpers import MemoryLogger, fit, small_data, small_ppo, trainer
 

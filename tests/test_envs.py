@@ -15,7 +15,7 @@ from rl_lightning.callbacks import Evaluation, Snapshot
 from rl_lightning.core.actions import ActionDecoder
 from rl_lightning.core.specs import Spec
 from rl_lightning.envs.tasks import Counter
-from rl_lightning.networks.encoders import ConvEncoder
+from rl_lightning.nn.encoders import ConvEncoder
 from tests.envs import AnySpaces, Game, Masked, clipped_lives
 from tests.helpers import Batches, MemoryLogger, collect, fit, small_data, small_ppo
 

@@ -15,9 +15,9 @@ from torch.nn import functional
 from torch.testing import assert_close
 
 from rl_lightning.compiler import lowering, toolchain
+from rl_lightning.compiler.native import NativeProgram
 from rl_lightning.compiler.operands import tensors_in
 from rl_lightning.compiler.recording import record
-from rl_lightning.compiler.replay import Replay
 from rl_lightning.compiler.team import team_of
 
 pytestmark = pytest.mark.optimised
@@ -28,7 +28,7 @@ def replayed(function, inputs, refill):
     outputs = []
     recording = record(lambda: outputs.extend(function(*inputs)))
     assert recording.obstacle is None
-    replay = Replay(recording)
+    replay = NativeProgram(recording)
     with torch.no_grad():
         for tensor in inputs:
             tensor.copy_(refill(tensor))
@@ -213,16 +213,16 @@ def test_large_operations_stay_with_torch_where_its_threads_are_needed(monkeypat
 
     weight = torch.randn(600, 600)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 4)
-    assert Replay(record(large)).left_to_torch == []
-    assert Replay(record(lambda: large()[0][:9].cumprod(0))).left_to_torch == ["cumprod"]
-    assert Replay(record(lambda: large()[0].cumprod(0))).left_to_torch == [
+    assert NativeProgram(record(large)).left_to_torch == []
+    assert NativeProgram(record(lambda: large()[0][:9].cumprod(0))).left_to_torch == ["cumprod"]
+    assert NativeProgram(record(lambda: large()[0].cumprod(0))).left_to_torch == [
         "relu",
         "mm",
         "convolution",
         "cumprod",
     ]
     monkeypatch.setattr(torch, "get_num_threads", lambda: 32)
-    replay = Replay(record(large))
+    replay = NativeProgram(record(large))
     assert replay.left_to_torch == ["relu", "mm", "convolution"] and replay.uses_torch_threads
 
 
@@ -326,7 +326,7 @@ def test_a_bound_of_nan_and_a_copied_number_are_left_to_torch():
 def test_a_dropped_replay_frees_its_memory_at_once():
     x = torch.randn(100, 100)
     recording = record(lambda: (x @ x.T * 0.5).cumprod(0).sum())
-    replay = Replay(recording)
+    replay = NativeProgram(recording)
     replay()
     memories = [weakref.ref(call.results[0].untyped_storage()) for call in recording.calls]
     assert all(memory() is not None for memory in memories)

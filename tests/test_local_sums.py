@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from rl_lightning.updates.local_sums import LocalSums
+from rl_lightning.training.updates.local_sums import LocalSums
 
 RANKS = 3
 

@@ -15,15 +15,15 @@ from torch.testing import assert_close
 from rl_lightning import A2CModule, PPOModule
 from rl_lightning.core.schedules import Schedule
 from rl_lightning.core.spaces import Layout
-from rl_lightning.modules.policy_gradient.ppo import Outputs
-from rl_lightning.networks.heads import ActionHead
-from rl_lightning.networks.normalizers import RewardNormalizer, RunningMoments
-from rl_lightning.networks.recurrent import LSTMCore
-from rl_lightning.ops.distributions import Categorical, Gaussian
-from rl_lightning.ops.losses import approximate_kl, clipped_surrogate
-from rl_lightning.ops.masked import explained_variance, masked_mean, masked_standardize
-from rl_lightning.ops.returns import generalized_advantages
-from rl_lightning.updates.minibatches import shuffled_columns
+from rl_lightning.modules.ppo.module import Outputs
+from rl_lightning.nn.functional.distributions import Categorical, Gaussian
+from rl_lightning.nn.functional.losses import approximate_kl, clipped_surrogate
+from rl_lightning.nn.functional.masked import explained_variance, masked_mean, masked_standardize
+from rl_lightning.nn.functional.returns import generalized_advantages
+from rl_lightning.nn.heads import ActionHead
+from rl_lightning.nn.normalizers import RewardNormalizer, RunningMoments
+from rl_lightning.nn.recurrent import LSTMCore
+from rl_lightning.training.updates.minibatches import shuffled_columns
 
 
 def column(*values):

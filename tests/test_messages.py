@@ -11,7 +11,7 @@ import yaml
 import rl_lightning
 from rl_lightning import DQNModule, PPOModule, load
 from rl_lightning.core import counterparts, recipes
-from rl_lightning.fitting.lightning import pl
+from rl_lightning.training.lightning.package import pl
 from tests.test_cli import cli
 
 SCRIPT = """

@@ -15,10 +15,15 @@ from torch.testing import assert_close
 from rl_lightning import DreamerModule, MuZeroModule, PPOModule, WorldModelModule, load
 from rl_lightning.callbacks import Evaluation, Snapshot
 from rl_lightning.core.specs import Spec
-from rl_lightning.networks.normalizers import RunningSpread
-from rl_lightning.networks.scalars import ScalarCode
-from rl_lightning.ops.losses import binary_cross_entropy, categorical_kl, gaussian_kl, two_hot_cross_entropy
-from rl_lightning.ops.returns import lambda_returns
+from rl_lightning.nn.functional.losses import (
+    binary_cross_entropy,
+    categorical_kl,
+    gaussian_kl,
+    two_hot_cross_entropy,
+)
+from rl_lightning.nn.functional.returns import lambda_returns
+from rl_lightning.nn.normalizers import RunningSpread
+from rl_lightning.nn.scalars import ScalarCode
 from tests.envs import AnySpaces
 from tests.helpers import KeepReplay, MemoryLogger, fit, small_data
 from tests.test_contract import Subject

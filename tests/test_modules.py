@@ -18,7 +18,7 @@ from torch.testing import assert_close
 from rl_lightning import Addon, PPOModule, SamplerDataModule
 from rl_lightning.callbacks import Evaluation
 from rl_lightning.envs.tasks import Counter
-from rl_lightning.modules.policy_gradient import values
+from rl_lightning.nn.policies import unrolling as values
 from tests.envs import Masked
 from tests.helpers import Batches, NormEncoder, are_identical, fit, small_data, small_ppo, trainer
 

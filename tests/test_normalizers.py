@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from rl_lightning.networks.normalizers import RunningMoments
+from rl_lightning.nn.normalizers import RunningMoments
 from tests.helpers import are_identical
 from tests.pretend_device import pretend
 

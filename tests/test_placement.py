@@ -11,11 +11,11 @@ from pytorch_lightning import Callback
 from rl_lightning import PPOModule, SACModule, SamplerDataModule
 from rl_lightning.callbacks import AsyncThrottle
 from rl_lightning.core import cgroups
-from rl_lightning.placement import machine
-from rl_lightning.placement.claims import CpuClaims
-from rl_lightning.placement.codes import AffinityCode
-from rl_lightning.placement.machine import Machine
-from rl_lightning.placement.plan import share_of
+from rl_lightning.samplers.placement import machine
+from rl_lightning.samplers.placement.claims import CpuClaims
+from rl_lightning.samplers.placement.codes import AffinityCode
+from rl_lightning.samplers.placement.machine import Machine
+from rl_lightning.samplers.placement.plan import share_of
 from tests.helpers import fit, planned, small_data, workers
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="pins processes")

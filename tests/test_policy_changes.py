@@ -18,9 +18,9 @@ from rl_lightning.callbacks import Evaluation
 from rl_lightning.core.policy import Policy, acting_mode
 from rl_lightning.envs.making import EnvMaker
 from rl_lightning.samplers.contract import Job
-from rl_lightning.samplers.crew import Tolerance
 from rl_lightning.samplers.parallel import ParallelSampler
 from rl_lightning.samplers.serial import SerialSampler
+from rl_lightning.samplers.worker_pool import Tolerance
 from tests.helpers import fit, small_data, small_ppo, workers
 
 SHIFT = 0.0

@@ -14,11 +14,11 @@ from hypothesis import strategies as st
 from rl_lightning.core import cgroups
 from rl_lightning.core.contracts import SequenceShape
 from rl_lightning.core.shared_memory import anonymous_file
-from rl_lightning.replay.buffer import Replay
-from rl_lightning.replay.memory import require_memory
-from rl_lightning.replay.stacks import Stack, find_stack
-from rl_lightning.replay.storage import Rows
-from rl_lightning.replay.sum_tree import SumTree
+from rl_lightning.data.replay.buffer import Replay
+from rl_lightning.data.replay.memory import require_memory
+from rl_lightning.data.replay.stacks import Stack, find_stack
+from rl_lightning.data.replay.storage import Rows
+from rl_lightning.data.replay.sum_tree import SumTree
 from tests.replay_reference import GAMMA, Judge, Stream
 
 LEAVES = [("observation", name) for name in ("pixels", "achieved_goal", "desired_goal")] + [("action_mask",)]

@@ -16,10 +16,10 @@ from rl_lightning import DQNModule, R2D1Module, load
 from rl_lightning.callbacks import Snapshot, snapshot
 from rl_lightning.core.contracts import SequenceShape
 from rl_lightning.core.specs import Spec
-from rl_lightning.datasets import saved_replay as stored
+from rl_lightning.data.datasets import saved_replay as stored
+from rl_lightning.data.replay import files, parts
+from rl_lightning.data.replay.storage import Rows
 from rl_lightning.envs.tasks import Counter
-from rl_lightning.replay import files, parts
-from rl_lightning.replay.storage import Rows
 from tests.helpers import KeepReplay, fit, small_data, trainer
 from tests.replay_reference import Judge, Stream
 from tests.test_datasets import read

@@ -12,8 +12,8 @@ from torch.testing import assert_close
 from rl_lightning import ATC, RND, Augmentation, Autoencoder, LatentEncoder, TwoViewVAE, load
 from rl_lightning.callbacks import Snapshot
 from rl_lightning.modules.addons.atc import _RecentFrames
-from rl_lightning.ops.augmentations import cut_out, jitter_colors, shift_and_crop
-from rl_lightning.ops.losses import info_nce, mean_discrepancy
+from rl_lightning.nn.functional.augmentations import cut_out, jitter_colors, shift_and_crop
+from rl_lightning.nn.functional.losses import info_nce, mean_discrepancy
 from tests.envs import AnySpaces
 from tests.helpers import are_identical, built, constant, fit, one_step, tensors, values
 from tests.test_contract import Subject, Watch

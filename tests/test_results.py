@@ -9,8 +9,8 @@ from pytorch_lightning.loggers import CSVLogger, TensorBoardLogger
 from rl_lightning import read_runs
 from rl_lightning.callbacks import Evaluation, LearningCurve
 from rl_lightning.core import configs
-from rl_lightning.results import records, statistics
-from rl_lightning.results.logs import Curve
+from rl_lightning.experiments.results import records, statistics
+from rl_lightning.experiments.results.logs import Curve
 from tests.helpers import MemoryLogger, are_identical, fit, small_data, small_ppo
 from tests.test_cli import cli
 

@@ -17,10 +17,10 @@ from pytorch_lightning.plugins import AsyncCheckpointIO
 
 from rl_lightning import DQNModule, PPOModule, load, read_runs
 from rl_lightning.callbacks import Evaluation, Snapshot
-from rl_lightning.cli.progress_csv import ProgressCSV
-from rl_lightning.cli.sweeps.attempts import prepare
-from rl_lightning.cli.sweeps.variants import Trial
 from rl_lightning.envs.tasks import Counter
+from rl_lightning.experiments.cli.progress_csv import ProgressCSV
+from rl_lightning.experiments.sweeps.attempts import prepare
+from rl_lightning.experiments.sweeps.variants import Trial
 from tests.helpers import MemoryLogger, fit, small_data, small_ppo, trainer
 from tests.test_cli import cli, last, rows
 from tests.test_survival import Send

@@ -23,11 +23,11 @@ from rl_lightning.envs.making import EnvMaker
 from rl_lightning.samplers import ray_actors, ray_cluster
 from rl_lightning.samplers.batched import BatchedCollector
 from rl_lightning.samplers.contract import Job
-from rl_lightning.samplers.crew import Tolerance
 from rl_lightning.samplers.parallel import ParallelSampler
 from rl_lightning.samplers.process import WorkerError
 from rl_lightning.samplers.ray_sampler import RaySampler
 from rl_lightning.samplers.serial import SerialSampler
+from rl_lightning.samplers.worker_pool import Tolerance
 from tests.envs import Adjustable, Faulty
 from tests.extras import needs_ray
 from tests.helpers import (

@@ -10,10 +10,10 @@ import pytest
 
 from rl_lightning import DQNModule, R2D1Module, load
 from rl_lightning.callbacks import Snapshot
+from rl_lightning.data.replay import files, parts
+from rl_lightning.data.replay.buffer import Replay
+from rl_lightning.data.replay.stacks import Stack
 from rl_lightning.envs.tasks import Counter
-from rl_lightning.replay import files, parts
-from rl_lightning.replay.buffer import Replay
-from rl_lightning.replay.stacks import Stack
 from tests.helpers import KeepReplay, fit, small_data, small_ppo, trainer
 
 

@@ -8,7 +8,7 @@ import torch
 from torch.testing import assert_close
 
 from rl_lightning.envs.tasks.tic_tac_toe import _CELLS, _HAS_LINE, move_values
-from rl_lightning.ops.search import Outcome, search
+from rl_lightning.modules.muzero.search import Outcome, search
 
 HAS_LINE, CELLS = torch.tensor(_HAS_LINE), torch.tensor(_CELLS)
 

@@ -14,7 +14,7 @@ from torch.testing import assert_close
 from rl_lightning import Addon, MultiTaskDataModule, SACModule, load
 from rl_lightning.callbacks import Evaluation, Snapshot
 from rl_lightning.core.contracts import TaskShape
-from rl_lightning.replay.buffer import Replay
+from rl_lightning.data.replay.buffer import Replay
 from tests.envs import Tasks
 from tests.helpers import MemoryLogger, built, constant, fit, one_step, trainer, values
 from tests.test_cli import cli

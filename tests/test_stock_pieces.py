@@ -22,7 +22,7 @@ from torch.testing import assert_close
 from rl_lightning import DQNModule, PPOModule, SamplerDataModule, load
 from rl_lightning.callbacks import Evaluation, Snapshot
 from rl_lightning.envs.tasks import Counter
-from rl_lightning.fitting.checkpoints import CheckedIO
+from rl_lightning.training.lightning.checkpoints import CheckedIO
 from tests.helpers import (
     MemoryLogger,
     are_identical,

@@ -21,7 +21,7 @@ from rl_lightning import (
 from rl_lightning.callbacks import Snapshot
 from rl_lightning.envs.tasks import Counter
 from rl_lightning.envs.tasks.taxi import planned_taxi
-from rl_lightning.modules.policy_gradient.constrained import PIDController
+from rl_lightning.modules.ppo.constrained import PIDController
 from tests.helpers import (
     Batches,
     MemoryLogger,

@@ -160,7 +160,7 @@ def test_forked_ranks_save_when_their_whole_group_is_terminated():
 def test_a_kill_in_mid_write_leaves_the_snapshot_before_it_and_the_log_is_wound_back():
     command = write_script(f"""
         import os, pathlib, torch
-        from rl_lightning.cli import main
+        from rl_lightning.experiments.cli import main
 
         def save(checkpoint, file, whole=torch.save):
             whole(checkpoint, file)

@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 
 from rl_lightning import SACModule, sweep
-from rl_lightning.cli.sweeps import slots
-from rl_lightning.cli.sweeps.request import Request
-from rl_lightning.cli.sweeps.variants import Variants
 from rl_lightning.core import configs
+from rl_lightning.experiments.sweeps import slots
+from rl_lightning.experiments.sweeps.request import Request
+from rl_lightning.experiments.sweeps.variants import Variants
 from tests.envs import Masked
 from tests.test_cli import cli
 

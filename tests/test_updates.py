@@ -15,7 +15,7 @@ from torch.testing import assert_close
 
 from rl_lightning import A2CModule, Addon, PPOModule
 from rl_lightning.compiler import toolchain
-from rl_lightning.updates.update import Update
+from rl_lightning.training.updates.update import Update
 from tests.envs import AnySpaces
 from tests.helpers import NormEncoder, fit, small_data, small_ppo, tensors
 from tests.two_optimizers import TwoOptimizers

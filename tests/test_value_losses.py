@@ -11,13 +11,14 @@ from torch.testing import assert_close
 
 from rl_lightning import CategoricalDQNModule, DDPGModule, DQNModule, R2D1Module, SACModule, TD3Module
 from rl_lightning.core.specs import Spec
-from rl_lightning.networks.encoders import ConvEncoder
-from rl_lightning.networks.values import QHead
-from rl_lightning.ops.distributions import squashed_gaussian
-from rl_lightning.ops.losses import huber
-from rl_lightning.ops.returns import n_step_returns
-from rl_lightning.ops.values import project, rescale, unrescale
-from rl_lightning.updates.targets import TargetUpdate, target_copy
+from rl_lightning.nn.critics import QHead
+from rl_lightning.nn.encoders import ConvEncoder
+from rl_lightning.nn.functional.distributions import squashed_gaussian
+from rl_lightning.nn.functional.losses import huber
+from rl_lightning.nn.functional.returns import n_step_returns
+from rl_lightning.nn.functional.values import project, rescale, unrescale
+from rl_lightning.nn.layers import target_copy
+from rl_lightning.training.updates.targets import TargetUpdate
 
 
 def built(module_class, action_space, **settings):

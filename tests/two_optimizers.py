@@ -6,9 +6,9 @@ import torch
 from torch import nn
 
 from rl_lightning.core.contracts import DataNeeds
-from rl_lightning.modules.base import RLModule
-from rl_lightning.networks.observations import ObservationEncoder
-from rl_lightning.policies.actor import Actor
+from rl_lightning.nn.observations import ObservationEncoder
+from rl_lightning.nn.policies.actor import Actor
+from rl_lightning.training.module import RLModule
 from tests.helpers import NormEncoder
 
 

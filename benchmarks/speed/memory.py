@@ -18,8 +18,8 @@ def replay_memory(kind):
     import psutil
 
     from rl_lightning.core.arrays import bytes_of
-    from rl_lightning.replay.buffer import Replay
-    from rl_lightning.replay.stacks import Stack
+    from rl_lightning.data.replay.buffer import Replay
+    from rl_lightning.data.replay.stacks import Stack
 
     frame, dtype, depth, options = KINDS[kind]
     generator = np.random.default_rng(0)

@@ -34,8 +34,9 @@ def dreamer(preset, compiled):
     """Updates a second at the start of a preset's whole run, since its length decides on compiling."""
     from pytorch_lightning import Callback
 
-    from rl_lightning import DreamerModule, SamplerDataModule, presets
+    from rl_lightning import DreamerModule, SamplerDataModule
     from rl_lightning.core import configs
+    from rl_lightning.experiments import presets
 
     config = configs.read(presets.find(preset))
     module = DreamerModule(**config["model"]["init_args"], compiled=compiled)

@@ -6,10 +6,10 @@ from typing import Any
 
 from rl_lightning.callbacks.evaluation import Evaluation
 from rl_lightning.core import checks
-from rl_lightning.fitting import metrics
-from rl_lightning.fitting.checkpoints import read_checkpoint
-from rl_lightning.fitting.flags import callbacks_of
-from rl_lightning.fitting.lightning import pl
+from rl_lightning.training.lightning import metrics
+from rl_lightning.training.lightning.checkpoints import read_checkpoint
+from rl_lightning.training.lightning.flags import callbacks_of
+from rl_lightning.training.lightning.package import pl
 
 _SCORES_KEY = "best_scores"
 _OF_EPISODES = {*metrics.with_spread("train/return", [0]), *metrics.with_spread("train/length", [0])}

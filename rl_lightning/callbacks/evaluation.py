@@ -4,17 +4,17 @@ import math
 from statistics import fmean
 from typing import Any
 
-from rl_lightning.callbacks.arenas import arena_for
+from rl_lightning.callbacks.episode_runners import episode_runner_for
 from rl_lightning.core import checks, recipes
 from rl_lightning.core.checks import Count
 from rl_lightning.core.seeding import Stream
 from rl_lightning.envs.making import EnvLike, EnvMaker
 from rl_lightning.envs.scoring import differs
-from rl_lightning.fitting import metrics
-from rl_lightning.fitting.flags import callbacks_of
-from rl_lightning.fitting.info_columns import InfoColumns
-from rl_lightning.fitting.lightning import pl
-from rl_lightning.samplers.arena import Arena, Seeds
+from rl_lightning.samplers.episode_runner import EpisodeRunner, Seeds
+from rl_lightning.training.lightning import metrics
+from rl_lightning.training.lightning.flags import callbacks_of
+from rl_lightning.training.lightning.info_columns import InfoColumns
+from rl_lightning.training.lightning.package import pl
 
 _MOST_DEFAULT_ENVS = 10
 
@@ -61,7 +61,7 @@ class Evaluation(pl.Callback):
         self.max_episode_steps = checks.optional_count("max_episode_steps", max_episode_steps)
         self.deterministic = checks.flag("deterministic", deterministic)
         self.prefix = f"eval/{name}/" if name else "eval/"
-        self._arena: Arena | None = None
+        self._runner: EpisodeRunner | None = None
 
     def setup(self, trainer: pl.Trainer, module: Any, stage: str) -> None:
         if (
@@ -77,17 +77,17 @@ class Evaluation(pl.Callback):
         if self.env is None and (tasks := module.source.maker.tasks) is not None:
             size = len(tasks.held_out)
             self._rounded = math.ceil(self.episodes / size) * size
-        self._arena = arena_for(trainer, module, self.env, self.env_kwargs, size)
+        self._runner = episode_runner_for(trainer, module, self.env, self.env_kwargs, size)
         # Another env is opened now, so that a mistake in it shows before training and not an epoch later.
         if (self.env is not None or self.env_kwargs) and trainer.is_global_zero:
-            self._arena.open()
+            self._runner.open()
 
     def on_train_batch_end(
         self, trainer: pl.Trainer, module: Any, outputs: Any, batch: Any, index: int
     ) -> None:
         # Opening refuses an env object that training has. That need not wait for the epoch's end.
-        if not index and self._arena and trainer.is_global_zero and module.source.maker.has_repeated:
-            self._arena.open()
+        if not index and self._runner and trainer.is_global_zero and module.source.maker.has_repeated:
+            self._runner.open()
 
     def on_train_epoch_end(self, trainer: pl.Trainer, module: Any) -> None:
         self._evaluate(trainer, module, Stream.EVALUATION)
@@ -100,9 +100,9 @@ class Evaluation(pl.Callback):
         self._evaluate(trainer, module, Stream.TEST)
 
     def teardown(self, *_: Any, **__: Any) -> None:
-        arena, self._arena = self._arena, None
-        if arena is not None:
-            arena.close()
+        runner, self._runner = self._runner, None
+        if runner is not None:
+            runner.close()
 
     on_exception = teardown
 
@@ -114,9 +114,9 @@ class Evaluation(pl.Callback):
 
     def _play(self, trainer: pl.Trainer, module: Any, stream: Stream) -> dict[str, float]:
         episodes = 1 if getattr(trainer, "fast_dev_run", False) else self._rounded
-        assert self._arena is not None
+        assert self._runner is not None
         seeds = Seeds(module.evaluation_seed, stream, episodes)
-        outcomes = self._arena.play(module, seeds, self.max_episode_steps, self.deterministic)
+        outcomes = self._runner.play(module, seeds, self.max_episode_steps, self.deterministic)
         steps = sum(outcome.length for outcome in outcomes)
         firsts = [score for outcome in outcomes for score in outcome.earlier_scores[:1]]
         returns, inner = [each.score for each in outcomes], [each.inner_score for each in outcomes]
@@ -128,6 +128,6 @@ class Evaluation(pl.Callback):
             **metrics.with_spread("length", [outcome.length for outcome in outcomes]),
             **({"first_return": fmean(firsts)} if firsts else {}),
             "capped": sum(outcome.is_capped for outcome in outcomes) / len(outcomes),
-            **self._info_columns.means(self._arena.open().info.take(), steps),
+            **self._info_columns.means(self._runner.open().info.take(), steps),
         }
         return {self.prefix + name: value for name, value in scores.items()}

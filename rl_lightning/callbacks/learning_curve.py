@@ -5,11 +5,10 @@ import time
 from pathlib import Path
 from typing import Any
 
-from rl_lightning.core import checks
-from rl_lightning.fitting.lightning import pl
-from rl_lightning.fitting.run_directory import run_directory
-from rl_lightning.playback import notebook
-from rl_lightning.results import figures
+from rl_lightning.callbacks import notebook_output
+from rl_lightning.core import charts, checks
+from rl_lightning.training.lightning.package import pl
+from rl_lightning.training.lightning.run_directory import run_directory
 
 _MOST_SHARE = 0.05  # Of the run's time, for drawing.
 
@@ -23,9 +22,9 @@ class LearningCurve(pl.Callback):
     """
 
     def __init__(self, *, path: str | Path | None = None) -> None:
-        figures.style()  # Without matplotlib, it fails now.
+        charts.style()  # Without matplotlib, it fails now.
         if path is not None:
-            checks.choice("A figure's suffix", Path(path).suffix.lower(), figures.SUFFIXES)
+            checks.choice("A figure's suffix", Path(path).suffix.lower(), charts.SUFFIXES)
         self.path = path
         self._points: dict[str, dict[int, float]] = {}
 
@@ -37,9 +36,9 @@ class LearningCurve(pl.Callback):
 
     def on_train_start(self, trainer: pl.Trainer, module: Any) -> None:
         usual = run_directory(trainer) / "curve.png"
-        self._file = self.path or (None if notebook.is_in_notebook() else usual)
+        self._file = self.path or (None if notebook_output.is_in_notebook() else usual)
         self._points = self._points if module.env_steps else {}
-        self._slot = notebook.Slot()
+        self._slot = notebook_output.Slot()
         self._next_drawing = -math.inf
         self._is_stale = False
 
@@ -60,10 +59,10 @@ class LearningCurve(pl.Callback):
         if not self._is_stale:
             return
         started, plan = time.monotonic(), module.source.plan
-        figure = figures.draw_returns(self._points, plan.task["env"] if plan.task else "", plan.horizon)
+        figure = charts.draw_returns(self._points, plan.task["env"] if plan.task else "", plan.horizon)
         if self._file is not None:
-            figures.save(figure, self._file)
-        with figures.style():
+            charts.save(figure, self._file)
+        with charts.style():
             self._slot.show(figure)
         self._is_stale = False
         self._next_drawing = started + (time.monotonic() - started) / _MOST_SHARE

@@ -15,13 +15,13 @@ from rl_lightning.core import checks, recipes
 from rl_lightning.core.checks import Count
 from rl_lightning.core.files import holding, make_writable_folder, remove_partials, replacing
 from rl_lightning.core.notices import logger
-from rl_lightning.fitting import saved_replay
-from rl_lightning.fitting.checkpoints import CheckedIO, is_local
-from rl_lightning.fitting.flags import callbacks_of
-from rl_lightning.fitting.lightning import pl
-from rl_lightning.fitting.reporter import Reporter
-from rl_lightning.fitting.run_directory import run_directory
-from rl_lightning.replay.files import PARTS_FOLDER
+from rl_lightning.data.replay.files import PARTS_FOLDER
+from rl_lightning.training.lightning import saved_replay
+from rl_lightning.training.lightning.checkpoints import CheckedIO, is_local
+from rl_lightning.training.lightning.flags import callbacks_of
+from rl_lightning.training.lightning.package import pl
+from rl_lightning.training.lightning.reporter import Reporter
+from rl_lightning.training.lightning.run_directory import run_directory
 
 _KINDS = ["last", "all", "gap", "best"]
 _MOST_KEPT_REPLAY_BYTES = 10**9

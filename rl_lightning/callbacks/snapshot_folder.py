@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 from rl_lightning.core.files import first_unused
 from rl_lightning.core.notices import logger
-from rl_lightning.fitting import saved_replay
-from rl_lightning.fitting.checkpoints import read_checkpoint
-from rl_lightning.modules import stored
+from rl_lightning.training import records
+from rl_lightning.training.lightning import saved_replay
+from rl_lightning.training.lightning.checkpoints import read_checkpoint
 
 LAST, BEST = "last.ckpt", "best.ckpt"
 MARKS_KEY = "snapshot_marks"
@@ -36,7 +36,7 @@ def in_the_way(folder: Path, origin: Origin, module: Any) -> list[Path]:
     is_own, is_current = is_from_here, False
     try:
         last = read_checkpoint(folder / LAST)
-        record = stored.find_record(last, folder / LAST)
+        record = records.find_record(last, folder / LAST)
     except (FileNotFoundError, ValueError):
         pass
     else:

@@ -6,17 +6,17 @@ from typing import Any
 
 import numpy as np
 
-from rl_lightning.callbacks.arenas import arena_for
+from rl_lightning.callbacks import mp4, notebook_output
+from rl_lightning.callbacks.episode_runners import episode_runner_for
 from rl_lightning.core import checks
 from rl_lightning.core.checks import Count
 from rl_lightning.core.files import make_writable_folder
 from rl_lightning.core.notices import logger
 from rl_lightning.core.seeding import Stream
 from rl_lightning.envs.making import EnvLike, EnvMaker
-from rl_lightning.fitting.lightning import pl
-from rl_lightning.fitting.run_directory import run_directory
-from rl_lightning.playback import mp4, notebook
-from rl_lightning.samplers.arena import Arena, Seeds
+from rl_lightning.samplers.episode_runner import EpisodeRunner, Seeds
+from rl_lightning.training.lightning.package import pl
+from rl_lightning.training.lightning.run_directory import run_directory
 
 
 class _LongEnoughError(Exception):
@@ -64,17 +64,17 @@ class Video(pl.Callback):
         self.deterministic = checks.flag("deterministic", deterministic)
         self.fps = checks.optional_positive("fps", fps)
         self.latest_path: Path | None = None
-        self._arena: Arena | None = None
+        self._runner: EpisodeRunner | None = None
 
     def setup(self, trainer: pl.Trainer, module: Any, stage: str) -> None:
         if not trainer.is_global_zero:
             return
         # Whatever would go wrong should do so before training, not ten epochs into it.
         mp4.find_ffmpeg()
-        self._arena = arena_for(trainer, module, self.env, self.env_kwargs, 1, draws=True)
-        self._own_fps = self._arena.try_camera()
+        self._runner = episode_runner_for(trainer, module, self.env, self.env_kwargs, 1, draws=True)
+        self._own_fps = self._runner.try_camera()
         self._folder = Path(self.dirpath or run_directory(trainer) / "videos").expanduser()
-        self._slot = notebook.Slot()
+        self._slot = notebook_output.Slot()
         self._filmed_step: int | None = None
         if getattr(trainer, "fast_dev_run", False):
             self.teardown()
@@ -95,9 +95,9 @@ class Video(pl.Callback):
         self._film(module, Stream.TEST)
 
     def teardown(self, *_: Any, **__: Any) -> None:
-        arena, self._arena = self._arena, None
-        if arena is not None:
-            arena.close()
+        runner, self._runner = self._runner, None
+        if runner is not None:
+            runner.close()
 
     on_exception = teardown
 
@@ -109,7 +109,7 @@ class Video(pl.Callback):
             logger.warning(f"There is no video of env step {module.env_steps:,}: {error!r}")
 
     def _film(self, module: Any, stream: Stream) -> None:
-        if self._arena is None or self._filmed_step == module.env_steps:
+        if self._runner is None or self._filmed_step == module.env_steps:
             return
         self._filmed_step = module.env_steps
         path = self._folder / f"step-{module.env_steps:09d}{'-test' * (stream == Stream.TEST)}.mp4"
@@ -123,6 +123,6 @@ class Video(pl.Callback):
 
         seeds = Seeds(module.evaluation_seed, stream, self.episodes)
         with mp4.filming(path, self.fps or self._own_fps) as add, contextlib.suppress(_LongEnoughError):
-            self._arena.play(module, seeds, self.max_frames, self.deterministic, [add, count])
+            self._runner.play(module, seeds, self.max_frames, self.deterministic, [add, count])
         self.latest_path = path
         self._slot.show_video(path)

@@ -8,7 +8,7 @@ from torch import Tensor
 from rl_lightning.compiler.recording import Recording, leaves_of, map_tensors, memory_of
 
 
-class GraphReplay:
+class GraphProgram:
     """Capturing runs no kernel, so it changes no tensor. Nor does it run autograd or the function."""
 
     uses_team = uses_torch_threads = False

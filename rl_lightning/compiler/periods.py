@@ -9,7 +9,7 @@ _period: ContextVar[object | None] = ContextVar("undisturbed", default=None)
 
 @contextmanager
 def undisturbed() -> Iterator[None]:
-    """For a block that calls no code of the user's but through a `Program`, or an env's."""
+    """For a block that calls no code of the user's but through a `CompiledProgram`, or an env's."""
     token = _period.set(_period.get() or object())
     try:
         yield

@@ -4,12 +4,12 @@ from collections.abc import Callable
 
 import torch
 
-from rl_lightning.compiler.graphs import GraphReplay
+from rl_lightning.compiler.graphs import GraphProgram
 from rl_lightning.compiler.lowering import MOST_ELEMENTS, suits_a_team
+from rl_lightning.compiler.native import NativeProgram
 from rl_lightning.compiler.periods import Recheck, disturb
 from rl_lightning.compiler.reach import Reach
 from rl_lightning.compiler.recording import Recording, record
-from rl_lightning.compiler.replay import Replay
 from rl_lightning.compiler.toolchain import BuildError
 from rl_lightning.compiler.tracing import Trace
 from rl_lightning.core.devices import CPU
@@ -24,7 +24,7 @@ _PATIENCE = 8
 _LONGEST_PAUSE = 4096
 
 
-class Program:
+class CompiledProgram:
     """A function of no arguments that works on tensors in place, replayed as native code or a CUDA graph.
 
     Every call has the effect of exactly one call of the function. A recorded call that leaves all the Python
@@ -55,7 +55,7 @@ class Program:
         self._sources: set[int] = set()  # Their hashes.
         self._calls_that_repay = _CALLS_THAT_REPAY
         self._replays = self._setbacks = self._pause = 0
-        self.replay: Replay | GraphReplay | None = None
+        self.replay: NativeProgram | GraphProgram | None = None
 
     def __call__(self) -> None:
         if self.replay is not None:
@@ -119,11 +119,13 @@ class Program:
     def _build(self, recording: Recording, reach: Reach) -> None:
         try:
             self.replay = (
-                Replay(recording) if self._device.type == "cpu" else GraphReplay(recording, self._device)
+                NativeProgram(recording)
+                if self._device.type == "cpu"
+                else GraphProgram(recording, self._device)
             )
         except BuildError as error:
             self._set_back(str(error), _PATIENCE)
-        if isinstance(self.replay, Replay):
+        if isinstance(self.replay, NativeProgram):
             is_new = hash(self.replay.source) not in self._sources
             self._calls_that_repay = _CALLS_THAT_REPAY_A_BUILD if is_new else _CALLS_THAT_REPAY
             self._sources.add(hash(self.replay.source))

@@ -33,7 +33,7 @@ def upload(target: Tensor, array: np.ndarray) -> None:
         target.copy_(source)
 
 
-class Inlet:
+class HostToDevice:
     """Write `array` in place, `send` it, and `tensor` holds it, at an address that never changes."""
 
     def __init__(self, array: np.ndarray, device: torch.device) -> None:
@@ -48,7 +48,7 @@ class Inlet:
             upload(self.tensor, self.array)
 
 
-class Outlets:
+class DeviceToHost:
     """Arrays that hold what their tensors held at the last `fetch`, which waits once for all."""
 
     def __init__(self, device: torch.device) -> None:

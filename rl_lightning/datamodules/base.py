@@ -8,9 +8,9 @@ from rl_lightning.core.checks import Count
 from rl_lightning.core.contracts import Learner
 from rl_lightning.core.settings import SET_UP, HasSettings
 from rl_lightning.envs.making import EnvLike, EnvMaker
-from rl_lightning.fitting.flags import callbacks_of
-from rl_lightning.fitting.lightning import pl
 from rl_lightning.samplers.watchdog import Watchdog
+from rl_lightning.training.lightning.flags import callbacks_of
+from rl_lightning.training.lightning.package import pl
 
 Kind = TypeVar("Kind")
 

@@ -3,8 +3,8 @@
 import math
 from typing import NamedTuple
 
-from rl_lightning.fitting.flags import callbacks_of
-from rl_lightning.fitting.lightning import pl
+from rl_lightning.training.lightning.flags import callbacks_of
+from rl_lightning.training.lightning.package import pl
 
 _MOST_DEFAULT_EPOCHS = 100
 

@@ -16,7 +16,7 @@ from rl_lightning.datamodules.sampler import SamplerDataModule
 from rl_lightning.envs.making import EnvLike, EnvMaker
 from rl_lightning.envs.task_sets import TaskSet, own_tasks
 
-_USUAL_ENV = "rl_lightning/HiddenGoal-v0"
+_DEFAULT_ENV = "rl_lightning/HiddenGoal-v0"
 
 
 class MultiTaskDataModule(SamplerDataModule):
@@ -58,7 +58,7 @@ class MultiTaskDataModule(SamplerDataModule):
             )
 
     def _choose_env(self, learner: Learner, default: str) -> EnvMaker:
-        trainer, maker = self.parties()[0], super()._choose_env(learner, _USUAL_ENV)
+        trainer, maker = self.parties()[0], super()._choose_env(learner, _DEFAULT_ENV)
         self.maker, stored, maker.tasks = maker, maker.tasks, None
         tasks = self.tasks or (stored and stored.tasks) or None
         count = len(tasks) if tasks else self._probe(functools.partial(_count_tasks, maker), 0)

@@ -19,22 +19,22 @@ from rl_lightning.core.notices import logger
 from rl_lightning.core.seeding import Stream, derive_seed, fresh_seed, seeded_globals
 from rl_lightning.core.settings import SET_UP, Stage
 from rl_lightning.core.specs import Spec
+from rl_lightning.data.datasets.corpus import Corpus, Paths, as_paths
 from rl_lightning.datamodules.base import RLDataModule
 from rl_lightning.datamodules.budget import Budget, settle_budget
 from rl_lightning.datamodules.offline_stream import OfflineStream, updates_per_training_step
 from rl_lightning.datamodules.replay_plan import ReplayArguments, ReplayPlan
 from rl_lightning.datamodules.stored_blocks import require_stored_data_suits, with_blanks
-from rl_lightning.datasets.corpus import Corpus, Paths, as_paths
 from rl_lightning.envs.making import EnvLike, EnvMaker, maker_of_task
-from rl_lightning.fitting.batches import to_batch
-from rl_lightning.fitting.coming_checkpoint import coming_checkpoint
-from rl_lightning.fitting.flags import callbacks_of
-from rl_lightning.modules.stored import find_record
 from rl_lightning.samplers.guardian import guarding_envs
+from rl_lightning.training.batches import to_batch
+from rl_lightning.training.lightning.coming_checkpoint import coming_checkpoint
+from rl_lightning.training.lightning.flags import callbacks_of
+from rl_lightning.training.records import find_record
 
-_USUAL_VALIDATION = 0.1
-_USUAL_REPLAY_BYTES = 2**30
-_USUAL_REPLAY_RATIO = 16
+_DEFAULT_VALIDATION = 0.1
+_DEFAULT_REPLAY_BYTES = 2**30
+_DEFAULT_REPLAY_RATIO = 16
 _SHORTEST_DEFAULT_EPOCH = 1000
 _VALIDATION_BATCHES = 16
 
@@ -203,7 +203,7 @@ class OfflineDataModule(RLDataModule):
             raise ValueError(f"{type(learner).__name__} has no validation losses. Leave out validation.")
         count = len(corpus.episodes)
         if share is None:
-            share = _USUAL_VALIDATION if learner.validates and count > ranks else 0
+            share = _DEFAULT_VALIDATION if learner.validates and count > ranks else 0
         held = math.ceil(share * count - 1e-9)
         if count - held < ranks:
             raise ValueError(
@@ -258,7 +258,7 @@ class OfflineDataModule(RLDataModule):
         shares = learner.sum_over_ranks(
             *(own * (rank == trainer.global_rank) for rank in range(trainer.world_size))
         )
-        usual = max(_USUAL_REPLAY_BYTES * least // planned(least).nbytes, least)
+        usual = max(_DEFAULT_REPLAY_BYTES * least // planned(least).nbytes, least)
         return planned(min(max(shares), self.replay_capacity or usual))
 
     def _held_out(self) -> list[Arrays]:
@@ -291,7 +291,7 @@ def _names_a_file(value: Any) -> bool:
 
 
 def _check_ratio(name: str, value: Any) -> float:
-    return checks.optional_positive(name, value) or _USUAL_REPLAY_RATIO
+    return checks.optional_positive(name, value) or _DEFAULT_REPLAY_RATIO
 
 
 class _HeldOut:

@@ -9,10 +9,10 @@ import numpy as np
 from rl_lightning.core.arrays import Arrays
 from rl_lightning.core.contracts import Learner, ReplayNeeds, RunPlan
 from rl_lightning.core.seeding import Stream, derive_seed
+from rl_lightning.data.datasets.corpus import Corpus
+from rl_lightning.data.replay.buffer import Replay
 from rl_lightning.datamodules.replay_plan import ReplayPlan
 from rl_lightning.datamodules.stored_blocks import in_lockstep, with_blanks
-from rl_lightning.datasets.corpus import Corpus
-from rl_lightning.replay.buffer import Replay
 
 _UPDATES_PER_STEP = 64  # Which hides the Trainer's cost.
 

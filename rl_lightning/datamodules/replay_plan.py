@@ -14,13 +14,13 @@ from rl_lightning.core.contracts import PACKED_INFO, ReplayNeeds
 from rl_lightning.core.policy import Policy
 from rl_lightning.core.schedules import Schedule, ScheduleLike
 from rl_lightning.core.specs import Spec
-from rl_lightning.datasets.corpus import as_paths
-from rl_lightning.replay.buffer import Replay
-from rl_lightning.replay.hindsight import Judge
-from rl_lightning.replay.memory import require_memory
-from rl_lightning.replay.stacks import Stack
+from rl_lightning.data.datasets.corpus import as_paths
+from rl_lightning.data.replay.buffer import Replay
+from rl_lightning.data.replay.hindsight import Judge
+from rl_lightning.data.replay.memory import require_memory
+from rl_lightning.data.replay.stacks import Stack
 
-_USUAL_HINDSIGHT_SHARE = 0.8
+_DEFAULT_HINDSIGHT_SHARE = 0.8
 # A `training_step` takes rounds until it has this many updates or env steps, which hides the Trainer's cost.
 _UPDATES_PER_STEP = 64
 _ENV_STEPS_PER_STEP = 256
@@ -54,7 +54,7 @@ class ReplayArguments:
         if self.prefill is not None:
             self.prefill = as_paths("prefill", self.prefill)
         if self.hindsight is True:
-            self.hindsight = _USUAL_HINDSIGHT_SHARE
+            self.hindsight = _DEFAULT_HINDSIGHT_SHARE
         elif self.hindsight is not None and self.hindsight is not False:
             self.hindsight = checks.number("hindsight, if not True or False,", self.hindsight, 0, 1)
 

@@ -12,11 +12,11 @@ from rl_lightning.core.arrays import Arrays
 from rl_lightning.core.contracts import Learner, ReplayNeeds, RunPlan
 from rl_lightning.core.notices import logger
 from rl_lightning.core.seeding import Stream, derive_seed
+from rl_lightning.data.replay import files
+from rl_lightning.data.replay.buffer import Replay
+from rl_lightning.data.replay.parts import Part
 from rl_lightning.datamodules.replay_plan import ReplayPlan
 from rl_lightning.datamodules.rollouts import Rollouts, Supply
-from rl_lightning.replay import files
-from rl_lightning.replay.buffer import Replay
-from rl_lightning.replay.parts import Part
 
 
 class Pace:

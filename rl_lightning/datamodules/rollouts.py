@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 from rl_lightning.core.arrays import Arrays
 from rl_lightning.core.contracts import Learner, RunPlan, Statistics
 from rl_lightning.envs.calls import EnvCall
-from rl_lightning.fitting.batches import to_batch
 from rl_lightning.samplers.contract import Sampler
+from rl_lightning.training.batches import to_batch
 
 
 class Supply(NamedTuple):

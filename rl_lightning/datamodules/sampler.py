@@ -16,6 +16,7 @@ from rl_lightning.core.notices import logger
 from rl_lightning.core.schedules import ScheduleLike
 from rl_lightning.core.seeding import Stream, derive_seed, fresh_seed, seeded_globals
 from rl_lightning.core.settings import SET_UP, Stage
+from rl_lightning.data.datasets.corpus import Paths
 from rl_lightning.datamodules import limits
 from rl_lightning.datamodules.base import RLDataModule
 from rl_lightning.datamodules.budget import Budget, settle_budget
@@ -25,7 +26,6 @@ from rl_lightning.datamodules.rollouts import Rollouts, Supply
 from rl_lightning.datamodules.sampling_arguments import SamplingArguments
 from rl_lightning.datamodules.sampling_plan import SamplingPlan
 from rl_lightning.datamodules.stored_blocks import Prefill, require_stored_data_suits
-from rl_lightning.datasets.corpus import Paths
 from rl_lightning.envs.goals import GoalRules, require_goals
 from rl_lightning.envs.making import EnvFacts, EnvLike, EnvMaker, maker_of_task
 from rl_lightning.envs.running_statistics import refuse_running_statistics
@@ -161,11 +161,11 @@ class SamplerDataModule(RLDataModule):
         self.maker = self._choose_env(learner, needs.env)
         self.maker.info = learner.needed_info()
         seed = trainer.strategy.broadcast(fresh_seed() if self.seed is None else self.seed)
-        usual_envs = self._sampling.usual_envs(self._recommend_envs(needs.num_envs))
-        limits.require_room_for_envs(self.num_envs or usual_envs, 0, trainer.num_devices)
-        facts = self._probe(functools.partial(self.maker.probe, self.num_envs or usual_envs), seed)
+        default_envs = self._sampling.default_envs(self._recommend_envs(needs.num_envs))
+        limits.require_room_for_envs(self.num_envs or default_envs, 0, trainer.num_devices)
+        facts = self._probe(functools.partial(self.maker.probe, self.num_envs or default_envs), seed)
         num_envs = self.num_envs or (
-            self._sampling.usual_envs(facts.width, facts.unit) if facts.width else usual_envs
+            self._sampling.default_envs(facts.width, facts.unit) if facts.width else default_envs
         )
         rollout_steps = self.rollout_steps or needs.rollout_steps
         budget = Budget(None, 1, None)

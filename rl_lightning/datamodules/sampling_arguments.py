@@ -10,8 +10,8 @@ import torch
 from rl_lightning.core import checks
 from rl_lightning.core.contracts import RunPlan
 from rl_lightning.envs.making import EnvFacts
-from rl_lightning.placement.codes import check_affinity
-from rl_lightning.samplers.crew import Tolerance
+from rl_lightning.samplers.placement.codes import check_affinity
+from rl_lightning.samplers.worker_pool import Tolerance
 
 SAMPLERS = ["auto", "serial", "parallel", "batched", "alternating", "ray"]
 SERVED = ("batched", "alternating")

@@ -14,18 +14,18 @@ from rl_lightning.core.policy import Policy
 from rl_lightning.core.seeding import seeded_device
 from rl_lightning.datamodules.sampling_arguments import SERVED, SamplingArguments
 from rl_lightning.envs.making import EnvFacts
-from rl_lightning.placement.claims import CpuClaims
-from rl_lightning.placement.codes import AffinityCode
-from rl_lightning.placement.machine import Machine, this_machine
-from rl_lightning.placement.plan import Placement, share_of
 from rl_lightning.samplers import ray_cluster
 from rl_lightning.samplers.batched import BatchedCollector
 from rl_lightning.samplers.contract import Job, Sampler
 from rl_lightning.samplers.parallel import ParallelSampler
+from rl_lightning.samplers.placement.claims import CpuClaims
+from rl_lightning.samplers.placement.codes import AffinityCode
+from rl_lightning.samplers.placement.machine import Machine, this_machine
+from rl_lightning.samplers.placement.plan import Placement, share_of
 from rl_lightning.samplers.process import UnpicklableError
 from rl_lightning.samplers.ray_sampler import RaySampler
 from rl_lightning.samplers.serial import SerialSampler
-from rl_lightning.updates.ranks import Ranks
+from rl_lightning.training.updates.ranks import Ranks
 
 
 class SamplingPlan:
@@ -41,7 +41,7 @@ class SamplingPlan:
         if self.kind == "ray":
             ray_cluster.require_ray()
 
-    def usual_envs(self, recommended: int, unit: int = 1) -> int:
+    def default_envs(self, recommended: int, unit: int = 1) -> int:
         """Each of two halves needs one."""
         return max(recommended, 2 * unit) if self.kind == "alternating" else recommended
 

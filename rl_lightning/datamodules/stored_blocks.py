@@ -12,7 +12,7 @@ from rl_lightning.core.contracts import Learner
 from rl_lightning.core.notices import logger
 from rl_lightning.core.policy import Step, acting_mode
 from rl_lightning.core.specs import Spec
-from rl_lightning.datasets.corpus import Corpus
+from rl_lightning.data.datasets.corpus import Corpus
 from rl_lightning.samplers.weights import acting_copy
 
 

@@ -9,7 +9,7 @@ from gymnasium.error import DependencyNotInstalled
 
 from rl_lightning.core.extras import install_command
 
-_USUAL_FPS = 30
+_DEFAULT_FPS = 30
 _SHORTEST_SIDE = 200
 
 
@@ -17,7 +17,7 @@ class Camera:
     def __init__(self, env: Any) -> None:
         self._env = env
         self._name = type(env.unwrapped).__name__
-        self.fps = float(env.metadata.get("render_fps") or _USUAL_FPS)
+        self.fps = float(env.metadata.get("render_fps") or _DEFAULT_FPS)
         # A factory such as `lambda: gymnasium.make(...)` cannot be asked for a mode. Most envs read it late.
         for each in getattr(env.unwrapped, "envs", [env]):
             with contextlib.suppress(AttributeError):

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rl_lightning.compiler.program import Program
+from rl_lightning.compiler.program import CompiledProgram
 from rl_lightning.compiler.team import team_of
 from rl_lightning.core import devices
 from rl_lightning.core.actions import blank_actions
@@ -38,14 +38,14 @@ class Acting:
         self._envs = envs
         inputs = sum(leaf.size for leaf in envs.observation)
         self.repays_threads = repays_threads(policy.parameters(), envs.size, inputs)
-        self._inlets: list[devices.Inlet] = []
-        self._outlets = outlets = devices.Outlets(device)
+        self._uploads: list[devices.HostToDevice] = []
+        self._downloads = downloads = devices.DeviceToHost(device)
         self.noise = np.zeros(policy.draw_noise(np.random.default_rng(0), envs.size).shape, np.float32)
         self.place = np.zeros(envs.size, np.float32)
 
         def given(array: np.ndarray) -> Tensor:
-            self._inlets.append(devices.Inlet(array, device))
-            return self._inlets[-1].tensor
+            self._uploads.append(devices.HostToDevice(array, device))
+            return self._uploads[-1].tensor
 
         blanks = (blank_actions(envs.spec.actions, envs.size) for _ in range(2))
         action, previous_action = ([torch.from_numpy(leaf).to(device) for leaf in each] for each in blanks)
@@ -61,17 +61,17 @@ class Acting:
         extras: dict[str, Tensor] = {}
         reward, layout = given(envs.reward), envs.spec.actions
         act = functools.partial(_act, policy, explore, layout, step, reward, self._state, action, extras)
-        self._program = Program(act, compiled=compiled, device=device)
+        self._program = CompiledProgram(act, compiled=compiled, device=device)
         self._program()  # A rehearsal, to learn which extras there are.
         self.act: Callable[[], None] = self._program if devices.shares_memory(device) else self._act_on_device
         self.forget()
 
-        self.action = [outlets.add(leaf) for leaf in action]
-        self.previous_action = [outlets.add(leaf) for leaf in previous_action]
-        self.previous_reward = outlets.add(step.previous_reward)
-        self.state = {name: outlets.add(part) for name, part in self._state.items()}
-        self.extras = {name: outlets.add(extra) for name, extra in extras.items()}
-        outlets.fetch()
+        self.action = [downloads.add(leaf) for leaf in action]
+        self.previous_action = [downloads.add(leaf) for leaf in previous_action]
+        self.previous_reward = downloads.add(step.previous_reward)
+        self.state = {name: downloads.add(part) for name, part in self._state.items()}
+        self.extras = {name: downloads.add(extra) for name, extra in extras.items()}
+        downloads.fetch()
 
     def threads(self) -> AbstractContextManager[None]:
         """Those that steps repay, out of this thread's."""
@@ -91,10 +91,10 @@ class Acting:
         return self._policy.assess(self._state, self._envs.spec.observations.nest(leaves))
 
     def _act_on_device(self) -> None:
-        for inlet in self._inlets:
-            inlet.send()
+        for upload_buffer in self._uploads:
+            upload_buffer.send()
         self._program()
-        self._outlets.fetch()
+        self._downloads.fetch()
 
 
 @torch.no_grad()

@@ -10,9 +10,9 @@ from rl_lightning.core.threads import one_thread
 from rl_lightning.envs.calls import EnvCall
 from rl_lightning.samplers.collector import Collector
 from rl_lightning.samplers.contract import Block, Job
-from rl_lightning.samplers.crew import Tolerance
 from rl_lightning.samplers.process import Cpus, pickle_for_workers
 from rl_lightning.samplers.remote_envs import RemoteEnvs
+from rl_lightning.samplers.worker_pool import Tolerance
 
 
 class BatchedCollector:

@@ -15,10 +15,10 @@ from rl_lightning.core.seeding import Stream, derive_seed, seed_globals
 from rl_lightning.envs.calls import EnvCall
 from rl_lightning.samplers.changes import Change, PolicyPickler, pickle_changes, unpickle_changes
 from rl_lightning.samplers.contract import Block, Job, OpenCollector
-from rl_lightning.samplers.crew import Crew, Tolerance, Worker
 from rl_lightning.samplers.mirror import Mirror
 from rl_lightning.samplers.process import pickle_for_workers
 from rl_lightning.samplers.weights import PolicyParts, copy_weights
+from rl_lightning.samplers.worker_pool import Tolerance, Worker, WorkerPool
 
 
 class DelegatingSampler:
@@ -31,7 +31,7 @@ class DelegatingSampler:
         self._job = job
         self._columns = job.deal(size)
         self._open_collector = open_collector
-        self._crew = Crew(job, tolerance, self._launch, self._creation)
+        self._pool = WorkerPool(job, tolerance, self._launch, self._creation)
         self._calls: list[EnvCall] = []
         self._calls_sent = 0
         self._changes: list[bytes] = []
@@ -44,10 +44,10 @@ class DelegatingSampler:
             self._mirror = Mirror(policy, CPU, is_remote=True)
             self._first_policy = self._sent_policy = self._pickle_policy()
             pickle_for_workers(self._job)
-            self._crew.launch(len(self._columns))
-            self._crew.create()
-            self._crew.send_all("layout")
-            self._layout, *others = self._crew.receive(lambda _: [])
+            self._pool.launch(len(self._columns))
+            self._pool.create()
+            self._pool.send_all("layout")
+            self._layout, *others = self._pool.receive(lambda _: [])
             if any(layout != self._layout for layout in others):
                 raise ValueError("The envs in different workers have different spaces.")
         except BaseException:
@@ -58,7 +58,7 @@ class DelegatingSampler:
         self._calls.append(call)
 
     def close(self) -> None:
-        self._crew.close()
+        self._pool.close()
 
     def _launch(self, index: int) -> Worker:
         raise NotImplementedError
@@ -86,7 +86,7 @@ class DelegatingSampler:
 
     def _request(self, weights: Any) -> None:
         self._history.append((self._calls_sent, self._sent_policy))
-        self._crew.send_all("collect", weights, self._calls[self._calls_sent :], self._changes)
+        self._pool.send_all("collect", weights, self._calls[self._calls_sent :], self._changes)
         if self._changes and self._restarts:
             self._sent_policy = self._pickle_policy()
         self._calls_sent, self._changes = len(self._calls), []
@@ -101,7 +101,7 @@ class DelegatingSampler:
             cut_envs.extend(self._columns[index])
             return [("call", earlier_calls)]
 
-        parts, each = zip(*self._crew.receive(catch_up), strict=True)
+        parts, each = zip(*self._pool.receive(catch_up), strict=True)
         statistics = Statistics(cut_envs=cut_envs)
         for one in each:
             statistics.absorb(one)

@@ -14,10 +14,10 @@ from rl_lightning.core.shared_memory import anonymous_file, map_arrays
 from rl_lightning.samplers.balancing import even_out
 from rl_lightning.samplers.collector import Collector
 from rl_lightning.samplers.contract import Block, Job, OpenCollector
-from rl_lightning.samplers.crew import Tolerance
 from rl_lightning.samplers.delegating import Delegate, DelegatingSampler
 from rl_lightning.samplers.process import Cpus, WorkerProcess
 from rl_lightning.samplers.weights import PolicyParts, copy_weights, tensors_like
+from rl_lightning.samplers.worker_pool import Tolerance
 
 
 class ParallelSampler(DelegatingSampler):
@@ -65,7 +65,7 @@ class ParallelSampler(DelegatingSampler):
 
     def receive(self) -> tuple[Block, Statistics]:
         if self._balances:
-            even_out(self._crew.workers, self._last_seconds)
+            even_out(self._pool.workers, self._last_seconds)
         _, statistics = self._receive()
         self._last_seconds = statistics.sampling_seconds
         self._received += 1
@@ -77,7 +77,7 @@ class ParallelSampler(DelegatingSampler):
             super().close()
 
     def _launch(self, index: int) -> WorkerProcess:
-        workers = self._crew.workers
+        workers = self._pool.workers
         cpus = workers[index].cpus if index < len(workers) else self._cpus[index]
         return WorkerProcess(self._name(index), cpus, self._shared)
 

@@ -8,10 +8,10 @@ from rl_lightning.core.contracts import Statistics
 from rl_lightning.core.policy import Policy
 from rl_lightning.samplers.collector import Collector
 from rl_lightning.samplers.contract import Block, Job
-from rl_lightning.samplers.crew import Tolerance
 from rl_lightning.samplers.delegating import Delegate, DelegatingSampler
 from rl_lightning.samplers.ray_actors import RayWorker
 from rl_lightning.samplers.weights import copy_weights, tensors_like
+from rl_lightning.samplers.worker_pool import Tolerance
 
 
 class RaySampler(DelegatingSampler):

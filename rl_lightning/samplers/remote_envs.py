@@ -14,9 +14,9 @@ from rl_lightning.envs.calls import EnvCall
 from rl_lightning.envs.group import EnvGroup
 from rl_lightning.envs.opening import open_envs
 from rl_lightning.samplers.contract import Job
-from rl_lightning.samplers.crew import Crew, Tolerance
 from rl_lightning.samplers.process import Cpus, WorkerProcess
 from rl_lightning.samplers.pulse import show_progress
+from rl_lightning.samplers.worker_pool import Tolerance, WorkerPool
 
 _LEAVES = ("observation", "next_observation")
 _OTHERS = ("first", "action_mask", "next_action_mask", "reward", "terminated", "truncated", "valid")
@@ -38,13 +38,13 @@ class RemoteEnvs(EnvGroup):
         self._span = range(self._columns[0].start, self._columns[-1].stop)
         self._file = anonymous_file()
         self._calls: list[EnvCall] = []
-        self._crew = Crew(job, tolerance, self._launch, self._creation)
-        self._crew.launch(len(shares))
+        self._pool = WorkerPool(job, tolerance, self._launch, self._creation)
+        self._pool.launch(len(shares))
 
     def open(self) -> "RemoteEnvs":
-        self._crew.create()
-        self._crew.send_all("spec")
-        spec, *others = self._crew.receive(lambda _: [])
+        self._pool.create()
+        self._pool.send_all("spec")
+        spec, *others = self._pool.receive(lambda _: [])
         if not all(map(spec.fits, others)):
             raise ValueError("The envs in different workers have different spaces.")
         super().__init__(spec, len(self._span), self._span.start)
@@ -60,7 +60,7 @@ class RemoteEnvs(EnvGroup):
 
     def reset(self, seeds: Sequence[int]) -> None:
         for index in range(len(self._columns)):
-            self._crew.send(index, "reset", seeds[self._rows(index)])
+            self._pool.send(index, "reset", seeds[self._rows(index)])
         self._receive()
 
     def step(self, action: Sequence[np.ndarray]) -> None:
@@ -70,23 +70,23 @@ class RemoteEnvs(EnvGroup):
     def begin_step(self, action: Sequence[np.ndarray]) -> None:
         for target, leaf in zip(self._action, action, strict=True):
             target[...] = leaf
-        self._crew.send_all("step", self.idle if any(self.idle) else None)
+        self._pool.send_all("step", self.idle if any(self.idle) else None)
 
     def finish_step(self) -> None:
         self._receive()
 
     def wake(self) -> None:
         super().wake()
-        self._crew.send_all("wake")
+        self._pool.send_all("wake")
         self._receive()
 
     def call(self, call: EnvCall) -> None:
-        self._crew.send_all("call", call)
+        self._pool.send_all("call", call)
         self._receive()
         self._calls.append(call)
 
     def take_statistics(self) -> Statistics:
-        self._crew.send_all("take_statistics")
+        self._pool.send_all("take_statistics")
         statistics = Statistics()
         for part in self._receive():
             statistics.absorb(part)
@@ -94,7 +94,7 @@ class RemoteEnvs(EnvGroup):
 
     def close(self) -> None:
         with self._file:
-            self._crew.close()
+            self._pool.close()
 
     def _rows(self, index: int) -> slice:
         return slice(self._columns[index].start - self.offset, self._columns[index].stop - self.offset)
@@ -112,7 +112,7 @@ class RemoteEnvs(EnvGroup):
             self.replaced += range(self.size)[self._rows(index)]
             return [("take_over", self._calls)]
 
-        return self._crew.receive(catch_up)
+        return self._pool.receive(catch_up)
 
 
 class _Stepper:

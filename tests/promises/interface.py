@@ -10,11 +10,12 @@ from pathlib import Path
 import gymnasium
 
 import rl_lightning
-from rl_lightning import callbacks, presets
-from rl_lightning.cli import main
+from rl_lightning import callbacks
 from rl_lightning.core import recipes
-from rl_lightning.results.run import Run
-from rl_lightning.results.runs import Runs
+from rl_lightning.experiments import presets
+from rl_lightning.experiments.cli import main
+from rl_lightning.experiments.results.run import Run
+from rl_lightning.experiments.results.runs import Runs
 
 RECORD = Path(__file__).with_name("interface.json")
 COMMANDS = "fit validate test presets sweep plot play export collect"

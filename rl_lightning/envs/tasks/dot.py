@@ -10,7 +10,7 @@ from rl_lightning.core import checks
 from rl_lightning.envs.tasks.maze import MOVES
 
 _CELLS, _CELL_PIXELS = 6, 4
-_USUAL_GOAL = (2, 3)
+_DEFAULT_GOAL = (2, 3)
 _BRIGHTEST_BACKGROUND = 127
 _MOVES = (*MOVES, (0, 0))
 
@@ -59,7 +59,7 @@ class Dot(gymnasium.Env):
     ) -> tuple[np.ndarray, dict[str, Any]]:
         super().reset(seed=seed)
         self._place, goal = map(tuple, self.np_random.integers(_CELLS, size=(2, 2)).tolist())
-        self._goal = goal if self._random_goal else _USUAL_GOAL
+        self._goal = goal if self._random_goal else _DEFAULT_GOAL
         self._velocity = MOVES[self.np_random.integers(len(MOVES))] if self._drifts else (0, 0)
         self._background = self.np_random.integers(
             1 + _BRIGHTEST_BACKGROUND * self._random_background, size=3

@@ -11,12 +11,12 @@ from rl_lightning.core.checks import Count
 from rl_lightning.core.schedules import Schedule, ScheduleLike
 from rl_lightning.core.settings import TRAINING, Stage
 from rl_lightning.modules.addons.encoding import EncoderAddon
-from rl_lightning.modules.views import changeable_views, follow_views
-from rl_lightning.networks.latents import TemporalContrast
-from rl_lightning.updates.targets import TargetUpdate
+from rl_lightning.modules.addons.views import changeable_views, follow_views
+from rl_lightning.nn.latents import TemporalContrast
+from rl_lightning.training.updates.targets import TargetUpdate
 
 if TYPE_CHECKING:
-    from rl_lightning.modules.base import RLModule
+    from rl_lightning.training.module import RLModule
 
 _HIDDEN_SIZES = (128,)
 _EPISODE = 2**32

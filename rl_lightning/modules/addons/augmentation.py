@@ -6,8 +6,8 @@ from tensordict import TensorDict
 
 from rl_lightning.core.checks import Count
 from rl_lightning.core.specs import Spec
-from rl_lightning.modules.addons.base import Addon
-from rl_lightning.modules.views import changeable_views, follow_views
+from rl_lightning.modules.addons.views import changeable_views, follow_views
+from rl_lightning.training.addon import Addon
 
 
 class Augmentation(Addon):

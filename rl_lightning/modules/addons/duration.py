@@ -4,10 +4,10 @@ from typing import TYPE_CHECKING
 
 from tensordict import TensorDict
 
-from rl_lightning.modules.addons.base import Addon
+from rl_lightning.training.addon import Addon
 
 if TYPE_CHECKING:
-    from rl_lightning.modules.base import RLModule
+    from rl_lightning.training.module import RLModule
 
 
 class DurationDiscount(Addon):

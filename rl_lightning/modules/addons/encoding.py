@@ -4,11 +4,11 @@ from typing import TYPE_CHECKING
 
 from rl_lightning.core import checks
 from rl_lightning.core.settings import BUILT
-from rl_lightning.modules.addons.base import Addon
-from rl_lightning.networks.observations import ObservationEncoder
+from rl_lightning.nn.observations import ObservationEncoder
+from rl_lightning.training.addon import Addon
 
 if TYPE_CHECKING:
-    from rl_lightning.modules.base import RLModule
+    from rl_lightning.training.module import RLModule
 
 
 class EncoderAddon(Addon):

@@ -10,14 +10,14 @@ from rl_lightning.core import checks
 from rl_lightning.core.checks import Count
 from rl_lightning.core.settings import BUILT
 from rl_lightning.modules.addons.encoding import EncoderAddon
-from rl_lightning.modules.views import changeable_views, follow_views
-from rl_lightning.networks.decoders import default_decoder
-from rl_lightning.networks.latents import Posterior
-from rl_lightning.ops.losses import gaussian_kl
-from rl_lightning.ops.masked import masked_mean
+from rl_lightning.modules.addons.views import changeable_views, follow_views
+from rl_lightning.nn.decoders import default_decoder
+from rl_lightning.nn.functional.losses import gaussian_kl
+from rl_lightning.nn.functional.masked import masked_mean
+from rl_lightning.nn.latents import Posterior
 
 if TYPE_CHECKING:
-    from rl_lightning.modules.base import RLModule
+    from rl_lightning.training.module import RLModule
 
 _HIDDEN_SIZES = (128,)
 

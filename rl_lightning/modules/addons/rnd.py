@@ -12,17 +12,17 @@ from rl_lightning.core.checks import Count
 from rl_lightning.core.settings import BUILT
 from rl_lightning.core.spaces import Tree
 from rl_lightning.core.specs import Spec
-from rl_lightning.modules.addons.base import Addon
-from rl_lightning.modules.policy_gradient.ppo import PPOModule
-from rl_lightning.modules.policy_gradient.values import rollout_values
-from rl_lightning.networks.layers import mlp, orthogonal, relu_mlp
-from rl_lightning.networks.normalizers import RewardNormalizer
-from rl_lightning.networks.whitening import Whitener
-from rl_lightning.ops.masked import masked_mean
-from rl_lightning.ops.returns import generalized_advantages
+from rl_lightning.modules.ppo.module import PPOModule
+from rl_lightning.nn.functional.masked import masked_mean
+from rl_lightning.nn.functional.returns import generalized_advantages
+from rl_lightning.nn.layers import mlp, orthogonal, relu_mlp
+from rl_lightning.nn.normalizers import RewardNormalizer
+from rl_lightning.nn.policies.unrolling import rollout_values
+from rl_lightning.nn.whitening import Whitener
+from rl_lightning.training.addon import Addon
 
 if TYPE_CHECKING:
-    from rl_lightning.modules.base import RLModule
+    from rl_lightning.training.module import RLModule
 
 
 class RND(Addon):

@@ -11,14 +11,14 @@ from rl_lightning.core.checks import Count
 from rl_lightning.core.policy import unprefixed
 from rl_lightning.core.settings import BUILT
 from rl_lightning.core.specs import Spec
-from rl_lightning.modules.addons.base import Addon
-from rl_lightning.modules.policy_gradient.values import first_state, steps_of
-from rl_lightning.ops.masked import masked_mean
-from rl_lightning.ops.values import value_of
-from rl_lightning.policies.encoding import Informant
+from rl_lightning.nn.functional.masked import masked_mean
+from rl_lightning.nn.functional.values import value_of
+from rl_lightning.nn.policies.encoding import Informant
+from rl_lightning.nn.policies.unrolling import first_state, steps_of
+from rl_lightning.training.addon import Addon
 
 if TYPE_CHECKING:
-    from rl_lightning.modules.base import RLModule
+    from rl_lightning.training.module import RLModule
 
 
 class StateInference(Addon):

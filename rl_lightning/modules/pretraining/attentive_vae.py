@@ -11,12 +11,12 @@ from rl_lightning.core import checks
 from rl_lightning.core.checks import Count
 from rl_lightning.core.settings import BUILT
 from rl_lightning.core.specs import Spec
-from rl_lightning.modules.films import films
 from rl_lightning.modules.pretraining.base import PICTURED, PretrainingModule
-from rl_lightning.modules.requirements import require_picture
-from rl_lightning.networks.latents import Posterior
-from rl_lightning.networks.layers import normed_mlp
-from rl_lightning.networks.observations import ObservationEncoder
+from rl_lightning.nn.films import films
+from rl_lightning.nn.latents import Posterior
+from rl_lightning.nn.layers import normed_mlp
+from rl_lightning.nn.observations import ObservationEncoder
+from rl_lightning.training.requirements import require_picture
 
 _WHERE = 3  # Row, column and size.
 

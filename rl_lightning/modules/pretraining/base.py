@@ -15,13 +15,13 @@ from rl_lightning.core.policy import acting_mode
 from rl_lightning.core.schedules import ScheduleLike
 from rl_lightning.core.settings import BUILT
 from rl_lightning.core.specs import Spec
-from rl_lightning.modules.base import RLModule
-from rl_lightning.networks.latents import LatentEncoder
-from rl_lightning.networks.observations import EncoderFactory, ObservationEncoder
-from rl_lightning.policies.predict import read_observation
-from rl_lightning.policies.uniform import UniformPolicy
+from rl_lightning.nn.latents import LatentEncoder
+from rl_lightning.nn.observations import EncoderFactory, ObservationEncoder
+from rl_lightning.nn.policies.predict import read_observation
+from rl_lightning.nn.policies.uniform import UniformPolicy
+from rl_lightning.training.module import RLModule
 
-_USUAL_SIZES = (128,)
+_DEFAULT_SIZES = (128,)
 PICTURED = 8
 """The columns of a logged picture."""
 
@@ -44,7 +44,7 @@ class PretrainingModule(RLModule):
     n_step = 1
     sequence_length: int | None = None
     """None samples transitions, whose `next_observation` is `n_step` steps on."""
-    usual_env = "rl_lightning/Dot-v0"
+    default_env = "rl_lightning/Dot-v0"
 
     def __init__(
         self,
@@ -63,12 +63,12 @@ class PretrainingModule(RLModule):
         self.batch_size = self.changeable("batch_size", batch_size, checks.count)
         self.latent_size = self.changeable("latent_size", latent_size, checks.count, until=BUILT)
         self.channels = self.changeable("channels", channels, checks.count, 2, until=BUILT)
-        self.sizes = self.hidden_sizes or _USUAL_SIZES
+        self.sizes = self.hidden_sizes or _DEFAULT_SIZES
 
     def apply_setting(self, name: str, value: Any) -> None:
         super().apply_setting(name, value)
         if name == "hidden_sizes":
-            self.sizes = self.hidden_sizes or _USUAL_SIZES
+            self.sizes = self.hidden_sizes or _DEFAULT_SIZES
 
     def build_heads(self, spec: Spec, encoder: ObservationEncoder) -> None:
         raise NotImplementedError
@@ -81,7 +81,7 @@ class PretrainingModule(RLModule):
     def encoder(self) -> ObservationEncoder:
         return self.policy.encoder
 
-    def usual_encoder(self) -> EncoderFactory | None:
+    def default_encoder(self) -> EncoderFactory | None:
         return functools.partial(
             LatentEncoder, size=self.latent_size, channels=self.channels, hidden_sizes=self.sizes
         )
@@ -90,10 +90,10 @@ class PretrainingModule(RLModule):
         shape = SequenceShape(0, self.sequence_length, stride=1) if self.sequence_length else None
         samples = self.batch_size * (self.sequence_length or 1)
         replay = ReplayNeeds(self.batch_size, self.gamma, self.n_step, samples / 4, 1000, sequences=shape)
-        return DataNeeds(self.usual_env, num_envs=8, rollout_steps=4, total_steps=10_000, replay=replay)
+        return DataNeeds(self.default_env, num_envs=8, rollout_steps=4, total_steps=10_000, replay=replay)
 
     def build_networks(self, spec: Spec) -> None:
-        self.policy = UniformPolicy(spec.actions, self.make_encoder(spec, self.usual_encoder()))
+        self.policy = UniformPolicy(spec.actions, self.make_encoder(spec, self.default_encoder()))
         self.build_heads(spec, self.encoder)
         for addon in self.addons:
             addon.build(spec, self.encoder.size)

@@ -9,14 +9,14 @@ from torch import Tensor, nn
 
 from rl_lightning.core import checks
 from rl_lightning.core.specs import Spec
-from rl_lightning.modules.films import films
 from rl_lightning.modules.pretraining.base import PICTURED, PretrainingModule
-from rl_lightning.modules.requirements import require_picture
-from rl_lightning.networks.decoders import image_network
-from rl_lightning.networks.latents import LatentEncoder
-from rl_lightning.networks.layers import normed_mlp
-from rl_lightning.networks.observations import ObservationEncoder
-from rl_lightning.ops.losses import binary_cross_entropy
+from rl_lightning.nn.decoders import image_network
+from rl_lightning.nn.films import films
+from rl_lightning.nn.functional.losses import binary_cross_entropy
+from rl_lightning.nn.latents import LatentEncoder
+from rl_lightning.nn.layers import normed_mlp
+from rl_lightning.nn.observations import ObservationEncoder
+from rl_lightning.training.requirements import require_picture
 
 
 class BiGANModule(PretrainingModule):

@@ -11,12 +11,12 @@ from rl_lightning.core.checks import Count
 from rl_lightning.core.settings import BUILT, SET_UP
 from rl_lightning.core.specs import Spec
 from rl_lightning.modules.pretraining.base import PretrainingModule
-from rl_lightning.networks.heads import ActionEncoder
-from rl_lightning.networks.observations import ObservationEncoder
-from rl_lightning.networks.recurrent import LSTMCore
-from rl_lightning.ops.losses import info_nce
-from rl_lightning.ops.masked import masked_mean
-from rl_lightning.ops.values import symlog
+from rl_lightning.nn.functional.losses import info_nce
+from rl_lightning.nn.functional.masked import masked_mean
+from rl_lightning.nn.functional.values import symlog
+from rl_lightning.nn.heads import ActionEncoder
+from rl_lightning.nn.observations import ObservationEncoder
+from rl_lightning.nn.recurrent import LSTMCore
 
 
 class CPCModule(PretrainingModule):

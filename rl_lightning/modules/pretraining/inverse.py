@@ -10,10 +10,10 @@ from rl_lightning.core import checks
 from rl_lightning.core.checks import Count
 from rl_lightning.core.specs import Spec
 from rl_lightning.modules.pretraining.base import PretrainingModule
-from rl_lightning.networks.heads import ActionHead
-from rl_lightning.networks.layers import normed_mlp
-from rl_lightning.networks.observations import ObservationEncoder
-from rl_lightning.ops.masked import masked_mean
+from rl_lightning.nn.functional.masked import masked_mean
+from rl_lightning.nn.heads import ActionHead
+from rl_lightning.nn.layers import normed_mlp
+from rl_lightning.nn.observations import ObservationEncoder
 
 
 class InverseModelModule(PretrainingModule):

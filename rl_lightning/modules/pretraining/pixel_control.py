@@ -12,10 +12,9 @@ from rl_lightning.core.policy import acting_mode
 from rl_lightning.core.settings import BUILT
 from rl_lightning.core.specs import Spec
 from rl_lightning.modules.pretraining.base import PretrainingModule
-from rl_lightning.modules.requirements import require_discrete, require_picture
-from rl_lightning.networks.layers import normed_mlp
-from rl_lightning.networks.observations import ObservationEncoder
-from rl_lightning.updates.targets import target_copy
+from rl_lightning.nn.layers import normed_mlp, target_copy
+from rl_lightning.nn.observations import ObservationEncoder
+from rl_lightning.training.requirements import require_discrete, require_picture
 
 
 class PixelControlModule(PretrainingModule):

@@ -9,13 +9,12 @@ from rl_lightning.core import checks
 from rl_lightning.core.checks import Count
 from rl_lightning.core.spaces import Tree
 from rl_lightning.core.specs import Spec
+from rl_lightning.modules.addons.views import changeable_views, follow_views
 from rl_lightning.modules.pretraining.base import PretrainingModule
-from rl_lightning.modules.views import changeable_views, follow_views
-from rl_lightning.networks.latents import TemporalContrast
-from rl_lightning.networks.layers import normed_mlp
-from rl_lightning.networks.observations import ObservationEncoder
-from rl_lightning.ops.losses import cosine
-from rl_lightning.updates.targets import target_copy
+from rl_lightning.nn.functional.losses import cosine
+from rl_lightning.nn.latents import TemporalContrast
+from rl_lightning.nn.layers import normed_mlp, target_copy
+from rl_lightning.nn.observations import ObservationEncoder
 
 
 class ATCModule(PretrainingModule):

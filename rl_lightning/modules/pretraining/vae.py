@@ -8,11 +8,11 @@ from torch import Tensor
 
 from rl_lightning.core import checks
 from rl_lightning.core.specs import Spec
-from rl_lightning.modules.films import films
 from rl_lightning.modules.pretraining.base import PICTURED, PretrainingModule
-from rl_lightning.networks.decoders import default_decoder
-from rl_lightning.networks.latents import Posterior
-from rl_lightning.networks.observations import ObservationEncoder
+from rl_lightning.nn.decoders import default_decoder
+from rl_lightning.nn.films import films
+from rl_lightning.nn.latents import Posterior
+from rl_lightning.nn.observations import ObservationEncoder
 
 
 class VAEModule(PretrainingModule):

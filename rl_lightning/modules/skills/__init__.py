@@ -1,1 +1,1 @@
-"""Policies that are conditioned on a latent: a skill, or a belief about the task."""
+"""DIAYN and SMM, whose policies keep to one skill for an episode."""

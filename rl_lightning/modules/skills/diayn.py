@@ -13,12 +13,12 @@ from rl_lightning.core.checks import Count
 from rl_lightning.core.contracts import DataNeeds
 from rl_lightning.core.settings import BUILT
 from rl_lightning.core.specs import Spec
-from rl_lightning.modules.actor_critic.sac import SACModule
-from rl_lightning.networks.densities import StateVector
-from rl_lightning.networks.layers import relu_mlp
-from rl_lightning.ops.values import value_of
-from rl_lightning.policies.predict import PredictState
-from rl_lightning.policies.skills import SkillActor, SkillMixture, one_hot
+from rl_lightning.modules.sac.module import SACModule
+from rl_lightning.modules.skills.networks import StateVector
+from rl_lightning.modules.skills.policy import SkillActor, SkillMixture, one_hot
+from rl_lightning.nn.functional.values import value_of
+from rl_lightning.nn.layers import relu_mlp
+from rl_lightning.nn.policies.predict import PredictState
 
 
 class DIAYNModule(SACModule):

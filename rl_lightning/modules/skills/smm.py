@@ -13,9 +13,9 @@ from rl_lightning.core.contracts import DataNeeds
 from rl_lightning.core.settings import BUILT
 from rl_lightning.core.specs import Spec
 from rl_lightning.modules.skills.diayn import DIAYNModule
-from rl_lightning.networks.densities import DensityVAE, Histogram, StateVector
-from rl_lightning.policies.skills import SkillMixture
-from rl_lightning.updates.targets import target_copy
+from rl_lightning.modules.skills.networks import DensityVAE, Histogram, StateVector
+from rl_lightning.modules.skills.policy import SkillMixture
+from rl_lightning.nn.layers import target_copy
 
 
 class SMMModule(DIAYNModule):

@@ -1,0 +1,82 @@
+"""A recording made runnable: stretches of native kernels, with PyTorch's own operations between them."""
+
+import ctypes
+import functools
+import struct
+from collections.abc import Callable
+
+from torch import Tensor
+from torch.utils._pytree import tree_leaves
+
+from rl_lightning.compiler import team, toolchain
+from rl_lightning.compiler.loops import Kernel
+from rl_lightning.compiler.lowering import Lowering, is_large, suits_a_team
+from rl_lightning.compiler.recording import Call, Recording, memory_of
+from rl_lightning.compiler.reuse import plan_moves, private_results
+
+
+class NativeProgram:
+    def __init__(self, recording: Recording) -> None:
+        # The kernels hold raw addresses. These lists keep the memory behind them alive.
+        self._calls = recording.calls
+        self._stretches: list[list[Kernel] | Call] = []
+        private = private_results(recording.calls)
+        lower = Lowering(suits_a_team(recording.calls))
+        for call in recording.calls:
+            kernels = lower(call)
+            if kernels is None:
+                self._stretches.append(call)
+            elif self._stretches and isinstance(self._stretches[-1], list):
+                self._stretches[-1] += kernels
+            else:
+                self._stretches.append(kernels)
+
+        # Equal kernels share one function, so an unrolled LSTM builds as fast as a single step.
+        native = [kernel for part in self._stretches if isinstance(part, list) for kernel in part]
+        bodies = [kernel.body for kernel in native]
+        names = {body: f"kernel{index}" for index, body in enumerate(dict.fromkeys(bodies))}
+        self.source = "".join(
+            f'extern "C" int {name}(void **p, int part) {{\n{body}\nreturn 0;\n}}\n'
+            for body, name in names.items()
+        )
+        self._library = toolchain.build(self.source)
+        self._library.run.argtypes = [ctypes.c_char_p, ctypes.c_longlong, ctypes.c_void_p]
+        self._functions = {
+            body: ctypes.cast(getattr(self._library, name), ctypes.c_void_p).value
+            for body, name in names.items()
+        }
+        self.left_to_torch = [part.name for part in self._stretches if isinstance(part, Call)]
+        """The names of the operations that have no native kernel."""
+        self.uses_torch_threads = any(is_large(part) for part in self._stretches if isinstance(part, Call))
+        self.uses_team = any(kernel.has_parts for kernel in native)
+        self._moves = plan_moves(
+            native, private, [part for part in self._stretches if isinstance(part, Call)]
+        )
+        self._steps = [
+            self._native(part) if isinstance(part, list) else functools.partial(_run_in_torch, part)
+            for part in self._stretches
+        ]
+
+    def __call__(self) -> None:
+        helpers = team.current.get()
+        for step in self._steps:
+            if step(helpers):
+                raise IndexError("An index is out of range. Pass compiled=False to see where.")
+
+    def _native(self, kernels: list[Kernel]) -> Callable[[object], int | None]:
+        return functools.partial(self._library.run, b"".join(map(self._row, kernels)), len(kernels))
+
+    def _row(self, kernel: Kernel) -> bytes:
+        """As `run` in running.h reads it."""
+        body, tensors, has_parts, numbers = kernel
+        head = (self._functions[body], has_parts, len(tensors) + len(numbers))
+        addresses = (tensor.data_ptr() + self._moves.get(memory_of(tensor), 0) for tensor in tensors)
+        return struct.pack(f"{len(head) + len(tensors)}P{len(numbers)}d", *head, *addresses, *numbers)
+
+
+def _run_in_torch(call: Call, _team: object = None) -> None:
+    result = call.op(*call.args, **call.kwargs)
+    outputs = [result] if isinstance(result, Tensor) else tree_leaves(result)
+    for recorded, output in zip(call.results, outputs, strict=True):
+        if recorded is not None:
+            recorded.copy_(output)

@@ -1,0 +1,156 @@
+"""Which rows a minibatch is made from."""
+
+from typing import Protocol
+
+import numpy as np
+
+from rl_lightning.core.arrays import Arrays, Forms
+from rl_lightning.core.contracts import TaskShape
+from rl_lightning.data.replay.storage import Rows, Storage
+from rl_lightning.data.replay.sum_tree import SumTree
+
+_LEAST_PRIORITY = 1e-6  # So that a row with no error can still be drawn.
+
+
+class Selector(Protocol):
+    forms: Forms
+
+    def attach(self, arrays: Arrays) -> None: ...
+
+    def is_empty(self) -> bool: ...
+
+    def admit(self, rows: Rows, priorities: np.ndarray | None) -> None:
+        """These rows can now be drawn. With no priorities they get the highest so far."""
+
+    def retire(self, rows: Rows) -> None:
+        """These rows can no longer be drawn."""
+
+    def draw(self, count: int, generator: np.random.Generator, beta: float) -> tuple[Rows, np.ndarray]:
+        """Rows, and the weights of their losses."""
+
+    def reprioritize(self, rows: Rows, priorities: np.ndarray) -> None: ...
+
+    def priorities(self, rows: Rows) -> np.ndarray:
+        """NaN for a row that has none."""
+
+
+class Uniform:
+    """Every stored row is as likely as any other."""
+
+    def __init__(self, storage: Storage) -> None:
+        self._storage = storage
+        self.forms: Forms = {}
+
+    def attach(self, arrays: Arrays) -> None:
+        pass
+
+    def is_empty(self) -> bool:
+        return self._storage.is_empty()
+
+    def admit(self, rows: Rows, priorities: np.ndarray | None) -> None:
+        pass
+
+    def retire(self, rows: Rows) -> None:
+        pass
+
+    def draw(self, count: int, generator: np.random.Generator, beta: float) -> tuple[Rows, np.ndarray]:
+        head = self._storage.head
+        ends = (head - self._storage.tail).cumsum()
+        places = (generator.random(count) * ends.item(-1)).astype(np.int64)
+        env = ends.searchsorted(places, side="right")
+        return Rows(env, places + (head - ends).take(env)), np.ones(count, np.float32)
+
+    def reprioritize(self, rows: Rows, priorities: np.ndarray) -> None:
+        pass
+
+    def priorities(self, rows: Rows) -> np.ndarray:
+        return np.full(len(rows.env), np.nan)
+
+
+class PerTask(Uniform):
+    """Some of the envs, each with as many neighbouring columns as the others, drawn from all its rows."""
+
+    def __init__(self, storage: Storage, shape: TaskShape) -> None:
+        super().__init__(storage)
+        self._shape = shape
+
+    def is_empty(self) -> bool:
+        return not (self._storage.head > self._storage.tail).all()
+
+    def draw(self, count: int, generator: np.random.Generator, beta: float) -> tuple[Rows, np.ndarray]:
+        storage, tasks = self._storage, self._shape.tasks
+        env = np.resize(generator.permutation(storage.num_envs), tasks).repeat(count // tasks)
+        return Rows(env, generator.integers(storage.tail[env], storage.head[env])), np.ones(count, np.float32)
+
+    def context(self, rows: Rows, generator: np.random.Generator) -> Rows:
+        """Recent steps in a row for each task of a draw, padded to a multiple of its columns.
+
+        A task that has too few goes through them again.
+        """
+        columns, wanted = len(rows.env) // self._shape.tasks, self._shape.context
+        env = rows.env[::columns, None]
+        head = self._storage.head[env]
+        oldest = np.maximum(self._storage.tail[env], head - self._shape.recent)
+        start = generator.integers(np.maximum(head - oldest - wanted, 0) + 1)
+        number = oldest + (start + np.arange(-(-wanted // columns) * columns)) % (head - oldest)
+        return Rows(env.repeat(number.shape[1]), number.reshape(-1))
+
+
+class Prioritized:
+    """Admitted rows, in proportion to their priority to the power `alpha` (Schaul et al. 2016).
+
+    With an `alpha` of 0 this is a uniform draw among the admitted rows.
+    """
+
+    def __init__(self, storage: Storage, alpha: float) -> None:
+        self._storage = storage
+        self._alpha = alpha
+        self._tree = SumTree(storage.size)
+        self.forms: Forms = {**self._tree.forms, ("highest",): ((1,), np.float64)}
+
+    def attach(self, arrays: Arrays) -> None:
+        self._tree.attach(arrays)
+        self._highest = arrays["highest",]
+
+    def is_empty(self) -> bool:
+        return not self._tree.total()
+
+    def admit(self, rows: Rows, priorities: np.ndarray | None) -> None:
+        weights = (self._highest[0] or 1.0) if priorities is None else self._weigh(priorities)
+        self._tree.set(self._storage.slots(*rows), weights)
+
+    def retire(self, rows: Rows) -> None:
+        self._tree.set(self._storage.slots(*rows), 0.0)
+
+    def draw(self, count: int, generator: np.random.Generator, beta: float) -> tuple[Rows, np.ndarray]:
+        # One draw from each of `count` equal parts, which has the same mean and less variance.
+        slots = self._tree.find((np.arange(count) + generator.random(count)) / count)
+        env, place = np.divmod(slots, self._storage.length)
+        tail = self._storage.tail[env]
+        weights = self._tree.weights[slots]
+        corrections = (weights.min() / weights) ** beta  # The largest of a minibatch is 1.
+        return Rows(env, tail + (place - tail) % self._storage.length), corrections.astype(np.float32)
+
+    def reprioritize(self, rows: Rows, priorities: np.ndarray) -> None:
+        self._tree.set(self._storage.slots(*rows), self._weigh(priorities))
+
+    def priorities(self, rows: Rows) -> np.ndarray:
+        weights = self._tree.weights[self._storage.slots(*rows)]
+        if not self._alpha:
+            return np.full(len(weights), np.nan)
+        return np.where(weights > 0, weights ** (1 / self._alpha) - _LEAST_PRIORITY, np.nan)
+
+    def highest(self) -> float | None:
+        weight = float(self._highest[0])
+        return weight ** (1 / self._alpha) - _LEAST_PRIORITY if weight and self._alpha else None
+
+    def restore_highest(self, priority: float) -> None:
+        self._highest[0] = 0
+        self._weigh(np.array([priority]))
+
+    def _weigh(self, priorities: np.ndarray) -> np.ndarray:
+        if not np.isfinite(priorities).all():
+            raise FloatingPointError("A priority is NaN or infinite. Check the loss that gave it.")
+        weights = (np.abs(priorities, dtype=np.float64) + _LEAST_PRIORITY) ** self._alpha
+        self._highest[0] = weights.max(initial=self._highest[0])
+        return weights

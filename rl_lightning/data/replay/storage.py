@@ -1,0 +1,220 @@
+"""Rings of transitions, one per env, in which every observation or frame is stored once."""
+
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from rl_lightning.core.arrays import Arrays, Forms, Key
+from rl_lightning.data.replay.stacks import Stack
+
+OBSERVED = ("observation", "action_mask")
+"""Fields whose `next_` twin is the same field of the following step."""
+
+# An episode has one observation more than it has steps. This much room covers episodes of 16 steps or more.
+_SPARE_FRAMES = 1 / 16
+
+
+class Rows(NamedTuple):
+    """Transitions by their env and their number among all that it has ever added.
+
+    A number is never used twice, so it also tells whether a row has been overwritten.
+    """
+
+    env: np.ndarray
+    number: np.ndarray
+
+    def where(self, mask: np.ndarray) -> "Rows":
+        return Rows(self.env[mask], self.number[mask])
+
+
+def successor_key(key: Key) -> Key:
+    return (f"next_{key[0]}", *key[1:])
+
+
+class Storage:
+    """An env's rows from `tail` up to `head` are whole. Observations lie in a ring of their own, of frames.
+
+    A row leaves when either ring needs its place.
+
+    Args:
+        fields: the shape and dtype of each field of one transition, without the `next_` twins.
+        stacks: the observed fields that are stacks of frames.
+    """
+
+    def __init__(self, fields: Forms, stacks: Mapping[Key, Stack], num_envs: int, capacity: int) -> None:
+        self.num_envs = num_envs
+        self.length = -(-capacity // num_envs)
+        self.size = self.length * num_envs
+        self.stacks = dict(stacks)
+        self._depth = max((stack.depth for stack in stacks.values()), default=1)
+        self._frames_length = self.length + int(self.length * _SPARE_FRAMES) + 3 * self._depth
+        self.forms: Forms = {
+            **{("ring", name): ((num_envs,), np.int64) for name in ("head", "tail", "frames", "opening")},
+            ("row", "step"): ((self.size,), np.int32),
+            ("row", "frame"): ((self.size,), np.int64),
+            ("row", "hop"): ((self.size,), np.uint8),
+        }
+        for key, (shape, dtype) in fields.items():
+            if key[0] in OBSERVED:
+                frame = stacks[key].frame_shape(shape) if key in stacks else shape
+                self.forms[("frames", *key)] = ((self._frames_length * num_envs, *frame), dtype)
+            else:
+                self.forms[("fields", *key)] = ((self.size, *shape), dtype)
+
+    def attach(self, arrays: Arrays) -> None:
+        self.head, self.tail = arrays["ring", "head"], arrays["ring", "tail"]
+        self._frames_head = arrays["ring", "frames"]
+        self._opening = arrays["ring", "opening"]  # The number of the first row of the episode under way.
+        self.step = arrays["row", "step"]
+        """For each slot, how many rows of its episode came before."""
+        self._frame = arrays["row", "frame"]  # The number of the observation's newest frame.
+        self._hop = arrays["row", "hop"]  # How much further on the next observation's newest frame is.
+        self.fields = {key[1:]: array for key, array in arrays.items() if key[0] == "fields"}
+        self._frames = {key[1:]: array for key, array in arrays.items() if key[0] == "frames"}
+
+    def __len__(self) -> int:
+        return int((self.head - self.tail).sum())
+
+    def is_empty(self) -> bool:
+        return self.head.tobytes() == self.tail.tobytes()
+
+    def slots(self, env: np.ndarray, number: np.ndarray) -> np.ndarray:
+        """Where rows lie in `fields`."""
+        return self._places(env, number, self.length)
+
+    def frames_of(self, slots: np.ndarray, successor: bool | np.ndarray = False) -> np.ndarray:
+        """What `observed` needs to find the rows' observations, or where `successor` their next ones."""
+        frames = self._frame[slots]
+        if successor is False:
+            return frames
+        return frames + (self._hop[slots] if successor is True else self._hop[slots] * successor)
+
+    def observed(self, env: np.ndarray, frames: np.ndarray, within: Key = ()) -> Arrays:
+        """The observed fields, or those whose keys start with `within`."""
+        places, found = self._frame_slots(env, frames), {}
+        for key, ring in self._frames.items():
+            if key[: len(within)] == within:
+                if (stack := self.stacks.get(key)) is None:
+                    found[key] = ring.take(places, axis=0)
+                else:
+                    parts = ring.take(self._stack_slots(env, frames, stack), axis=0)
+                    found[key] = stack.join(parts, frames.shape)
+        return found
+
+    def distinct_frames(self, key: Key, env: np.ndarray, frames: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The frames that some values of one observed field are made of, and each value's places in those."""
+        stack = self.stacks.get(key)
+        slots = self._stack_slots(env, frames, stack) if stack else self._frame_slots(env, frames)
+        distinct, places = np.unique(slots, return_inverse=True)
+        return self._frames[key][distinct], places.reshape(slots.shape).astype(np.int32)
+
+    def skip_to(self, steps: np.ndarray) -> None:
+        """While it is empty: each env's first row will be this many steps into its episode."""
+        self.head[:] = self.tail[:] = steps
+
+    def pieces(self, block: Arrays) -> Iterator[Arrays]:
+        """A `[T, B]` block, in parts short enough not to overwrite themselves."""
+        steps = len(block["valid",])
+        most = min(self.length, (self._frames_length - self._depth) // (2 * self._depth))
+        for start in range(0, steps, most):
+            yield block if steps <= most else {key: rows[start : start + most] for key, rows in block.items()}
+
+    def add(self, piece: Arrays) -> Rows:
+        """Append the valid steps of one of `pieces`, and return their rows in the order of `valid`."""
+        if self.num_envs == 1 and not self.stacks and (rows := self._extend(piece)) is not None:
+            return rows
+        valid = piece["valid",]
+        number = valid.cumsum(0) + (self.head - 1)
+        opening = np.maximum.accumulate(np.where(valid & piece["first",], number, self._opening))
+        opens = valid & (piece["first",] | (number == self.tail))  # No row before it has its observation.
+        hop = self._hops(piece)
+        newest = (hop + opens * self._depth).cumsum(0) + (self._frames_head - 1)
+        self._evict(number[-1] + 1, newest[-1] + 1)
+
+        at = valid.nonzero()
+        rows = Rows(at[1], number[at])
+        slots = self.slots(*rows)
+        frame = newest - hop
+        self.step[slots], self._frame[slots], self._hop[slots] = (number - opening)[at], frame[at], hop[at]
+        for key, ring in self.fields.items():
+            ring[slots] = piece[key][at]
+        self._write_frames(piece, at, opens, hop, frame)
+        self._opening[:], self._frames_head[:] = opening[-1], newest[-1] + 1
+        self.head[:] = number[-1] + 1
+        return rows
+
+    def _extend(self, piece: Arrays) -> Rows | None:
+        """`add` by slices, with far fewer NumPy calls, if a lone env's episode goes on and no ring wraps."""
+        head, tail, frames_head = self.head.item(), self.tail.item(), self._frames_head.item()
+        count, slot, place = len(piece["valid",]), head % self.length, frames_head % self._frames_length
+        if head == tail or slot + count > self.length or place + count > self._frames_length:
+            return None
+        if b"\0" in piece["valid",].tobytes() or b"\1" in piece["first",].tobytes():
+            return None
+        tail = max(tail, head + count - self.length)
+        if tail >= head or self._frame[tail % self.length] < frames_head + count - self._frames_length:
+            return None
+        self.tail[0], number, slots = tail, np.arange(head, head + count), slice(slot, slot + count)
+        self.step[slots], self._hop[slots] = number - self._opening, 1
+        self._frame[slots] = number + (frames_head - 1 - head)
+        for key, ring in self.fields.items():
+            ring[slots] = piece[key][:, 0]
+        for key, ring in self._frames.items():
+            ring[place : place + count] = piece[successor_key(key)][:, 0]
+        self._frames_head[0], self.head[0] = frames_head + count, head + count
+        return Rows(np.zeros(count, np.int64), number)
+
+    def _hops(self, piece: Arrays) -> np.ndarray:
+        """The frames that each step's next observation needs: one, or all where a stack has not slid."""
+        valid = piece["valid",]
+        if not self.stacks:
+            return valid.view(np.uint8)
+        slides = np.ones(valid.size, bool)
+        for key, stack in self.stacks.items():
+            before, after = (piece[each] for each in (key, successor_key(key)))
+            slides &= stack.slides(*(side.reshape(-1, *side.shape[2:]) for side in (before, after)))
+        return valid * np.where(slides, 1, self._depth).reshape(valid.shape)
+
+    def _evict(self, head: np.ndarray, frames_head: np.ndarray) -> None:
+        np.maximum(self.tail, head - self.length, out=self.tail)
+        oldest_kept = frames_head - (self._frames_length - self._depth + 1)
+        envs = np.arange(self.num_envs)
+        if (self._frame[self.slots(envs, self.tail)] < oldest_kept).any():
+            # Each row has a frame of its own, so no more rows can go than frames come.
+            ahead = self.tail + np.arange((frames_head - self._frames_head).max())[:, None]
+            self.tail += ((ahead < self.head) & (self._frame[self.slots(envs, ahead)] < oldest_kept)).sum(0)
+
+    def _write_frames(
+        self, piece: Arrays, at: tuple[np.ndarray, ...], opens: np.ndarray, hop: np.ndarray, frame: np.ndarray
+    ) -> None:
+        newest = frame + hop
+        places = self._frame_slots(at[1], newest[at])
+        for key, ring in self._frames.items():
+            values = piece[successor_key(key)]
+            if key in self.stacks:
+                newest_frames = self.stacks[key].newest(values.reshape(-1, *values.shape[2:]))
+                values = newest_frames.reshape(*values.shape[:2], *newest_frames.shape[1:])
+            ring[places] = values[at]
+        if opens.any():
+            self._write_whole({key: piece[key] for key in self._frames}, opens, frame)
+        if self.stacks and (jumps := hop > 1).any():
+            self._write_whole({key: piece[successor_key(key)] for key in self.stacks}, jumps, newest)
+
+    def _write_whole(self, values: Arrays, mask: np.ndarray, frame: np.ndarray) -> None:
+        env, frames = mask.nonzero()[1], frame[mask]
+        for key, whole in values.items():
+            if (stack := self.stacks.get(key)) is None:
+                self._frames[key][self._frame_slots(env, frames)] = whole[mask]
+            else:
+                self._frames[key][self._stack_slots(env, frames, stack)] = stack.split(whole[mask])
+
+    def _frame_slots(self, env: np.ndarray, frames: np.ndarray) -> np.ndarray:
+        return self._places(env, frames, self._frames_length)
+
+    def _places(self, env: np.ndarray, number: np.ndarray, length: int) -> np.ndarray:
+        # On a minibatch, each NumPy call costs more than its arithmetic.
+        return number % length if self.num_envs == 1 else env * length + number % length
+
+    def _stack_slots(self, env: np.ndarray, frames: np.ndarray, stack: Stack) -> np.ndarray:
+        return self._frame_slots(env[..., None], frames[..., None] + np.arange(1 - stack.depth, 1))

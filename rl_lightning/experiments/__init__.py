@@ -1,0 +1,1 @@
+"""The command line, presets, sweeps, run folders, plots, playing and export."""

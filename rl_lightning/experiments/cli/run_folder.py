@@ -1,0 +1,134 @@
+"""A run's own folder, and the record of how the run was made."""
+
+import contextlib
+import importlib.metadata
+import itertools
+import platform
+import shlex
+import shutil
+import subprocess
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from tensorboard.compat.proto.event_pb2 import Event, SessionLog
+
+from rl_lightning.core import configs, redaction
+from rl_lightning.core.files import first_unused, remove_partials, replacing
+from rl_lightning.core.notices import logger
+from rl_lightning.experiments.cli.run_identity import CHECKPOINT_KEY, RunIdentity
+from rl_lightning.training.lightning.package import pl
+
+
+def versions(root: Path) -> list[tuple[int, Path]]:
+    names = {path.name.removeprefix("version_"): path for path in root.glob("version_*")}
+    return [(int(name), path) for name, path in names.items() if name.isdecimal()]
+
+
+def claim_folder(root: Path) -> Path:
+    """A new `version_N`. Making it is the claim, so runs that start together get different ones."""
+    root.mkdir(parents=True, exist_ok=True)
+    numbers = itertools.count(max((number + 1 for number, _ in versions(root)), default=0))
+    while True:
+        folder = root / f"version_{next(numbers)}"
+        with contextlib.suppress(FileExistsError):
+            folder.mkdir()
+            return folder
+
+
+def discard_if_unused(folder: Path) -> None:
+    """Remove the folder of a run that was refused. Loggers write a little even then."""
+    files = [path for path in folder.rglob("*") if not path.is_dir()]
+    if all(path.name.startswith(("hparams.yaml", "events.out.")) for path in files):
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+class FolderTensorBoard(pl.loggers.TensorBoardLogger):
+    """Writes into the very folder that it is given. The stock logger would expand a `$NAME` in its path."""
+
+    def __init__(self, folder: Path) -> None:
+        super().__init__(folder, name="", version="", default_hp_metric=False)
+
+    @property
+    def log_dir(self) -> str:
+        return self.save_dir
+
+    def go_on_after(self, step: int) -> None:
+        """Has TensorBoard hide what an earlier attempt logged after this step."""
+        if any(Path(self.log_dir).glob("events.out.*")):
+            restart = SessionLog(status=SessionLog.START)
+            self.experiment._get_file_writer().add_event(Event(session_log=restart), step + 1)
+
+
+class RunRecord(pl.Callback):
+    """Writes what it takes to repeat a run, once its settings are resolved and have been accepted.
+
+    In the folder of an earlier attempt, the logs go on from the step that the run resumes at.
+    """
+
+    def __init__(
+        self,
+        folder: Path,
+        identity: RunIdentity,
+        arguments: Sequence[str],
+        config_of: Callable[[Any], dict[str, Any]],
+    ) -> None:
+        self._folder = folder
+        self._identity = identity
+        self._arguments = arguments
+        self._config_of = config_of
+
+    def on_save_checkpoint(self, trainer: pl.Trainer, module: Any, checkpoint: dict[str, Any]) -> None:
+        checkpoint[CHECKPOINT_KEY] = self._identity.id
+
+    def on_train_start(self, trainer: pl.Trainer, module: Any) -> None:
+        is_continued = (self._folder / "config.yaml").exists()
+        # An attempt with nothing to train has no part in how the run was made.
+        if not trainer.is_global_zero or (is_continued and trainer.should_stop):
+            return
+        config = self._config_of(module)
+        packages = {f"{each.name}=={each.version}" for each in importlib.metadata.distributions()}
+        files = {
+            "config.yaml": configs.dump(config),
+            "command.txt": shlex.join(["rl-lightning", *redaction.redact_arguments(self._arguments)]) + "\n",
+            "packages.txt": "\n".join(
+                [f"# Python {platform.python_version()}", *sorted(packages, key=str.lower), ""]
+            ),
+            "git.txt": _git_state(),
+        }
+        remove_partials(self._folder)
+        self._identity.write(self._folder)
+        for name, text in files.items():
+            is_private = name == "config.yaml" and redaction.redact_env_kwargs(config) != config
+            self._write(
+                self._folder / name, text.encode(errors="surrogateescape"), module.env_steps, is_private
+            )
+        for each in trainer.loggers if is_continued else []:
+            if hasattr(each, "go_on_after"):
+                each.go_on_after(module.env_steps)
+        where = f"goes on from env step {module.env_steps:,} in" if is_continued else "is written to"
+        logger.info(f"This run {where} {self._folder}")
+
+    def _write(self, path: Path, content: bytes, step: int, is_private: bool) -> None:
+        """What held for the steps before is kept under another name."""
+        former = path.read_bytes() if path.exists() else None
+        if former is not None and former != content:
+            stem = f"{path.stem}-until-{step:09d}"
+            kept = first_unused(lambda number: path.with_stem(stem if number == 1 else f"{stem}-{number}"))
+            with replacing(kept, is_private or not path.stat().st_mode & 0o044) as partial:
+                partial.write_bytes(former)
+        with replacing(path, is_private) as partial:
+            partial.write_bytes(content)
+
+
+def _git_state() -> str:
+    """The commit of the working directory, followed by the files that differ from it."""
+    try:
+        return "".join(
+            subprocess.run(["git", *command], capture_output=True, check=True, timeout=20).stdout.decode(
+                errors="replace"
+            )
+            for command in (["rev-parse", "HEAD"], ["status", "--short", "--untracked-files=no"])
+        )
+    except (OSError, subprocess.SubprocessError):
+        return "The working directory is not in a git repository with a commit.\n"

@@ -1,1 +1,0 @@
-"""Off-policy actor-critic algorithms, for continuous actions."""

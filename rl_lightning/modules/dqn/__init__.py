@@ -1,0 +1,1 @@
+"""DQN, Categorical DQN and R2D1."""

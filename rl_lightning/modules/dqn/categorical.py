@@ -1,0 +1,107 @@
+"""Categorical DQN, or C51 (Bellemare et al. 2017, arXiv:1707.06887)."""
+
+from typing import Any
+
+import torch
+from tensordict import TensorDict
+from torch import Tensor
+
+from rl_lightning.compiler.periods import disturb
+from rl_lightning.core import checks
+from rl_lightning.core.checks import Count
+from rl_lightning.core.notices import logger
+from rl_lightning.core.settings import BUILT
+from rl_lightning.modules.dqn.module import DQNModule
+from rl_lightning.nn.atoms import UPDATES_BETWEEN_LOOKS, widened
+from rl_lightning.nn.functional.values import overshoot, project, value_of
+
+
+class CategoricalDQNModule(DQNModule):
+    """DQN that learns a distribution of returns. It takes every argument of `DQNModule` too.
+
+    Args:
+        n_atoms: how many returns the distribution is over.
+        v_min: the lowest of them at the start. The range is widened when returns go beyond it.
+        v_max: the highest.
+        clip_returns: keep the range, and count returns beyond it as its ends, as the paper does.
+    """
+
+    _overshoot: Tensor
+
+    def __init__(
+        self,
+        *,
+        n_atoms: Count = 51,
+        v_min: float = -100.0,
+        v_max: float = 100.0,
+        clip_returns: bool = False,
+        **settings: Any,
+    ) -> None:
+        super().__init__(**settings)
+        self.n_atoms = self.changeable("n_atoms", n_atoms, checks.count, 2, until=BUILT)
+        self.v_min = self.changeable("v_min", v_min, checks.number, until=BUILT)
+        self.v_max = self.changeable("v_max", v_max, checks.number, until=BUILT)
+        self.clip_returns = self.changeable("clip_returns", clip_returns, checks.flag)
+        self.register_buffer("_overshoot", torch.zeros(2), persistent=False)  # The most since the last look.
+
+    def check_settings(self) -> None:
+        super().check_settings()
+        if self.v_min >= self.v_max:
+            raise ValueError(f"v_min must be below v_max, but they are {self.v_min} and {self.v_max}.")
+
+    def make_support(self) -> Tensor:
+        self._range = self.v_min, self.v_max
+        return torch.linspace(*self._range, self.n_atoms)
+
+    def learn(self, batch: TensorDict) -> None:
+        super().learn(batch)
+        if not self.updates % UPDATES_BETWEEN_LOOKS and not self.clip_returns:
+            self._cover_returns()
+
+    def losses(self, batch: TensorDict, features: Tensor) -> dict[str, Tensor]:
+        head, discount = self.policy.head, batch["discount"]
+        logits = value_of(head(features), batch["action"])
+        returns = batch["reward"].unsqueeze(-1) + discount.unsqueeze(-1) * head.support
+        probabilities = self.next_outputs(batch).log_softmax(-1).exp()
+        beyond = overshoot(returns, probabilities, discount, *self._range)
+        self._overshoot.copy_(self._overshoot.maximum(beyond))
+        target = project(returns, probabilities, *self._range)
+        cross_entropy = -(target * logits.log_softmax(-1)).sum(-1)
+        entropy = -(target * target.clamp(min=1e-12).log()).sum(-1)
+        return {
+            "value": (batch["weight"] * cross_entropy).mean(),
+            "train/value": head.expectations(logits.detach()).mean(),
+            "priority": cross_entropy.detach() - entropy,  # The divergence, as in Rainbow.
+        }
+
+    def _cover_returns(self) -> None:
+        low, high = self._range
+        means = (self.ranks.sum(self._overshoot) / self.ranks.size).tolist()
+        self._overshoot.zero_()
+        below, above = (each if each > (high - low) / (self.n_atoms - 1) / 2 else 0 for each in means)
+        if below or above:
+            self._range = low, high = widened(low, high, low - below, high + above)
+            for network in (self.policy, self.target):
+                network.head.move_support(torch.linspace(low, high, self.n_atoms, device=self.device))
+            disturb()
+            if not self.ranks.rank:
+                logger.info(f"Returns go beyond v_min or v_max, so the atoms now span {low:g} to {high:g}.")
+
+    def get_extra_state(self) -> dict[str, Any]:
+        ranges = {"first_range": (self.v_min, self.v_max), "range": self._range} if self.spec else {}
+        return super().get_extra_state() | ranges
+
+    def set_extra_state(self, state: dict[str, Any]) -> None:
+        super().set_extra_state(state)
+        if self.spec is None:
+            return
+        own, arguments = (self.v_min, self.v_max), state["arguments"]
+        first = state.get("first_range", (arguments.get("v_min", own[0]), arguments.get("v_max", own[1])))
+        if tuple(map(float, first)) != own:
+            raise ValueError(
+                f"The checkpoint was trained with v_min={first[0]} and v_max={first[1]}, which its outputs "
+                "stand for. Pass those. The range widens by itself where returns need it."
+            )
+        self._range = low, high = state.get("range", own)
+        for network in (self.policy, self.target):
+            network.head.support.copy_(torch.linspace(low, high, self.n_atoms))  # type: ignore[union-attr]

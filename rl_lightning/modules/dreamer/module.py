@@ -1,0 +1,237 @@
+"""DreamerV3 (Hafner et al. 2023, arXiv:2301.04104)."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from tensordict import TensorDict
+from torch import Tensor
+
+from rl_lightning.core import checks
+from rl_lightning.core.checks import Count
+from rl_lightning.core.contracts import DataNeeds, ReplayNeeds, SequenceShape
+from rl_lightning.core.policy import State
+from rl_lightning.core.schedules import ScheduleLike
+from rl_lightning.core.settings import BUILT, SET_UP
+from rl_lightning.core.spaces import Tree
+from rl_lightning.core.specs import Spec
+from rl_lightning.modules.dreamer.networks import StateSpaceModel
+from rl_lightning.modules.dreamer.policy import LatentActor
+from rl_lightning.modules.world_model.forecasting import Forecaster
+from rl_lightning.nn.decoders import MirrorEncoder, default_decoder
+from rl_lightning.nn.functional.losses import binary_cross_entropy, categorical_kl
+from rl_lightning.nn.functional.masked import masked_mean
+from rl_lightning.nn.functional.returns import lambda_returns
+from rl_lightning.nn.functional.values import symexp, symlog
+from rl_lightning.nn.heads import ActionEncoder
+from rl_lightning.nn.layers import normed_mlp, target_copy
+from rl_lightning.nn.normalizers import RunningSpread
+from rl_lightning.nn.scalars import ScalarCode
+from rl_lightning.training.requirements import require_bounds
+
+_LARGEST_SYMLOG = 20.0
+
+
+class DreamerModule(Forecaster):
+    """Learns a world model from replayed sequences, and an actor and a critic from what that imagines.
+
+    The default sizes suit a CPU. Box actions must be bounded. It takes every argument of `RLModule` too.
+
+    Args:
+        learning_rate: a number, "linear:START:END", or a function of the share of the run that remains.
+        batch_size: sequences in a minibatch, per rank.
+        sequence_length: their steps. Imagination starts from each.
+        horizon: the steps that are imagined.
+        gae_lambda: the lambda of the imagined returns.
+        ent_coef: the weight of the actor's entropy bonus.
+        memory_size: the size of the GRU.
+        latents: the categorical variables of a state.
+        classes: the values that each can take.
+        hidden_sizes: the layers of each MLP. None is (64, 64).
+        channels: of the first convolution on an image. Each later one has twice as many.
+        n_bins: of the distributions of reward and value.
+        dynamics_coef: the weight of the KL that moves the prior towards the posterior.
+        representation_coef: the weight of that which moves the posterior towards the prior.
+        free_nats: a step's KL is not pushed below this.
+        tau: how far each update moves the slow critic, towards whose values the critic is also drawn.
+        max_grad_norm: the limit on the gradient's norm, or None.
+    """
+
+    policy: LatentActor
+
+    def __init__(
+        self,
+        *,
+        learning_rate: ScheduleLike = 2e-3,
+        batch_size: Count = 8,
+        sequence_length: Count = 16,
+        horizon: Count = 10,
+        gae_lambda: float = 0.95,
+        ent_coef: float = 3e-4,
+        memory_size: Count = 64,
+        latents: Count = 8,
+        classes: Count = 8,
+        hidden_sizes: Sequence[int] | None = None,
+        channels: Count = 8,
+        n_bins: Count = 127,
+        dynamics_coef: float = 0.5,
+        representation_coef: float = 0.1,
+        free_nats: float = 1.0,
+        tau: float = 0.02,
+        max_grad_norm: float | None = 100.0,
+        **settings: Any,
+    ) -> None:
+        super().__init__(
+            learning_rate=learning_rate, hidden_sizes=hidden_sizes, max_grad_norm=max_grad_norm, **settings
+        )
+        self.batch_size = self.changeable("batch_size", batch_size, checks.count)
+        self.sequence_length = self.changeable("sequence_length", sequence_length, checks.count, until=SET_UP)
+        self.horizon = self.changeable("horizon", horizon, checks.count)
+        self.gae_lambda = self.changeable("gae_lambda", gae_lambda, checks.number, 0, 1)
+        self.ent_coef = self.changeable("ent_coef", ent_coef, checks.number)
+        self.memory_size = self.changeable("memory_size", memory_size, checks.count, until=BUILT)
+        self.latents = self.changeable("latents", latents, checks.count, until=BUILT)
+        self.classes = self.changeable("classes", classes, checks.count, 2, until=BUILT)
+        self.channels = self.changeable("channels", channels, checks.count, 2, until=BUILT)
+        self.n_bins = self.changeable("n_bins", n_bins, checks.count, 2, until=BUILT)
+        self.dynamics_coef = self.changeable("dynamics_coef", dynamics_coef, checks.number, 0)
+        self.representation_coef = self.changeable(
+            "representation_coef", representation_coef, checks.number, 0
+        )
+        self.free_nats = self.changeable("free_nats", free_nats, checks.number, 0)
+        self.tau = self.changeable("tau", tau, checks.number, 0, 1)
+
+    def data_needs(self) -> DataNeeds:
+        # Each sequence starts from a blank state: a stored one would be that of an older model.
+        shape = SequenceShape(0, self.sequence_length, stride=1)
+        replay = ReplayNeeds(self.batch_size, self.gamma, 1, 32, 1000, sequences=shape, stores_state=False)
+        return DataNeeds("Pendulum-v1", num_envs=4, rollout_steps=1, total_steps=30_000, replay=replay)
+
+    def build_networks(self, spec: Spec) -> None:
+        require_bounds(self, spec)
+        sizes = self.hidden_sizes or (64, 64)
+        encoder = self.make_encoder(
+            spec, functools.partial(MirrorEncoder, hidden_sizes=sizes, channels=self.channels)
+        )
+        actions = ActionEncoder(spec.actions, clips=True)
+        model = StateSpaceModel(
+            encoder.size, actions.size, self.memory_size, sizes[0], self.latents, self.classes
+        )
+        self.policy = LatentActor(encoder, actions, model, sizes)
+        self.decoder = default_decoder(encoder, model.size, sizes, self.channels)
+        self.code = ScalarCode(self.n_bins, _LARGEST_SYMLOG, symlog, symexp)
+        # With zeros in their last layers, reward and critic do not start by predicting large values.
+        self.reward_head = normed_mlp(model.size, sizes[:1], self.n_bins, output_gain=0)
+        self.critic = normed_mlp(model.size, sizes, self.n_bins, output_gain=0)
+        self.target_critic = target_copy(self.critic)
+        # The logit that the episode goes on, and that each choice is allowed.
+        self.rules_head = normed_mlp(model.size, sizes[:1], 1 + spec.masks.size, output_gain=0)
+        self.return_spread = RunningSpread()
+        for addon in self.addons:
+            addon.build(spec, model.size)
+
+    def make_updates(self) -> None:
+        self.replay_loop.add_update(self.losses, self.encode, self.only_optimizer())
+        self.replay_loop.add_targets({self.target_critic: self.critic}, self.tau)
+
+    def learn(self, batch: TensorDict) -> None:
+        self.active_updates[0].step()
+        self.replay_loop.update_targets()
+
+    def observe(self, observation: Tree, actions: Tensor) -> tuple[State, Tensor]:
+        """The states and posteriors of `[T, B]` observations, given the codes of the actions between them."""
+        model, embeddings = self.policy.model, self.policy.encoder(observation)
+        before = torch.cat([actions.new_zeros(1, *actions.shape[1:]), actions])
+        noise = torch.rand(*before.shape[:2], self.latents, device=before.device)
+        return model.observe(model.initial_state(before.shape[1]), embeddings, before, noise)
+
+    def encode(self, batch: TensorDict) -> Tensor:
+        """The features of the states, which go into the batch with their `posterior`."""
+        steps = batch[:-1]
+        actions = self.policy.action_encoder(steps["action"], steps.shape)
+        batch["state"], batch["posterior"] = self.observe(batch["observation"], actions)
+        return self.policy.model.features(batch["state"])
+
+    def losses(self, batch: TensorDict, features: Tensor) -> dict[str, Tensor]:
+        """Named scalars for one minibatch, as in `PPOModule.losses`, and a `priority` for each column."""
+        return self.model_losses(batch, features) | self.behaviour_losses(batch[:-1].detach())
+
+    def model_losses(self, batch: TensorDict, features: Tensor) -> dict[str, Tensor]:
+        steps, weight = batch[:-1], batch["weight"]
+        stepped = steps["valid"]
+        seen = torch.cat([stepped[:1], stepped])  # An episode's last observation follows its last step.
+        posterior, prior = batch["posterior"], self.policy.model.prior(batch["state", "memory"])
+        divergence = categorical_kl(posterior.detach(), prior).sum(-1)
+        surprise = categorical_kl(posterior, prior.detach()).sum(-1)
+        observation = self.decoder.loss(features, batch["observation"])
+        reward = self.code.loss(self.reward_head(features[1:]), steps["reward"])
+        rules = self.rules_head(features).float()
+        going_on = binary_cross_entropy(rules[1:, :, 0], ~steps["terminated"])
+        terms = {
+            "observation": masked_mean(weight * observation, seen),
+            "reward": masked_mean(weight[1:] * reward, stepped),
+            "continuation": masked_mean(weight[1:] * going_on, stepped),
+            "dynamics": self.dynamics_coef * masked_mean(weight * divergence.clamp(min=self.free_nats), seen),
+            "representation": self.representation_coef
+            * masked_mean(weight * surprise.clamp(min=self.free_nats), seen),
+            "train/kl": masked_mean(divergence.detach(), seen),
+            "priority": ((observation + divergence) * seen).sum(0) / seen.sum(0),
+        }
+        if rules.shape[-1] > 1:
+            allowed = binary_cross_entropy(rules[..., 1:], batch["action_mask"]).sum(-1)
+            terms["action_mask"] = masked_mean(weight * allowed, batch["valid"])
+        return terms
+
+    def behaviour_losses(self, starts: TensorDict) -> dict[str, Tensor]:
+        """Of the actor and the critic, on what is imagined from each state. No gradient reaches the model."""
+        starts = starts.select("state", "action_mask", "valid").reshape(-1)
+        features, going_on, log_prob, entropy = self.imagine(dict(starts["state"]), starts["action_mask"])
+        outputs = self.critic(features)
+        with torch.no_grad():
+            value, discount = self.code(outputs), self.gamma * going_on
+            reward = self.code(self.reward_head(features[1:]))
+            returns = lambda_returns(reward, value[1:], discount, self.gae_lambda)
+            slow_value = self.code(self.target_critic(features[:-1]))
+            # A step counts by the discounted chance that the episode gets that far.
+            weights = [starts["valid"].float()]
+            for step_discount in discount[:-1]:
+                weights.append(weights[-1] * step_discount)
+            weight = torch.stack(weights) / (self.horizon * weights[0].sum())
+            spread = self.return_spread(returns, starts["valid"].expand(returns.shape))
+            advantage = (returns - value[:-1]) / spread.clamp(min=1)
+        return {
+            "actor": -(weight * (advantage * log_prob + self.ent_coef * entropy)).sum(),
+            "critic": (weight * self.code.loss(outputs[:-1], returns, slow_value)).sum(),
+            "train/entropy": masked_mean(entropy[0].detach(), starts["valid"]),
+            "train/value": masked_mean(value[0], starts["valid"]),
+        }
+
+    def imagine(self, state: State, action_mask: Tensor) -> list[Tensor]:
+        """The `[horizon + 1, N]` features from N states on, and for each step between them the chance that
+        the episode survives it, and the actor's log-probability and entropy."""
+        policy, model = self.policy, self.policy.model
+        leading = torch.Size((self.horizon, len(action_mask)))
+        latent_noise = torch.rand(*leading, self.latents, device=action_mask.device)
+        features, steps = [model.features(state)], []
+        for action_noise, noise in zip(policy.head.noise(leading, self.device), latent_noise, strict=True):
+            distribution = policy.distribution(features[-1], action_mask)
+            with torch.no_grad():
+                action = distribution.sample(action_noise)
+                state = model.imagine(state, policy.action_encoder(action, leading[1:]), noise)
+                features.append(model.features(state))
+                rules = self.rules_head(features[-1]).float()
+                going_on, action_mask = rules[:, 0].sigmoid(), rules[:, 1:] >= 0
+            steps.append((going_on, distribution.log_prob(action), distribution.entropy()))
+        return [torch.stack(features), *map(torch.stack, zip(*steps, strict=True))]
+
+    def successors(self, known: Tree, count: int, actions: Tensor) -> Tree:
+        model = self.policy.model
+        observed, _ = self.observe(known, actions[: count - 1])
+        features = []
+        for index, action in enumerate(actions):
+            if index < count:
+                state = {name: rows[index] for name, rows in observed.items()}
+            state = model.imagine(state, action, torch.rand(len(action), self.latents, device=self.device))
+            features.append(model.features(state))
+        return self.decoder(torch.stack(features))

@@ -1,0 +1,55 @@
+"""Acting on the state of a world model."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rl_lightning.core.policy import Policy, State, Step
+from rl_lightning.core.spaces import Tree
+from rl_lightning.modules.dreamer.networks import StateSpaceModel
+from rl_lightning.nn.heads import ActionDistribution, ActionEncoder, BoundedActionHead
+from rl_lightning.nn.layers import normed_mlp
+from rl_lightning.nn.observations import ObservationEncoder
+
+
+class LatentActor(Policy):
+    """Tracks the posterior of a state-space model, and acts on it. Without exploring it draws nothing."""
+
+    def __init__(
+        self,
+        encoder: ObservationEncoder,
+        action_encoder: ActionEncoder,
+        model: StateSpaceModel,
+        hidden_sizes: Sequence[int],
+    ) -> None:
+        super().__init__()
+        self.encoder, self.action_encoder, self.model = encoder, action_encoder, model
+        self.head = BoundedActionHead(action_encoder.layout)
+        self.mlp = normed_mlp(model.size, hidden_sizes, self.head.size, output_gain=0.01)
+
+    def initial_state(self, count: int) -> State:
+        return self.model.initial_state(count)
+
+    def distribution(self, features: Tensor, action_mask: Tensor) -> ActionDistribution:
+        return self.head(self.mlp(features), action_mask)
+
+    def draw_noise(self, generator: np.random.Generator, steps: int) -> np.ndarray:
+        draws = generator.random((steps, self.model.latents)), self.head.draw_noise(generator, steps)
+        return np.concatenate(draws, axis=1)
+
+    def act(self, step: Step, state: State, explore: bool) -> tuple[Tree, State, dict[str, Tensor]]:
+        keeps, latents = (~step.first).unsqueeze(-1), self.model.latents
+        states, _ = self.model.observe(
+            {name: part * keeps for name, part in state.items()},
+            self.encoder(step.observation)[None],
+            (self.action_encoder(step.previous_action, step.first.shape) * keeps)[None],
+            step.noise[None, :, :latents] if explore else None,
+        )
+        state = {name: rows[0] for name, rows in states.items()}
+        outputs = self.mlp(self.model.features(state))
+        if not explore:
+            return self.head(outputs, step.action_mask).mode(), state, {}
+        distribution = self.head(torch.where(self.is_warming_up, 0.0, outputs), step.action_mask)
+        return distribution.sample(step.noise[:, latents:]), state, {}

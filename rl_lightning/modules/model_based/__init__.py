@@ -1,1 +1,0 @@
-"""Algorithms that learn a model of the env."""

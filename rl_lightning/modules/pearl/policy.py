@@ -1,0 +1,86 @@
+"""A policy that infers its task, and carries what it has learned from one episode to the next."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rl_lightning.core.policy import State, Step, prefixed, unprefixed
+from rl_lightning.core.spaces import Tree
+from rl_lightning.core.specs import Spec
+from rl_lightning.modules.pearl.networks import TaskEncoder
+from rl_lightning.nn.observations import ObservationEncoder
+from rl_lightning.nn.policies.continuous import SquashedActor, with_latent
+
+
+class AdaptingActor(SquashedActor):
+    """Gathers context for `adaptation_episodes`, and then acts on it. It records whether it `is_adapting`.
+
+    Each episode has one latent, drawn from the belief; after adapting, the mean unless it explores. While it
+    explores, it forgets everything after one such episode, and starts again.
+
+    Args:
+        explorer: acts while adapting, in this actor's place.
+    """
+
+    reads_reward = outlives_episodes = draws_in_evaluation = True
+
+    def __init__(
+        self,
+        spec: Spec,
+        encoder: ObservationEncoder,
+        sizes: Sequence[int],
+        task_encoder: TaskEncoder,
+        explorer: SquashedActor | None,
+        adaptation_episodes: int,
+    ) -> None:
+        super().__init__(spec, encoder, sizes, latent_size=task_encoder.size)
+        self.task_encoder, self.explorer = task_encoder, explorer
+        self.adaptation_episodes = adaptation_episodes
+
+    def initial_state(self, count: int) -> State:
+        tasks = self.task_encoder
+        sizes = {
+            "episode": (),
+            "latent": (tasks.size,),
+            "seen": (tasks.encoder.size,),
+            "did": (self.actions.size,),
+        }
+        own = {name: self.is_warming_up.new_zeros(count, *size).float() for name, size in sizes.items()}
+        return own | prefixed("belief", tasks.initial_state(count))
+
+    def draw_noise(self, generator: np.random.Generator, steps: int) -> np.ndarray:
+        return np.c_[
+            generator.normal(size=(steps, self.task_encoder.size)), super().draw_noise(generator, steps)
+        ]
+
+    def act(self, step: Step, state: State, explore: bool) -> tuple[Tree, State, dict[str, Tensor]]:
+        tasks, first, episode = self.task_encoder, step.first, state["episode"]  # It counts from 1.
+        seen = tasks.encoder(step.observation)
+        last_step = tasks.describe(state["seen"], state["did"], step.previous_reward, seen, first)
+        counts = (episode > 0) & (episode <= self.adaptation_episodes)
+        belief = tasks.absorb(unprefixed("belief", state), last_step[None], counts[None])
+        episode = episode + first
+        if explore:
+            keeps = episode <= self.adaptation_episodes + 1
+            episode = torch.where(keeps, episode, 1.0)
+            belief = {name: part * keeps.unsqueeze(-1) for name, part in belief.items()}
+        is_adapting, (latent, log_std) = episode <= self.adaptation_episodes, tasks.belief(belief)
+
+        has_noise, noise = bool(step.noise.shape[1]), step.noise[:, tasks.size :]
+        if has_noise:
+            deviation = log_std.exp() if explore else log_std.exp() * is_adapting.unsqueeze(-1)
+            latent = latent + deviation * step.noise[:, : tasks.size]
+        latent = torch.where(first.unsqueeze(-1), latent, state["latent"])
+        action = self.choose(with_latent(self.encoder(step.observation), latent), noise if explore else None)
+        if self.explorer is not None:
+            # It has no latent to vary by, so it explores in evaluation too.
+            probe = self.explorer.choose(
+                self.explorer.encoder(step.observation), noise if has_noise else None
+            )
+            action = torch.where(is_adapting.unsqueeze(-1) & ~self.is_warming_up, probe, action)
+        state = {"episode": episode, "latent": latent, "seen": seen, "did": action} | prefixed(
+            "belief", belief
+        )
+        return self.actions.to_tree(action), state, {"is_adapting": is_adapting}

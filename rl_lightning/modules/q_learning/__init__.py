@@ -1,1 +1,0 @@
-"""Value-based algorithms, for discrete actions."""

@@ -1,0 +1,45 @@
+"""A stochastic policy, with or without memory."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from torch import Tensor
+
+from rl_lightning.core.policy import State, Step
+from rl_lightning.core.spaces import Tree
+from rl_lightning.core.specs import Spec
+from rl_lightning.nn.heads import ActionDistribution, ActionHead
+from rl_lightning.nn.layers import mlp
+from rl_lightning.nn.observations import ObservationEncoder
+from rl_lightning.nn.policies.encoding import EncodingPolicy, Informant
+
+
+class Actor(EncodingPolicy):
+    """Encoder, optional LSTM, MLP and action distribution. A critic can share its `features`."""
+
+    def __init__(
+        self,
+        spec: Spec,
+        encoder: ObservationEncoder,
+        hidden_sizes: Sequence[int],
+        memory_size: int,
+        informants: Sequence[Informant] = (),
+        heads: int = 1,
+    ) -> None:
+        super().__init__(spec, encoder, memory_size, informants=informants)
+        self.head = ActionHead(spec.actions)
+        self.mlp = mlp(self.feature_size, hidden_sizes, heads * self.head.size, output_gain=0.01)
+
+    def distribution(self, features: Tensor, action_mask: Tensor) -> ActionDistribution:
+        return self.head(self.mlp(features), action_mask)
+
+    def draw_noise(self, generator: np.random.Generator, steps: int) -> np.ndarray:
+        return self.head.draw_noise(generator, steps)
+
+    def act(self, step: Step, state: State, explore: bool) -> tuple[Tree, State, dict[str, Tensor]]:
+        features, state = self.step_features(step, state)
+        distribution = self.distribution(features, step.action_mask)
+        if not explore:
+            return distribution.mode(), state, {}
+        action = distribution.sample(step.noise)
+        return action, state, {"log_prob": distribution.log_prob(action)}

@@ -1,0 +1,77 @@
+"""What an actor and a critic make of a minibatch, and of a whole rollout."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from rl_lightning.core.policy import State
+from rl_lightning.nn.heads import ActionDistribution
+from rl_lightning.nn.policies.actor import Actor
+
+if TYPE_CHECKING:
+    from tensordict import TensorDict
+
+# Bounds the memory of one forward pass over pixels.
+_MOST_ELEMENTS = 2**25
+
+Critic = Callable[[Tensor], Tensor]
+
+
+class Outputs(NamedTuple):
+    """What the networks make of a minibatch, with its leading dimensions `[T, B]`."""
+
+    features: Tensor
+    distribution: ActionDistribution
+    log_prob: Tensor
+    value: Tensor
+
+
+def outputs_of(actor: Actor, critic: Critic, batch: "TensorDict") -> Outputs:
+    features, _ = unroll(actor, batch)
+    distribution = actor.distribution(features, batch["action_mask"])
+    value = critic(features).squeeze(-1)
+    return Outputs(features, distribution, distribution.log_prob(batch["action"]), value)
+
+
+def unroll(actor: Actor, batch: "TensorDict") -> tuple[Tensor, State]:
+    """The features of a `[T, B]` batch and the state after each step, from the state stored with it."""
+    return actor.features(*steps_of(batch), first_state(batch))
+
+
+def steps_of(batch: "TensorDict") -> tuple[Any, Any, Tensor, Tensor]:
+    return batch["observation"], batch["previous_action"], batch["previous_reward"], batch["first"]
+
+
+def first_state(batch: "TensorDict") -> State:
+    return {name: rows[0] for name, rows in batch.get("state", {}).items()}
+
+
+def rollout_values(actor: Actor, critic: Critic, batch: "TensorDict") -> tuple[Tensor, Tensor]:
+    """The value of each observation and of its true successor: `[T, B]`, or `[T, B, N]` for N outputs."""
+    column_size = len(batch) * actor.encoder.input_size
+    width = max(1, _MOST_ELEMENTS // column_size)
+    parts = [batch] if width >= batch.shape[1] else batch.split(width, dim=1)
+    values, next_values = zip(*(_values(actor, critic, part) for part in parts), strict=True)
+    return torch.cat(values, dim=1), torch.cat(next_values, dim=1)
+
+
+def _values(actor: Actor, critic: Critic, batch: "TensorDict") -> tuple[Tensor, Tensor]:
+    features, states = unroll(actor, batch)
+    value = critic(features).squeeze(-1).float()
+    # The next row is the successor, except after the last row and after a time limit. What follows a
+    # termination is never read.
+    next_value = value.roll(-1, dims=0)
+    is_cut = batch["truncated"].clone()
+    is_cut[-1] = True
+    rows = is_cut.nonzero(as_tuple=True)
+    successors, _ = actor.features(
+        batch["next_observation"][rows],
+        batch["action"][rows],
+        batch["reward"][rows],
+        torch.zeros_like(is_cut[rows]),
+        {name: part[rows] for name, part in states.items()},
+    )
+    next_value[rows] = critic(successors).squeeze(-1).float()
+    return value, next_value

@@ -1,1 +1,0 @@
-"""Where pictures go: an mp4, a window or a notebook."""

@@ -1,0 +1,84 @@
+"""Whether a run is compiled, and which threads its updates then use."""
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import TYPE_CHECKING
+
+import torch
+
+from rl_lightning.compiler import purity
+from rl_lightning.compiler.periods import undisturbed
+from rl_lightning.compiler.team import team_of
+from rl_lightning.compiler.toolchain import compiler_problem
+from rl_lightning.core.notices import logger
+from rl_lightning.core.threads import one_thread
+from rl_lightning.training.updates.update import Update
+
+if TYPE_CHECKING:
+    from rl_lightning.training.module import RLModule
+
+# Building takes a second or two, and saves a few milliseconds an update, or tens on large images.
+_UPDATES_THAT_REPAY_COMPILING = 1000
+_ATARI_UPDATES_THAT_REPAY_COMPILING = 100
+_ATARI_SIZE = 84 * 84
+# By the replay loop, between its updates.
+_CALLED_ON_A_MODULE = ("acting_policy", "anneal", "learn", "sum_over_ranks")
+_CALLED_ON_AN_ADDON = ("learn", "transform_collection")
+
+
+def decide_on_compiling(module: "RLModule") -> bool:
+    """From the configuration alone, never from a clock, so that a seed stays reproducible."""
+    setting, trainer, device = module.compiled, module.trainer, module.device
+    is_large = sum(leaf.size for leaf in module.source.plan.spec.observations.leaves) >= _ATARI_SIZE
+    least = _ATARI_UPDATES_THAT_REPAY_COMPILING if is_large else _UPDATES_THAT_REPAY_COMPILING
+    # CUDA graphs have not been tried on a real GPU, so they must be asked for.
+    if not setting or (setting == "auto" and (device.type != "cpu" or _planned_updates(module) < least)):
+        return False
+    if device.type not in ("cpu", "cuda") or trainer.precision != "32-true" or torch.is_anomaly_enabled():
+        problem: str | None = "compiling needs a CPU or CUDA, full precision and no anomaly detection"
+    else:
+        problem = compiler_problem() if device.type == "cpu" else None
+    if trainer.is_global_zero:
+        if problem:
+            logger.warning(f"The update runs eagerly, because {problem}.")
+        else:
+            logger.info("Compiling the update and the policy. This takes a few seconds, and is cached.")
+    return problem is None
+
+
+def _planned_updates(module: "RLModule") -> float:
+    plan, ranks = module.source.plan, module.ranks.size
+    if plan.horizon is None:
+        return math.inf
+    steps = (plan.horizon - module.env_steps) / ranks
+    if (replay := module.data_needs().replay) is not None:
+        return (steps - plan.warmup_steps / ranks) * plan.replay_ratio / replay.samples_per_update
+    collections = steps / (plan.rollout_steps * plan.num_envs)
+    return collections * module.updates_per_collection(plan.rollout_steps, plan.num_envs)
+
+
+@contextmanager
+def threads_for_step(updates: Sequence[Update]) -> Iterator[None]:
+    """Around a `training_step`. Networks too small to share between threads are so outside the update too."""
+    is_large = any(update.uses_team if update.is_native else update.repays_threads for update in updates)
+    with nullcontext() if is_large else one_thread():
+        yield
+
+
+@contextmanager
+def threads_for_updates(updates: Sequence[Update]) -> Iterator[None]:
+    """Native updates get a team in place of PyTorch's threads. The two would fight over the cores."""
+    if not all(update.is_native for update in updates):
+        yield
+        return
+    with team_of(torch.get_num_threads()), one_thread():
+        yield
+
+
+def period_of_replay(module: "RLModule") -> AbstractContextManager[None]:
+    """For the rounds of one `training_step`: undisturbed, unless a user's method may run in them."""
+    is_ours = not purity.may_run_users_code(module, _CALLED_ON_A_MODULE) and not any(
+        purity.may_run_users_code(addon, _CALLED_ON_AN_ADDON) for addon in module.addons
+    )
+    return undisturbed() if is_ours else nullcontext()

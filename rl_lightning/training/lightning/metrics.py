@@ -1,0 +1,52 @@
+"""Metrics against env steps, for any logger and for callbacks that monitor them."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from rl_lightning.training.lightning.flags import callbacks_of
+from rl_lightning.training.lightning.package import pl
+
+
+def with_spread(name: str, values: Sequence[float]) -> dict[str, float]:
+    """Nothing at all for no values: a return of 0 would be a lie."""
+    if not values:
+        return {}
+    array = np.asarray(values, np.float64)
+    measures = {"": array.mean(), "_std": array.std(), "_min": array.min(), "_max": array.max()}
+    return {name + suffix: float(value) for suffix, value in measures.items()}
+
+
+def write(trainer: pl.Trainer, metrics: Mapping[str, float], env_steps: int) -> None:
+    # `self.log` would cost a millisecond a key, and would round the step to float32.
+    if trainer.is_global_zero:
+        for logger in trainer.loggers:
+            logger.log_metrics(dict(metrics), step=env_steps)
+            logger.save()  # As Lightning does. `CSVLogger` would keep its rows until the end.
+        for callback in callbacks_of(trainer):
+            if hasattr(callback, "on_metrics"):
+                callback.on_metrics(metrics, env_steps)
+
+
+def offer_to_monitors(trainer: pl.Trainer, metrics: Mapping[str, float]) -> None:
+    """Put values where `ModelCheckpoint` and `EarlyStopping` look. Nothing is synchronised here."""
+    trainer.callback_metrics.update({name: torch.tensor(float(value)) for name, value in metrics.items()})
+
+
+def report(trainer: pl.Trainer, module: Any, scores: Mapping[str, float]) -> None:
+    """To loggers and monitors in `fit`, and otherwise as the Trainer's result."""
+    if trainer.state.fn == "fit":
+        write(trainer, scores, module.env_steps)
+        offer_to_monitors(trainer, scores)
+    else:
+        _return_from_trainer(module, scores, module.env_steps)
+
+
+def _return_from_trainer(module: pl.LightningModule, metrics: Mapping[str, float], env_steps: int) -> None:
+    """Make these the result of `validate` or `test`, which Lightning also prints and logs, at `step`."""
+    dtype = torch.float32 if module.device.type == "mps" else torch.float64
+    exact = {name: torch.tensor(value, dtype=dtype) for name, value in {**metrics, "step": env_steps}.items()}
+    # A maximum needs no weights, and syncing keeps Lightning from warning that ranks may differ.
+    module.log_dict(exact, batch_size=1, reduce_fx="max", sync_dist=True)

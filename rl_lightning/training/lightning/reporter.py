@@ -1,0 +1,92 @@
+"""Gathers what happens during training, and logs it."""
+
+import time
+from collections import deque
+from statistics import fmean
+from typing import Any
+
+from rl_lightning.core.contracts import Statistics
+from rl_lightning.envs.scoring import differs
+from rl_lightning.training.lightning import metrics
+from rl_lightning.training.lightning.info_columns import InfoColumns
+from rl_lightning.training.lightning.package import pl
+
+
+class Reporter(pl.Callback):
+    """Logs what has happened since its last row, every `log_every_n_steps` training steps and every epoch."""
+
+    def __init__(self) -> None:
+        self.recent_returns: deque[float] = deque(maxlen=100)
+
+    def on_train_start(self, trainer: pl.Trainer, module: Any) -> None:
+        self._info_columns, self._logs_inner_return = InfoColumns(), False
+        self._start_row(module)
+
+    def on_train_batch_start(self, trainer: pl.Trainer, module: Any, *_: Any) -> None:
+        self._take_statistics(module)
+        self._batch_started = time.perf_counter()
+
+    def on_train_batch_end(self, trainer: Any, module: Any, *_: Any) -> None:
+        seconds = time.perf_counter() - self._batch_started
+        # An off-policy module samples inside its step.
+        self._learning_seconds += seconds - self._take_statistics(module).stalled_seconds
+        self._training_steps += 1
+        for name, value in module.step_metrics.items():
+            self._step_metrics.setdefault(name, []).append(value)
+        if self._training_steps == trainer.log_every_n_steps:
+            self._log_row(trainer, module)
+
+    def on_train_epoch_end(self, trainer: pl.Trainer, module: Any) -> None:
+        if self._training_steps:
+            self._log_row(trainer, module)
+
+    on_stop_signal = on_train_epoch_end
+
+    def _take_statistics(self, module: Any) -> Statistics:
+        statistics = module.source.take_statistics()
+        self.recent_returns.extend(statistics.returns)
+        self._statistics.absorb(statistics)
+        module.saw_masks |= statistics.saw_masks
+        return statistics
+
+    def _start_row(self, module: Any) -> None:
+        self._started = time.perf_counter()
+        self._env_steps, self._updates = module.env_steps, module.updates
+        self._waited_seconds = module.ranks.waited_seconds
+        self._learning_seconds = 0.0
+        self._training_steps = 0
+        self._statistics = Statistics()
+        self._step_metrics: dict[str, list[float]] = {}
+
+    def _log_row(self, trainer: pl.Trainer, module: Any) -> None:
+        seconds = time.perf_counter() - self._started
+        waiting_seconds = module.ranks.waited_seconds - self._waited_seconds
+        pooled = Statistics()
+        for statistics in module.ranks.gather(self._statistics):
+            pooled.absorb(statistics)
+        row = {
+            **metrics.with_spread("train/return", pooled.returns),
+            **metrics.with_spread("train/length", pooled.lengths),
+            "train/episodes": len(pooled.returns),
+            "train/updates": module.updates,
+            **{name: sum(values) / len(values) for name, values in self._step_metrics.items()},
+            **self._info_columns.means(pooled.info, module.env_steps - self._env_steps),
+            "time/steps_per_second": (module.env_steps - self._env_steps) / seconds,
+            "time/updates_per_second": (module.updates - self._updates) / seconds,
+            "time/sampling_share": self._statistics.stalled_seconds / seconds,
+            "time/learning_share": max(self._learning_seconds - waiting_seconds, 0) / seconds,
+            "time/waiting_share": waiting_seconds / seconds,
+        }
+        self._logs_inner_return |= differs(pooled.returns, pooled.inner_returns)
+        if self._logs_inner_return and pooled.inner_returns:
+            row["train/inner_return"] = fmean(pooled.inner_returns)
+        if module.source.plan.is_async:
+            busy = min(self._statistics.sampling_seconds / seconds, 1.0)
+            row["time/sampling_share"], row["time/sampler_waiting_share"] = busy, 1 - busy
+            row["time/waiting_share"] += self._statistics.stalled_seconds / seconds
+            row["async/policy_lag"] = fmean(pooled.lags)
+        if (frames_per_step := module.source.plan.frames_per_step) > 1:
+            row["train/frames"] = module.env_steps * frames_per_step
+        self._start_row(module)
+        metrics.offer_to_monitors(trainer, row)
+        metrics.write(trainer, row, module.env_steps)

@@ -1,0 +1,187 @@
+"""The record by which a checkpoint says which module it holds, and how far that has come."""
+
+import inspect
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+import rl_lightning
+from rl_lightning.core import recipes
+from rl_lightning.core.contracts import RunPlan
+from rl_lightning.core.seeding import seeded_globals
+from rl_lightning.core.specs import Spec
+from rl_lightning.training.addon import Addon
+from rl_lightning.training.lightning.checkpoints import CheckpointSource, read_checkpoint
+from rl_lightning.training.saved_encoder import SavedEncoder
+
+if TYPE_CHECKING:
+    from rl_lightning.training.module import RLModule
+
+FORMAT_VERSION = 2
+RECORD_KEY = "_extra_state"  # Where `state_dict` puts what `get_extra_state` returns.
+
+# Acting does not need these, so a checkpoint that cannot hold them still loads.
+_ONLY_FOR_TRAINING = ("learning_rate", "clip_range", "exploration_noise", "temperature", "optimizer")
+_FLAG = " (play and export take --import MODULE)"
+
+
+def record_of(module: "RLModule") -> dict[str, Any]:
+    histories = [part.setting_history.record() for part in (module, *module.addons)]
+    return {
+        "version": FORMAT_VERSION,
+        "class": recipes.import_path(type(module)),
+        "arguments": recipes.describe(module.init_arguments),
+        **recipes.describe_assigned(module),
+        **({"histories": histories} if any(histories) else {}),
+        "spec": module.spec and module.spec.to_plain(),
+        "task": module.task,
+        "evaluation_seed": module.evaluation_seed,
+        "env_steps": module.env_steps,
+        "updates": module.updates,
+        "saw_masks": module.saw_masks,
+    }
+
+
+def restore(module: "RLModule", record: Mapping[str, Any], plan: RunPlan | None) -> None:
+    """Builds the networks, since neither `load` nor the parent of spawned ranks has seen an env.
+
+    Args:
+        plan: of the run that the module is in, if any.
+    """
+    check_version(record)
+    if record["spec"] is not None:
+        spec = Spec.from_plain(record["spec"])
+        if module.spec is None:
+            with seeded_globals(0):  # The weights are about to be replaced: leave the user's stream be.
+                module.build(spec)
+        elif not module.spec.fits(spec):
+            raise ValueError(f"The checkpoint was trained with {spec.contrast(module.spec)}")
+    if module.active_updates:  # A callback that puts back earlier weights does not turn back the clock.
+        return
+    module.env_steps, module.updates = record["env_steps"], record["updates"]
+    module.saw_masks = record["saw_masks"]
+    if plan is None:
+        module.task = record["task"]
+    if plan is None or not plan.seed_is_chosen:
+        module.evaluation_seed = record["evaluation_seed"]
+
+
+def resume_settings(module: "RLModule", record: Mapping[str, Any]) -> None:
+    """Ahead of the weights, since an assignment may restart one, such as SAC's temperature."""
+    check_version(record)
+    for part, history in zip((module, *module.addons), record.get("histories", ()), strict=False):
+        part.resume_settings(history)
+
+
+def load(
+    path: CheckpointSource,
+    overrides: Mapping[str, Any],
+    base: type,
+    module_class: type | None = None,
+    map_location: Any = None,
+) -> Any:
+    """With no `module_class`, the record names one, which must derive from `base`."""
+    is_rule = callable(map_location) or isinstance(map_location, Mapping)  # Else it is a device.
+    checkpoint = read_checkpoint(path, map_location if is_rule else "cpu")
+    record = find_record(checkpoint, path)
+    assigned = record.get("assigned", {})
+    for_assigning = {name: value for name, value in overrides.items() if name in assigned}
+    for_constructing = {name: value for name, value in overrides.items() if name not in assigned}
+    module = (module_class or find_class(record, base))(**find_arguments(record, for_constructing))
+    module.assign_settings(find_arguments({"arguments": assigned}, for_assigning))
+    module.setting_history.take_over(record.get("histories", [{}])[0])
+    for name, value in overrides.items():  # So that they prevail over the checkpoint, also on resuming.
+        module.setting_history.add(name, value)
+    module.on_load_checkpoint(checkpoint)
+    module.load_state_dict(checkpoint["state_dict"])
+    if is_rule:  # As in Lightning, the module goes where its first tensor went.
+        tensors = filter(torch.is_tensor, checkpoint["state_dict"].values())
+        map_location = next((each.device for each in tensors), None)
+    return module if map_location is None else module.to(map_location)
+
+
+def check_version(record: Mapping[str, Any]) -> None:
+    if record["version"] > FORMAT_VERSION:
+        raise ValueError(
+            f"This checkpoint has format version {record['version']}, and this rl_lightning reads up to "
+            f"version {FORMAT_VERSION}. Upgrade rl_lightning."
+        )
+
+
+def find_record(checkpoint: Any, path: CheckpointSource) -> dict[str, Any]:
+    record = checkpoint.get("state_dict", {}).get(RECORD_KEY) if isinstance(checkpoint, dict) else None
+    if not (isinstance(record, dict) and "version" in record):
+        raise ValueError(f"{path} is not a checkpoint of an rl_lightning module.")
+    check_version(record)
+    return record
+
+
+def class_name(record: Mapping[str, Any]) -> str:
+    return record["class"].rpartition(":")[2]
+
+
+def public_class(record: Mapping[str, Any]) -> type | None:
+    """One of our own modules, found by its public name, which outlives any move of its file."""
+    name = class_name(record)
+    is_ours = record["class"].startswith("rl_lightning.") and name in rl_lightning.__all__
+    return getattr(rl_lightning, name) if is_ours and name.endswith("Module") else None
+
+
+def find_class(record: Mapping[str, Any], base: type) -> type:
+    """The module's class: one of ours, or one that the user has imported."""
+    path, name, found = record["class"], class_name(record), public_class(record)
+    if found is None:
+        try:
+            found = recipes.find_imported(path)
+        except recipes.UnresolvedError as error:
+            raise ValueError(
+                f"The checkpoint holds a {name}, but {error}. Import it first{_FLAG}, or call "
+                f"{name}.load_from_checkpoint(path)."
+            ) from None
+    if not (inspect.isclass(found) and issubclass(found, base)):
+        raise ValueError(f"The checkpoint names {path}, which is not an rl_lightning module.")
+    return found
+
+
+def find_arguments(record: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    arguments = dict(overrides)
+    for name, stored in record["arguments"].items():
+        if name not in overrides:
+            try:
+                arguments[name] = _resolve(name, stored)
+            except recipes.UnresolvedError as error:
+                mend = f"Import it first{_FLAG}, or pass" if "not been imported" in str(error) else "Pass"
+                message = f"The checkpoint's {name} cannot be restored: {error}. {mend} {name}=... to `load`."
+                if name not in _ONLY_FOR_TRAINING:
+                    raise ValueError(message) from None
+                arguments[name] = Unavailable(message)
+    return arguments
+
+
+def _resolve(name: str, stored: Any) -> Any:
+    value = recipes.resolve(stored, (Addon, SavedEncoder))
+    # A constructor imports what a string or a class_path names. We never write those, so this file is forged.
+    if name in ("encoder", "optimizer") and isinstance(value, str | Mapping):
+        raise recipes.UnresolvedError("it asks for an import")
+    return value
+
+
+class Unavailable:
+    """Stands in for a function that a checkpoint could not hold, and says so if it is ever needed."""
+
+    def __init__(self, message: str) -> None:
+        self._message = message
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        raise ValueError(self._message)
+
+
+def describe_misfit(record: Mapping[str, Any], arguments: Mapping[str, Any]) -> str:
+    differences = [
+        f"{name}={stored!r}"
+        for name, stored in record["arguments"].items()
+        if name in arguments and repr(recipes.describe(arguments[name])) != repr(stored)
+    ]
+    made_with = f" It was made with {', '.join(differences)}." if differences else ""
+    return f"The checkpoint's {class_name(record)} has other networks than this module.{made_with}"
