@@ -13,7 +13,8 @@ from concurrent.futures import ProcessPoolExecutor
 import gymnasium
 import numpy as np
 
-from benchmarks.learning.checking import EPISODES, QUIET
+from benchmarks import records
+from benchmarks.learning.checking import EPISODES, QUIET, as_finished
 
 TASKS = {
     "PPO": {"FrozenLake-v1": 50_000, "Reacher-v5": 100_000},
@@ -76,17 +77,19 @@ def main():
     verdicts = []
     with ProcessPoolExecutor(2, multiprocessing.get_context("spawn")) as pool:
         started = {
-            name: [[pool.submit(score, is_ours, *pairs[name], seed) for seed in seeds] for is_ours in (1, 0)]
+            name: [pool.submit(score, is_ours, *pairs[name], seed) for is_ours in (1, 0) for seed in seeds]
             for name in options.names or pairs
         }
-        for name, sides in started.items():
-            scores = np.array([[run.result() for run in runs] for runs in sides])
+        for name in as_finished(started):
+            scores = np.reshape([run.result() for run in started[name]], (2, -1))
             (ours, theirs), errors = scores.mean(1), scores.std(1, ddof=1) / np.sqrt(len(seeds))
             verdicts.append(ours >= theirs - 2 * np.hypot(*errors))
             print(f"{name}: {'ok' if verdicts[-1] else 'WORSE'}")
             for side, row, error in zip(("ours", "SB3"), scores, errors, strict=True):
                 shown = ", ".join(f"{each:.4g}" for each in row)
                 print(f"  {side:<5} {row.mean():.4g} ± {error:.2g} of {shown}", flush=True)
+            results = {"ours": scores[0].tolist(), "theirs": scores[1].tolist(), "passes": bool(verdicts[-1])}
+            records.record("defaults", name, results, ["stable-baselines3"])
     sys.exit(0 if all(verdicts) else 1)
 
 

@@ -9,9 +9,11 @@ import multiprocessing
 import os
 import sys
 import tempfile
+import traceback
 from concurrent.futures import ProcessPoolExecutor
 from statistics import median
 
+from benchmarks import records
 from benchmarks.learning import (
     critics,
     exploration,
@@ -21,7 +23,7 @@ from benchmarks.learning import (
     representation,
     structure,
 )
-from benchmarks.learning.checking import scores
+from benchmarks.learning.checking import as_finished, scores
 
 SEEDS = (0, 1, 2)
 FAMILIES = (model_free, structure, critics, model_based, offline, representation, exploration)
@@ -36,7 +38,19 @@ def report(name, check, pairs):
     for label, values in (("system", system), (words(check.ablation), ablation)):
         shown = ", ".join(f"{value:.4g}" for value in values)
         print(f"  {label:<18} median {median(values):.4g} of {shown}", flush=True)
-    return passes
+    return {"mark": check.mark, "system": system, "ablation": ablation, "passes": passes}
+
+
+def conclude(name, checks, runs):
+    """Report and record the checks of one name, and say whether they all pass."""
+    try:
+        by_check = list(zip(checks, *(run.result() for run in runs), strict=True))
+    except Exception:  # The other names are still worth their hours.
+        print(f"{name}: FAILED\n{traceback.format_exc()}", flush=True)
+        return False
+    results = [report(name, check, pairs) for check, *pairs in by_check]
+    records.record("learning", name, results)
+    return all(result["passes"] for result in results)
 
 
 def words(value):
@@ -71,11 +85,7 @@ def main():
             name: [pool.submit(scores, checks[name], seed) for seed in SEEDS]
             for name in options.names or CHECKS
         }
-        verdicts = [
-            report(name, check, pairs)
-            for name, runs in started.items()
-            for check, *pairs in zip(checks[name], *(run.result() for run in runs), strict=True)
-        ]
+        verdicts = [conclude(name, checks[name], started[name]) for name in as_finished(started)]
     sys.exit(0 if all(verdicts) else 1)
 
 

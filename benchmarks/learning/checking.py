@@ -9,6 +9,7 @@ import pydoc
 import shlex
 import uuid
 from collections.abc import Callable
+from concurrent.futures import as_completed
 from statistics import median
 from typing import NamedTuple
 
@@ -140,3 +141,11 @@ def scores(checks, seed):
         )
         for check in checks
     ]
+
+
+def as_finished(started):
+    """The names of a dict of lists of futures, each as soon as all of its own are done."""
+    names = {run: name for name, runs in started.items() for run in runs}
+    for run in as_completed(list(names)):
+        if (name := names.pop(run)) not in names.values():
+            yield name
