@@ -12,7 +12,7 @@ from hypothesis import settings
 from rl_lightning.compiler.lowering import Lowering
 from rl_lightning.core.notices import logger
 from rl_lightning.samplers.placement import machine
-from tests import shortcuts
+from tests.support import shortcuts
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=30)
 settings.load_profile("seeded")
@@ -21,7 +21,7 @@ signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell has its back
 os.environ["OMP_NUM_THREADS"] = "1"  # Tests run side by side.
 # For the processes that tests start.
 os.environ["PYTHONPATH"] = os.pathsep.join(
-    map(str, [Path(__file__).parents[1], Path(__file__).parent / "startup"])
+    map(str, [Path(__file__).parents[1], Path(__file__).parent / "support/startup"])
 )
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 os.environ["GLOO_SOCKET_IFNAME"] = "lo" if Path("/sys/class/net/lo").exists() else "lo0"

@@ -11,9 +11,9 @@ import torch
 
 from rl_lightning import ATC, RND, Augmentation, Autoencoder, StateInference, TwoViewVAE, collect
 from rl_lightning.callbacks import Snapshot
-from tests.helpers import fit, tensors
-from tests.test_cli import cli
-from tests.test_contract import MODULES, Subject
+from tests.support.cli import cli
+from tests.support.helpers import fit, tensors
+from tests.support.modules import MODULES, Subject
 
 COUNTER = "rl_lightning/Counter-v0"
 SMALL = {"class_path": "rl_lightning.LatentEncoder", "init_args": {"size": 2, "channels": 2}}

@@ -1,0 +1,103 @@
+"""The losses of pretraining against values worked by hand."""
+
+import math
+
+import pytest
+import torch
+from gymnasium import spaces
+from tensordict import TensorDict
+
+from tests.support.helpers import fit
+from tests.support.losses import BOX, PICTURE, WHITE, built, constant, one_step, values
+from tests.support.modules import Subject
+
+
+@pytest.mark.parametrize(("residual", "expected"), [(True, 0.75), (False, 0.5)])
+def test_dynamics(residual, expected):
+    module = built("DynamicsModule", BOX, BOX, residual=residual)
+    constant(module.mlp, [0.5, 3])
+    batch = one_step(observation=[0.25], next_observation=[1.0], reward=1)
+    assert values(module.losses(batch, batch["observation"])) == {
+        "observation": (1 - expected) ** 2,
+        "reward": 4,
+    }
+    assert [each.item() for each in module.simulate([[0.25]], [[0.0]])] == [expected, 3]
+
+
+def test_atc_and_ats_train_through_the_earlier_frame_only():
+    batch = TensorDict(next_observation=torch.tensor([[[1.0, 0], [0, 2]]]), batch_size=[1, 2])
+    atc, ats = (
+        built(name, spaces.Box(-9, 9, (2,)), BOX, encoder=torch.nn.Identity)
+        for name in ("ATCModule", "ATSModule")
+    )
+    constant(atc.contrast.predictor, [0, 1])
+    ats.predictor = torch.nn.Identity()
+    atc.contrast.bilinear.weight.data = torch.eye(2)
+    features = torch.tensor([[[1.0, -1], [0, 0]]])
+    contrast = (math.log(1 + math.exp(-1)) + math.log(1 + math.exp(-2))) / 2
+    assert values(atc.losses(batch, features))["contrast"] == pytest.approx(contrast)
+    # Less their mean, the later codes are (0.5, -1) and its opposite.
+    assert values(ats.losses(batch, features))["similarity"] == pytest.approx(2 - 1.5 / math.sqrt(2 * 1.25))
+    for name in ("ATCModule", "ATSModule"):
+        assert not any(each.requires_grad for each in built(name, BOX, BOX).momentum_encoder().parameters())
+
+
+def test_cpc_picks_among_real_frames_only():
+    module = built("CPCModule", BOX, BOX, encoder=torch.nn.Identity, horizon=1)
+    constant(module.predictor, 1)
+    batch = one_step(previous_reward=0).expand(3, 2).clone()
+    batch["valid"][1, 1] = False
+    features = torch.tensor([[9.0, 9], [1, 2], [4, 99]]).log().unsqueeze(-1)
+    assert values(module.losses(batch, features))["contrast"] == pytest.approx(math.log(7**3 / 8) / 3)
+
+
+def test_the_inverse_model_scores_each_action_between_its_frames():
+    module = built("InverseModelModule", BOX, spaces.Discrete(2), encoder=torch.nn.Identity, delta=2)
+    constant(module.mlp, [0, math.log(3), math.log(4), 0])
+    batch = one_step(action=1, action_mask=[True, True]).expand(3, 1)
+    expected = {"inverse": -math.log(0.75 * 0.2) / 2, "train/accuracy": 0.5}
+    assert values(module.losses(batch, torch.zeros(3, 1, 1))) == pytest.approx(expected)
+
+
+def test_pixel_control():
+    module = built("PixelControlModule", PICTURE, spaces.Discrete(2), latent_size=1)
+    constant(module.head, 0), constant(module.target_head, [1] * 4 + [-1] * 4 + [2] * 4)
+    later = torch.zeros_like(WHITE)
+    later[..., :4, 4:6, :] = 255
+    batch = one_step(action=0, discount=0.5, next_action_mask=[True, True])
+    batch.update({"observation": 0 * WHITE, "next_observation": later})
+    assert module.changes(batch).tolist() == [[0, 0.5, 0, 0]]
+    assert values(module.losses(batch, torch.zeros(1, 1, 1)))["value"] == 0.5 * (3 * 1.5**2 + 2**2)
+
+
+def test_the_vaes_sum_their_error_and_their_kl():
+    batch, kl = one_step().set("observation", WHITE), 0.5 * (math.exp(-4) + 4 - 1) + 2
+    plain = built("VAEModule", BOX, BOX, latent_size=2, kl_coef=0.5)
+    constant(plain.decoder.networks[0], 3)
+    assert values(plain.losses(one_step(), torch.full((1, 1, 2), 2.0))) == pytest.approx(
+        {"observation": 9, "kl": kl}
+    )
+    attentive = built("AttentiveVAEModule", PICTURE, BOX, objects=1, what_size=1, kl_coef=1, latent_size=1)
+    constant(attentive.means, 2), constant(attentive.patch, 0)
+    assert values(attentive.losses(batch, torch.zeros(1, 1, 1))) == pytest.approx(
+        {"observation": 192, "kl": 4 * kl}
+    )
+    place = torch.tensor([1.5 / 8, 6.5 / 8]).logit()
+    assert divmod(int(attentive.draw(torch.cat([place, torch.zeros(2)])[None])[1].argmax()), 8) == (1, 6)
+
+
+def test_bigans_two_losses_ask_for_opposite_verdicts():
+    module = built("BiGANModule", PICTURE, BOX, hidden_sizes=[4])
+    module.judge = lambda *_: torch.tensor([[3.0], [1 / 4]]).log()
+    assert module.discriminator_losses(None, None)["discriminator"] == pytest.approx(-math.log(0.75 * 0.8))
+    assert module.losses(None, None)["generator"] == pytest.approx(-math.log(0.25 * 0.2))
+
+
+@pytest.mark.parametrize("name", ["VAEModule", "BiGANModule", "AttentiveVAEModule"])
+def test_generative_modules_log_pictures(name, tmp_path):
+    from pytorch_lightning.loggers import TensorBoardLogger
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    subject, logger = Subject(name), TensorBoardLogger(tmp_path)
+    fit(subject.module(), subject.data("rl_lightning/Dot-v0", total_steps=32), logger=logger)
+    assert any("reconstruction" in tag for tag in EventAccumulator(logger.log_dir).Reload().Tags()["images"])

@@ -1,0 +1,129 @@
+"""The docs' samples run, and their links lead somewhere."""
+
+import re
+import shlex
+import shutil
+import sys
+import types
+from pathlib import Path
+
+import pytest
+
+from rl_lightning.experiments.cli import lightning_cli, main
+from tests.support.cli import SHORT, cli
+from tests.support.helpers import fit
+from tests.support.runs import make_run, write
+
+ROOT = Path(__file__).parents[2]
+PAGES = {
+    path.relative_to(ROOT).as_posix(): path.read_text("utf-8")
+    for path in [ROOT / "README.md", *ROOT.glob("docs/*.md")]
+}
+# What must hold once a page's samples have run, in order, as one script.
+OUTCOMES = {
+    "README.md": "action.shape == (3,)",
+    "docs/customising.md": "{'loss/reward', 'loss/small_values'} <= set(module.step_metrics)",
+    "docs/from-rlpyt.md": "module.updates == (2016 - 500) * 8 // 32",
+    "docs/from-stable-baselines3.md": "mean > 30",
+    "docs/model-based.md": "views.shape == (3, 5, 5)",
+    "docs/offline.md": "{'val/loss', 'eval/return'} <= set(trainer.callback_metrics)",
+    "docs/skills.md": "action.shape == (2,) and 'eval/first_return' in trainer.callback_metrics",
+    "docs/structure.md": "'train/state_accuracy' in module.step_metrics",
+    "docs/replay.md": "'loss/conservative' in module.step_metrics",
+    "docs/results.md": "len(figure.axes[0].lines) == 1 and '3.0' in open('scores.csv').read()",
+    "docs/scale.md": "data.plan.is_async",
+    "docs/settings.md": "action in (0, 1)",
+    "docs/sweeps.md": "len(study.trials) == 2 and all(each.intermediate_values for each in study.trials)",
+    "docs/using-a-policy.md": "truncated and state.any()",
+}
+SHORTENED = {
+    "total_steps=1e6": "total_steps=2048",
+    "PPOModule(), SamplerDataModule())": "PPOModule(), SamplerDataModule(total_steps=1))",
+    "n_trials=8": "n_trials=2",
+}
+
+
+def blocks(language, page):
+    return re.findall(rf"```{language}\n(.*?)```", PAGES[page], re.DOTALL)
+
+
+@pytest.mark.parametrize("page", sorted(page for page in PAGES if blocks("python", page)))
+def test_python_samples(page, monkeypatch):
+    make_run("runs/learning-rates/0", [3])
+    source = "\n".join(blocks("python", page))
+    for long, short in SHORTENED.items():
+        source = source.replace(long, short)
+    monkeypatch.setitem(sys.modules, "__main__", script := types.ModuleType("__main__"))
+    names = vars(script)
+    if page == "docs/settings.md":
+        names |= dict.fromkeys(["state", "episode_start", "reward", "mask"], None)
+        names |= {"module": fit(), "observation": [0] * 4}
+    exec(source, names)
+    assert eval(OUTCOMES[page], names)
+
+
+def test_optunas_sample_prunes():
+    definitions = blocks("python", "docs/sweeps.md")[0].partition("study =")[0]
+    exec(definitions, names := {})
+    optuna = names["optuna"]
+    study = optuna.create_study(direction="maximize", pruner=optuna.pruners.ThresholdPruner(lower=501))
+    study.optimize(names["objective"], n_trials=1)
+    assert study.trials[0].state.name == "PRUNED" and list(study.trials[0].intermediate_values) == [2048]
+
+
+def test_commands(monkeypatch, capsys):
+    """Those that would train are taken as far as the start of training."""
+
+    def parse_only(self, *_):
+        started.append(self.subcommand)
+        if self.config[self.subcommand].data.get("path"):  # A later command needs its encoder.
+            self.datamodule.total_steps = 1
+            self.trainer.fit(self.model, self.datamodule)
+
+    for page in PAGES:
+        for text in blocks("yaml", page):
+            Path(re.match(r"# (\S+\.yaml)", text)[1]).write_text(text)
+    cli(f"fit --data.env Pendulum-v1 --data.env_kwargs '{{max_episode_steps: 3}}' {SHORT}")
+    make_run("runs/learning-rates/0", [3])
+    shutil.copytree(ROOT / "benchmarks/published", "benchmarks/published")
+    write("old/rlpyt_ppo/progress.csv", "Diagnostics/CumSteps,ReturnAverage\n1,1\n")
+    write(
+        "my_file.py",
+        "from tests.support.envs import Masked as MyEnv\n"
+        "from tests.support.helpers import NormEncoder as MyEncoder",
+    )
+    monkeypatch.syspath_prepend(Path.cwd())
+    monkeypatch.setenv("SDL_VIDEODRIVER", "dummy")
+    monkeypatch.setattr(lightning_cli.CLI, "_run_subcommand", parse_only)
+    started = []
+    lines = [
+        line
+        for page in PAGES
+        for text in blocks("bash", page)
+        for line in text.replace("\\\n", "").splitlines()
+    ]
+    commands = [shlex.split(line, comments=True)[1:] for line in lines if line.startswith("rl-lightning")]
+    for command in commands:
+        command += ["--steps=50"] * (command[0] == "collect")
+        main(command + ["--dry_run"] * (command[0] == "sweep") + ["--folder=new"] * (command[0] == "sweep"))
+    assert len(started) == sum(command[0] in ("fit", "validate", "test") for command in commands) > 0
+    assert all(Path(name).exists() for name in ("agent.mp4", "policy.onnx", "policy.pt2", "scores.tex"))
+    capsys.readouterr()
+    cli("sweep algorithms.yaml --dry_run")
+    assert len(capsys.readouterr().out.splitlines()) == 8
+
+
+@pytest.mark.parametrize("page", sorted(PAGES))
+def test_links(page):
+    broken = []
+    for target, anchor in re.findall(
+        r"\]\(([^)#]*)#?([^)]*)\)", re.sub(r"```.*?```", "", PAGES[page], flags=re.DOTALL)
+    ):
+        path = (ROOT / page).parent / target if target else ROOT / page
+        headings = (
+            re.findall(r"^#+ (.*)", path.read_text("utf-8"), re.MULTILINE) if anchor and path.exists() else []
+        )
+        anchors = [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+        if not path.exists() or (anchor and anchor not in anchors):
+            broken.append(f"{target}#{anchor}")
+    assert not broken
