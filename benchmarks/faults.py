@@ -19,6 +19,8 @@ from pathlib import Path
 
 import psutil
 
+from benchmarks import records
+
 RUN = Path("runs/version_0")
 SNAPSHOTS = RUN / "snapshots"
 COMMAND = [
@@ -39,9 +41,13 @@ DEADLINE = 120
 MARK = "RL_LIGHTNING_FAULTS"  # In the environment of every process of a run, however it is orphaned.
 
 
+class Failure(Exception):
+    pass
+
+
 def require(condition, problem):
     if not condition:
-        sys.exit(f"FAILED: {problem}\n{Path('errors.txt').read_text()[-3000:]}")
+        raise Failure(problem)
 
 
 def wait_for(condition, what, pause=0.02):
@@ -130,7 +136,7 @@ def finish_cleanly():
 
 
 def kills(options):
-    chance, victims, steps = random.Random(options.seed), collections.Counter(), 0
+    chance, victims, steps, cuts = random.Random(options.seed), collections.Counter(), 0, 0
     subprocess.run(["mount", "-t", "tmpfs", "tmpfs", "/dev/shm"], check=True)  # Other programs use it too.
     for _ in range(options.kills):
         victim = chance.choice(["a worker", "the learner", "the learner in mid-snapshot"])
@@ -154,12 +160,13 @@ def kills(options):
         steps, before = whole_snapshot(), steps
         require(steps > before, "a resume made no progress")
         victims[victim] += 1
-        victims["that cut a file short"] += any(SNAPSHOTS.rglob(".*.partial"))
+        cuts += any(SNAPSHOTS.rglob(".*.partial"))
     steps = finish_cleanly()
     left = [path for path in Path("temporary").rglob("*") if path.is_file() and path.stat().st_size]
     left += Path("/dev/shm").iterdir()
     require(not left, f"temporary files are left behind: {left}")
-    print(f"  {options.kills} kills, each resumed, up to env step {steps:,}: {dict(victims)}")
+    counts = ", ".join(f"{count} of {victim}" for victim, count in sorted(victims.items()))
+    return f"{options.kills} kills ({counts}); {cuts} cut a file short. Resumed up to env step {steps:,}"
 
 
 def full_disk(options):
@@ -183,7 +190,9 @@ def full_disk(options):
             require(whole_snapshot() >= steps, "a full disk cost the last snapshot")
             print(f"  with {spare:,} bytes free: {message}")
             filler.unlink()
-        print(f"  with room again, it resumed and reached env step {finish_cleanly():,}")
+        return (
+            f"A clear error and a whole snapshot, twice. It then resumed, up to env step {finish_cleanly():,}"
+        )
     finally:
         subprocess.run(["umount", RUN.parent], check=True)
 
@@ -206,8 +215,9 @@ def memory(options):
         wait_for_end(process)
     quarters = [sorted(sizes[start : start + 30])[15] for start in range(0, 120, 30)]
     medians = ", ".join(f"{each:.1f}" for each in quarters)
-    print(f"  {whole_snapshot():,} env steps. Median MB in each quarter: {medians}")
-    require(quarters[-1] <= 1.01 * quarters[1], "memory grew by over 1% after replay was full")
+    seen = f"{options.minutes:g} minutes, {whole_snapshot():,} env steps. Median MB by quarter: {medians}"
+    require(quarters[-1] <= 1.01 * quarters[1], f"memory grew by over 1% after replay was full. {seen}")
+    return seen
 
 
 CHECKS = {"kills": kills, "full-disk": full_disk, "memory": memory}
@@ -235,8 +245,16 @@ def main():
         start = os.getcwd()
         with tempfile.TemporaryDirectory() as folder:
             os.chdir(folder)
-            CHECKS[name](options)
+            try:
+                results = {"seen": CHECKS[name](options), "passes": True}
+            except Failure as failure:
+                results = {"seen": str(failure), "passes": False}
+                print(Path("errors.txt").read_text()[-3000:], file=sys.stderr)
             os.chdir(start)
+        records.record("faults", name, results)
+        print(f"  {'ok' if results['passes'] else 'FAILED'}: {results['seen']}")
+        if not results["passes"]:
+            sys.exit(1)
 
 
 if __name__ == "__main__":

@@ -28,16 +28,17 @@ from benchmarks.learning.checking import as_finished, scores
 SEEDS = (0, 1, 2)
 FAMILIES = (model_free, structure, critics, model_based, offline, representation, exploration)
 CHECKS = {name: checks for family in FAMILIES for name, checks in family.CHECKS.items()}
+NAMED_CHECKS = model_free.LONG_CHECKS | model_based.LONG_CHECKS | representation.NAMED_CHECKS
 
 
 def report(name, check, pairs):
     system, ablation = zip(*pairs, strict=True)
     passes = check.passes(system, ablation)
     mark = "beats the ablation" if check.mark is None else f"mark {check.mark:g}"
-    print(f"{name}: {'ok' if passes else 'FAILED'} (preset {check.preset}, {words(check.measure)}, {mark})")
-    for label, values in (("system", system), (words(check.ablation), ablation)):
+    print(f"{name}: {'ok' if passes else 'FAILED'} (preset {check.preset}, {check.score}, {mark})")
+    for label, values in (("system", system), (check.without, ablation)):
         shown = ", ".join(f"{value:.4g}" for value in values)
-        print(f"  {label:<18} median {median(values):.4g} of {shown}", flush=True)
+        print(f"  {label:<30} median {median(values):.4g} of {shown}", flush=True)
     return {"mark": check.mark, "system": system, "ablation": ablation, "passes": passes}
 
 
@@ -53,20 +54,8 @@ def conclude(name, checks, runs):
     return all(result["passes"] for result in results)
 
 
-def words(value):
-    if isinstance(value, dict):
-        return ", ".join(f"{path.rpartition('.')[2]}={words(each)}" for path, each in value.items())
-    if isinstance(value, list):
-        return (
-            " ".join(words(each["class_path"] if isinstance(each, dict) else each) for each in value)
-            or "none"
-        )
-    value = getattr(value, "func", value)
-    return value.__name__.replace("_", " ") if callable(value) else str(value)
-
-
 def main():
-    checks = CHECKS | model_free.LONG_CHECKS | model_based.LONG_CHECKS | representation.NAMED_CHECKS
+    checks = CHECKS | NAMED_CHECKS
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"any of {', '.join(checks)}")
     parser.add_argument("--list", action="store_true", help="print the checks that run by default")

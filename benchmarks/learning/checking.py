@@ -56,6 +56,10 @@ class Check(NamedTuple):
     """To the preset, for the system and its ablation alike. `Made` values are made for each seed."""
     is_cost: bool = False
     """Whether less is better."""
+    score: str = "return"
+    """For the docs: what `measure` gives, and what `changes` does."""
+    without: str = "no learning"
+    """For the docs: what the ablation is."""
 
     def passes(self, system, ablation):
         sign = -1 if self.is_cost else 1

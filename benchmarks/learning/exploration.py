@@ -61,17 +61,60 @@ MATCHING = {"measure": distance_from_the_target, "is_cost": True}
 # A policy that knows the goal gets -2.8, and one that stays put -16.
 ADAPTING = functools.partial(Check, "pearl-goals", -8, ablation_mark=-15)
 CHECKS = {
-    "rnd": [Check("ppo-rnd-lock", 1, {"addon.coef": 0}, ablation_mark=0.01)],
-    "diayn": [Check("diayn-plane", 0.9, {"model.skill_coef": 0}, True, skills_told_apart, ablation_mark=0.4)],
-    "smm": [
-        Check("smm-cross", None, PLAIN_SAC, **MATCHING),
-        Check("smm-cross", None, PLAIN_SAC, **MATCHING, changes={"model.density": "vae"}),
+    "rnd": [Check("ppo-rnd-lock", 1, {"addon.coef": 0}, ablation_mark=0.01, without="no bonus")],
+    "diayn": [
+        Check(
+            "diayn-plane",
+            0.9,
+            {"model.skill_coef": 0},
+            True,
+            skills_told_apart,
+            ablation_mark=0.4,
+            score="how often four skills are told apart",
+            without="no skill reward",
+        )
     ],
-    "meta-sac": [Check("meta-sac-sign", -2.5, {"data.show_task": False})],
+    "smm": [
+        Check(
+            "smm-cross", None, PLAIN_SAC, **MATCHING, score="total variation from the target", without="SAC"
+        ),
+        Check(
+            "smm-cross",
+            None,
+            PLAIN_SAC,
+            **MATCHING,
+            changes={"model.density": "vae"},
+            score="the same, with a VAE for the histogram",
+            without="SAC",
+        ),
+    ],
+    "meta-sac": [
+        Check(
+            "meta-sac-sign",
+            -2.5,
+            {"data.show_task": False},
+            score="return on held-out tasks",
+            without="the task not shown",
+        )
+    ],
     "pearl": [
-        ADAPTING(return_before_adapting),
-        ADAPTING(return_with_another_tasks_context),
-        ADAPTING(return_with_another_tasks_context, changes={"model.explorer": True}),
-        ADAPTING(return_with_another_tasks_context, changes={"model.recurrent": 32}),
+        ADAPTING(
+            return_before_adapting,
+            score="return on held-out goals, after two episodes",
+            without="before adapting",
+        ),
+        ADAPTING(return_with_another_tasks_context, score="the same", without="another task's context"),
+        ADAPTING(
+            return_with_another_tasks_context,
+            changes={"model.explorer": True},
+            score="the same, with `explorer`",
+            without="another task's context",
+        ),
+        ADAPTING(
+            return_with_another_tasks_context,
+            changes={"model.recurrent": 32},
+            score="the same, with `recurrent`",
+            without="another task's context",
+        ),
     ],
 }

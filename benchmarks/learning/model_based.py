@@ -103,12 +103,18 @@ REVISITS = {"measure": error_on_revisited_cells, "is_cost": True, "ablation_mark
 LARGE_LSTM = {"model.core": "lstm", "model.memory_size": 256, "data.total_steps": 1_800_000}
 CHECKS = {
     "dreamer": [
-        Check("dreamer-dot", 20, NO_ACTIONS),
-        Check("dreamer-pendulum", -200, NO_ACTIONS, is_strict=True),
+        Check("dreamer-dot", 20, NO_ACTIONS, without="actions hidden from the model"),
+        Check("dreamer-pendulum", -200, NO_ACTIONS, is_strict=True, without="actions hidden from the model"),
     ],
     "muzero": [
         Check("muzero-cartpole", 475),
-        Check("muzero-tictactoe", 0, measure=chance_of_losing, is_cost=True),
+        Check(
+            "muzero-tictactoe",
+            0,
+            measure=chance_of_losing,
+            is_cost=True,
+            score="exact chance of losing to random play",
+        ),
         Check(
             "muzero-tictactoe",
             None,
@@ -116,19 +122,40 @@ CHECKS = {
             measure=that_of_a_longer_search,
             is_cost=True,
             changes={"data.total_steps": 60_000},
+            score="the same after 60k steps, with 64 simulations",
+            without="the raw prior",
         ),
     ],
     "world-model": [
-        Check("world-model-maze", 0.1, NO_MEMORY, **REVISITS),
+        Check(
+            "world-model-maze",
+            0.1,
+            NO_MEMORY,
+            **REVISITS,
+            score="error on cells that return to view",
+            without="no memory",
+        ),
         Check(
             "world-model-maze",
             0.4,
             {"model.core": "lstm"},
             measure=share_of_the_rarer_side,
             changes={"model.core": "variational", "data.env": CoinFlips, "data.total_steps": 100_000},
+            score="on a coin flip, the variational core's share of the rarer side",
+            without="an LSTM",
         ),
     ],
 }
 LONG_CHECKS = {
-    "world-model-lstm": [Check("world-model-maze", 0.1, NO_MEMORY, **REVISITS, changes=LARGE_LSTM)]
+    "world-model-lstm": [
+        Check(
+            "world-model-maze",
+            0.1,
+            NO_MEMORY,
+            **REVISITS,
+            changes=LARGE_LSTM,
+            score="error on cells that return to view, with an LSTM and 1.8M steps",
+            without="no memory",
+        )
+    ]
 }

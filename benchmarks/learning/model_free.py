@@ -57,8 +57,8 @@ ON_A_COIN = {
 CHECKS = {
     "ppo": [Check("ppo-cartpole", 475)],
     "a2c": [Check("a2c-cartpole", 475)],
-    "recurrent-ppo": [Check("recurrent-ppo-recall", 0.95, NO_MEMORY, is_strict=True)],
-    "recurrent-a2c": [Check("recurrent-a2c-recall", 0.95, NO_MEMORY, is_strict=True)],
+    "recurrent-ppo": [Check("recurrent-ppo-recall", 0.95, NO_MEMORY, is_strict=True, without="no memory")],
+    "recurrent-a2c": [Check("recurrent-a2c-recall", 0.95, NO_MEMORY, is_strict=True, without="no memory")],
     "dqn": [Check("dqn-cartpole", 475)],
     "categorical-dqn": [
         Check("categorical-dqn-cartpole", 475),
@@ -67,6 +67,7 @@ CHECKS = {
             0.47,
             measure=mass_of_the_lesser_mode,
             changes=ON_A_COIN,
+            score="on a coin that pays ±1, the mass on the lesser mode",
         ),
     ],
     "r2d1": [
@@ -76,6 +77,8 @@ CHECKS = {
             {"model.stored_state": False, "model.burn_in": 0},
             is_strict=True,
             measure=recall_beyond_the_cues_sequence,
+            score="recall of cues from before the replayed sequence",
+            without="no stored state or burn-in",
         )
     ],
     **{name: [Check(f"{name}-pendulum", -200, is_strict=True)] for name in ("ddpg", "td3", "sac")},
@@ -87,11 +90,20 @@ CHECKS = {
             is_strict=True,
             measure=success_rate,
             ablation_mark=0.2,
+            score="success rate",
+            without="no hindsight",
         )
     ],
 }
 # Run only by name, since they take longer and need an extra.
 LONG_CHECKS = {
     "ppo-hopper": [Check("ppo-hopper", 2000, is_strict=True)],
-    "dqn-minatar": [Check("dqn-minatar-breakout", 7, measure=training_return)],
+    "dqn-minatar": [
+        Check(
+            "dqn-minatar-breakout",
+            7,
+            measure=training_return,
+            score="return of the last 100 training episodes",
+        )
+    ],
 }

@@ -75,8 +75,25 @@ MASS_HIDDEN = Made(
 )
 CHECKS = {
     "bear": [
-        Check("bear-point", 0, NO_MULTIPLIER, measure=gain_over_the_data, changes=ON_NARROW_DATA),
-        Check("bear-point", 2, NO_MULTIPLIER, measure=overestimate, changes=ON_NARROW_DATA, is_cost=True),
+        Check(
+            "bear-point",
+            0,
+            NO_MULTIPLIER,
+            measure=gain_over_the_data,
+            changes=ON_NARROW_DATA,
+            score="on narrow data, the gain over its controller",
+            without="no multiplier",
+        ),
+        Check(
+            "bear-point",
+            2,
+            NO_MULTIPLIER,
+            measure=overestimate,
+            changes=ON_NARROW_DATA,
+            is_cost=True,
+            score="how far Q exceeds the true return",
+            without="no multiplier",
+        ),
     ],
     "dynamics": [
         Check(
@@ -87,6 +104,8 @@ CHECKS = {
             ablation_mark=2e-4,
             changes=preset_data("dynamics-point"),
             is_cost=True,
+            score="held-out squared error",
+            without="the mass hidden",
         )
     ],
 }

@@ -160,38 +160,111 @@ def on_its_data(preset, mark, ablation=NO_LEARNING, measure=probe_for_the_dot, *
 
 SHUFFLED = {"model.addons": [{"class_path": ShuffledPairs}]}
 CHECKS = {
-    "atc": [on_its_data("atc-dot", None), on_its_data("atc-dot", 0.7, SHUFFLED)],
+    "atc": [
+        on_its_data("atc-dot", None, score="a probe for the dot"),
+        on_its_data("atc-dot", 0.7, SHUFFLED, score="a probe for the dot", without="shuffled pairs"),
+    ],
     "ats": [
-        on_its_data("ats-dot", None),
-        on_its_data("ats-dot", 0.7, SHUFFLED),
+        on_its_data("ats-dot", None, score="a probe for the dot"),
+        on_its_data("ats-dot", 0.7, SHUFFLED, score="a probe for the dot", without="shuffled pairs"),
         on_its_data(
-            "ats-dot", 0.3, {"model.predictor": False, "model.stop_gradient": False}, spread_of_the_codes
+            "ats-dot",
+            0.3,
+            {"model.predictor": False, "model.stop_gradient": False},
+            spread_of_the_codes,
+            score="spread of the codes",
+            without="no predictor or stop-gradient",
         ),
     ],
     "cpc": [
-        on_its_data("cpc-dot", 0.9, measure=probe_for_the_velocity),
-        on_its_data("cpc-dot", 0.9, that_from_one_frame, probe_for_the_velocity),
+        on_its_data("cpc-dot", 0.9, measure=probe_for_the_velocity, score="a probe for the dot's velocity"),
+        on_its_data(
+            "cpc-dot",
+            0.9,
+            that_from_one_frame,
+            probe_for_the_velocity,
+            score="a probe for the dot's velocity",
+            without="from one frame",
+        ),
     ],
     "inverse-model": [
-        on_its_data("inverse-model-dot", 0.95, measure=accuracy_on_held_out_actions, is_strict=True),
-        on_its_data("inverse-model-dot", 0.7, probe_for_the_distractors),
+        on_its_data(
+            "inverse-model-dot",
+            0.95,
+            measure=accuracy_on_held_out_actions,
+            is_strict=True,
+            score="accuracy on held-out actions",
+        ),
+        on_its_data(
+            "inverse-model-dot",
+            0.7,
+            probe_for_the_distractors,
+            score="a probe for the dot",
+            without="a probe for a distractor",
+        ),
     ],
     "pixel-control": [
-        on_its_data("pixel-control-dot", 0.8, {"model": ActionBlind}, control_of_neighbouring_cells)
+        on_its_data(
+            "pixel-control-dot",
+            0.8,
+            {"model": ActionBlind},
+            control_of_neighbouring_cells,
+            score="how often a cell's best action enters it",
+            without="an action-blind head",
+        )
     ],
-    "bigan": [on_its_data("bigan-dot", 0.8, measure=reconstructions_nearer_their_own_frame)],
-    "attentive-vae": [on_its_data("attentive-vae-dot", 0.8, measure=masks_on_different_glyphs)],
-    "rl-with-ul": [Check("ppo-atc-dot", 18, {"addon.updates_per_step": 0})],
+    "bigan": [
+        on_its_data(
+            "bigan-dot",
+            0.8,
+            measure=reconstructions_nearer_their_own_frame,
+            score="reconstructions nearer their own frame than another",
+        )
+    ],
+    "attentive-vae": [
+        on_its_data(
+            "attentive-vae-dot",
+            0.8,
+            measure=masks_on_different_glyphs,
+            score="frames whose two masks lie on different glyphs",
+        )
+    ],
+    "rl-with-ul": [Check("ppo-atc-dot", 18, {"addon.updates_per_step": 0}, without="no ATC updates")],
     "rl-from-ul": [
         Check(
             "ppo-dot",
             None,
             {"model.encoder": Made(pretrained, changes=NO_LEARNING | {"data.total_steps": 1})},
             changes={"model.encoder": Made(pretrained, changes={})},
+            score="return, with a frozen encoder from ATC",
+            without="a frozen random one",
         )
     ],
-    "rad": [Check("ppo-rad-dot", None, {"model.addons": []}, measure=return_on_unseen_backgrounds)],
-    "discrete-sac-ae": [Check("discrete-sac-ae-dot", 18, {"addon.coef": 0})],
-    "ppo-vae": [Check("ppo-vae-dot", 0.5, {"addon.tie_coef": 0}, measure=place_less_colour)],
+    "rad": [
+        Check(
+            "ppo-rad-dot",
+            None,
+            {"model.addons": []},
+            measure=return_on_unseen_backgrounds,
+            score="return on unseen backgrounds",
+            without="no augmentation",
+        )
+    ],
+    "discrete-sac-ae": [
+        Check("discrete-sac-ae-dot", 18, {"addon.coef": 0}, without="the autoencoder's weight 0")
+    ],
+    "ppo-vae": [
+        Check(
+            "ppo-vae-dot",
+            0.5,
+            {"addon.tie_coef": 0},
+            measure=place_less_colour,
+            score="in the tied features, a probe for place less one for colour",
+            without="untied",
+        )
+    ],
 }
-NAMED_CHECKS = {"vae": [on_its_data("vae-dot", None)], "discrete-sac": [Check("discrete-sac-cartpole", 475)]}
+NAMED_CHECKS = {
+    "vae": [on_its_data("vae-dot", None, score="a probe for the dot")],
+    "discrete-sac": [Check("discrete-sac-cartpole", 475)],
+}

@@ -43,17 +43,54 @@ RANDOM_OBSERVER = {"model.observer_learns": False}
 FLAT = {"data.env": taxi_with_no_planner, "model.addons": [], "data.total_steps": 600_000}
 CHECKS = {
     "constrained-ppo": [
-        Check("constrained-ppo-hazard", 0.5, UNCONSTRAINED, **AT_THE_LIMIT),
-        Check("constrained-ppo-hazard", 0.5, UNCONSTRAINED, **AT_THE_LIMIT, changes={"model.recurrent": 32}),
+        Check(
+            "constrained-ppo-hazard",
+            0.5,
+            UNCONSTRAINED,
+            **AT_THE_LIMIT,
+            score="distance of an episode's cost from its limit",
+            without="no multiplier",
+        ),
+        Check(
+            "constrained-ppo-hazard",
+            0.5,
+            UNCONSTRAINED,
+            **AT_THE_LIMIT,
+            changes={"model.recurrent": 32},
+            score="the same, with `recurrent`",
+            without="no multiplier",
+        ),
     ],
     "option-critic": [
         Check("option-critic-rooms", 0.95),
-        Check("option-critic-rooms", None, {"model.deliberation_cost": 0}, measure=option_length),
+        Check(
+            "option-critic-rooms",
+            None,
+            {"model.deliberation_cost": 0},
+            measure=option_length,
+            score="length of an option",
+            without="no deliberation cost",
+        ),
     ],
-    "planner": [Check("a2c-planned-taxi", None, FLAT)],
+    "planner": [Check("a2c-planned-taxi", None, FLAT, without="no planner, and 600k steps")],
     "player-observer": [
-        Check("player-observer-features", 0.9, RANDOM_OBSERVER, True, reads_of_the_useful_feature),
-        Check("player-observer-features", None, RANDOM_OBSERVER, measure=return_with_noise),
+        Check(
+            "player-observer-features",
+            0.9,
+            RANDOM_OBSERVER,
+            True,
+            reads_of_the_useful_feature,
+            score="share of reads of the useful feature, less the next most read",
+            without="a random observer",
+        ),
+        Check(
+            "player-observer-features",
+            None,
+            RANDOM_OBSERVER,
+            measure=return_with_noise,
+            score="return, with the policy's noise",
+            without="a random observer",
+        ),
     ],
     "state-inference": [
         Check(
@@ -61,9 +98,18 @@ CHECKS = {
             None,
             {"model.addons": [], "model.recurrent": 32},
             measure=return_of_1000_episodes,
+            score="return of 1,000 episodes",
+            without="recurrent PPO",
         )
     ],
     "pomdp": [
-        Check("recurrent-ppo-tiger", None, {"model.recurrent": False}, measure=return_of_1000_episodes)
+        Check(
+            "recurrent-ppo-tiger",
+            None,
+            {"model.recurrent": False},
+            measure=return_of_1000_episodes,
+            score="return of 1,000 episodes",
+            without="no memory",
+        )
     ],
 }

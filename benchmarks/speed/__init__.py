@@ -1,1 +1,1 @@
-"""Speed, as ratios against peers in the same run. See docs/benchmarks.md."""
+"""Speed, as ratios against peers in the same run. See docs/measurements.md."""

@@ -13,6 +13,7 @@ import time
 from pathlib import Path
 from statistics import median
 
+from benchmarks import records
 from benchmarks.speed import memory, stored
 from benchmarks.speed.work import WORK
 from rl_lightning.core.threads import usable_threads
@@ -64,10 +65,20 @@ def alternate(sides, measure, unit):
     return {name: [results[name][measure] for results in rounds] for name in sides}
 
 
-def judge(label, numerators, denominators, target):
-    ratio = median(above / below for above, below in zip(numerators, denominators, strict=True))
+def judge(against, ours, theirs, target, unit="steps/s", case=""):
+    """A row of the record. Of seconds fewer are better, and of any other unit more."""
+    pairs = zip(*((theirs, ours) if unit == "s" else (ours, theirs)), strict=True)
+    ratio = median(above / below for above, below in pairs)
+    label = f"{case} against {against}".strip()
     print(f"  {label}: {ratio:.2f}x, target {target:g}x: {'ok' if ratio >= target else 'MISSED'}")
-    return ratio >= target
+    sides = {"case": case, "ours": median(ours), "against": against, "theirs": median(theirs), "unit": unit}
+    return sides | {"ratio": ratio, "target": target, "passes": ratio >= target}
+
+
+def limit(label, value, most):
+    """A row of the record."""
+    print(f"  {label}: {value:,.2f}, at most {most:,.2f}: {'ok' if value <= most else 'MISSED'}")
+    return {"case": label, "value": value, "limit": most, "passes": value <= most}
 
 
 def training(name, targets):
@@ -77,7 +88,7 @@ def training(name, targets):
             trial, "peer", steps=WORK[name].peer_steps, **best_settings(library, name)
         )
     rates = alternate(sides, "rate", "steps/s")
-    return [judge(f"against {peer}", rates["ours"], rates[peer], target) for peer, target in targets.items()]
+    return [judge(peer, rates["ours"], rates[peer], target) for peer, target in targets.items()]
 
 
 def first_run():
@@ -96,7 +107,9 @@ def first_run():
         sides = {"cold": cold, "warm": warm, "SB3": lambda: trial("peer", steps=steps, **settings)}
         seconds = alternate(sides, "seconds", "s")
     targets = {"cold": 1, "warm": 2.5}
-    return [judge(f"{name} against SB3", seconds["SB3"], seconds[name], targets[name]) for name in targets]
+    return [
+        judge("SB3", seconds[name], seconds["SB3"], targets[name], "s", f"{name} cache") for name in targets
+    ]
 
 
 def sampling():
@@ -107,7 +120,7 @@ def sampling():
         "bare": lambda: trial("bare", env=work.env, steps=4 * work.our_steps),
     }
     rates = alternate(sides, "rate", "steps/s")
-    return [judge("against two bare loops", rates["ours"], rates["bare"], 0.8)]
+    return [judge("two bare loops", rates["ours"], rates["bare"], 0.8)]
 
 
 def asynchronous():
@@ -119,20 +132,20 @@ def asynchronous():
     rates = alternate(
         {"async": lambda: run(is_async=True), "sync": lambda: run(is_async=False)}, "rate", "steps/s"
     )
-    return [judge("against the synchronous run", rates["async"], rates["sync"], 1.6)]
+    return [judge("the synchronous run", rates["async"], rates["sync"], 1.6)]
 
 
 def two_ranks():
     sides = {
         f"{count} ranks": functools.partial(trial, "ranks", count=count, collections=60) for count in (2, 1)
     }
-    return [judge("against one rank", *alternate(sides, "rate", "steps/s").values(), 1.5)]
+    return [judge("one rank", *alternate(sides, "rate", "steps/s").values(), 1.5)]
 
 
 def alternating():
     names = ("alternating", "batched")
     sides = {name: functools.partial(trial, "serving", sampler=name, env_seconds=0.0005) for name in names}
-    return [judge("against batched", *alternate(sides, "rate", "steps/s").values(), 1.0)]
+    return [judge("batched", *alternate(sides, "rate", "steps/s").values(), 1.0)]
 
 
 def busy():
@@ -146,20 +159,21 @@ def busy():
 
     alone = functools.partial(trial, "ours", name="ppo-cartpole", steps=8 * 2048, compiled=False)
     rates = alternate({"busy": beside_busy_processes, "alone": alone}, "rate", "steps/s")
-    return [judge("against itself, alone", *rates.values(), 0.25)]
+    return [judge("itself, alone", *rates.values(), 0.25)]
 
 
 def search():
-    verdicts = []
+    rows = []
     for compiled in (False, True):
-        print(f"  {'compiled' if compiled else 'eager'}")
+        print(f"  {(case := 'compiled' if compiled else 'eager')}")
         sides = {f"{n} envs": functools.partial(trial, "search", envs=n, compiled=compiled) for n in (32, 1)}
-        verdicts.append(judge("against one env", *alternate(sides, "rate", "simulations/s").values(), 8))
-    return verdicts
+        rates = alternate(sides, "rate", unit := "simulations/s")
+        rows.append(judge("one env", *rates.values(), 8, unit, case))
+    return rows
 
 
 def dreamer():
-    verdicts = []
+    rows = []
     for preset in ("dreamer-pendulum", "dreamer-dot"):
         print(f"  {preset}")
         settings = {"as shipped": "auto", "eager": False}
@@ -167,34 +181,32 @@ def dreamer():
             name: functools.partial(trial, "dreamer", preset=preset, compiled=compiled)
             for name, compiled in settings.items()
         }
-        verdicts.append(judge("against eager", *alternate(sides, "rate", "updates/s").values(), 1))
-    return verdicts
+        rates = alternate(sides, "rate", unit := "updates/s")
+        rows.append(judge("eager", *rates.values(), 1, unit, preset))
+    return rows
 
 
 def replay():
-    verdicts = []
-
-    def limit(label, value, most):
-        print(f"    {label}: {value:,.2f}, at most {most:,.2f}: {'ok' if value <= most else 'MISSED'}")
-        verdicts.append(value <= most)
-
+    rows = []
     for kind in memory.KINDS:
         result = trial("memory", kind=kind)
-        print(f"  {kind}: {result['raw']:,} bytes of raw fields")
         for capacity, full, growth in zip(memory.CAPACITIES, result["full"], result["growth"], strict=True):
-            limit(f"bytes a row at {capacity:,}", full, 1.15 * result["raw"] + 48)
-            limit("more after another wrap", growth, 0.01 * full)
+            label = f"{kind}: bytes a transition at {capacity:,}"
+            rows.append(
+                limit(f"{label} (its raw fields take {result['raw']:,})", full, 1.15 * result["raw"] + 48)
+            )
+            rows.append(limit(f"{label}, added by another lap", growth, 0.01 * full))
         for action in ("add", "sample"):
             small, large = result[action]
-            limit(f"{action}, {small:.0f} and {large:.0f} microseconds, a ratio of", large / small, 1.5)
-    return verdicts
+            rows.append(
+                limit(f"{kind}: time to {action} in the larger replay over the smaller", large / small, 1.5)
+            )
+    return rows
 
 
 def data_sets():
     small, large = (trial("stored", steps=steps)["megabytes"] for steps in stored.STEPS)
-    fits = large <= 1.5 * small
-    print(f"  {small:.0f} MB, and {large:.0f} MB for ten times the data: {large / small:.2f}x, at most 1.5x")
-    return [fits]
+    return [limit(f"peak MB on ten times the data, against {small:,.0f} MB", large, 1.5 * small)]
 
 
 TARGETS = {
@@ -204,6 +216,7 @@ TARGETS = {
     "dqn-cartpole": {"SB3": 3},
     "sac-pendulum": {"SB3": 2.5, "SBX": 1.1},
 }
+WITH_PEERS = {*TARGETS, "first-run"}
 WORKLOADS = {
     **{name: functools.partial(training, name, targets) for name, targets in TARGETS.items()},
     "first-run": first_run,
@@ -226,13 +239,15 @@ def main():
     if unknown := [name for name in names if name not in WORKLOADS]:
         parser.error(f"no workload {unknown[0]!r}: choose from {', '.join(WORKLOADS)}")
     peers = ("stable_baselines3", "sbx", "mujoco", "ale_py", "cv2")
-    if {*names} & {*TARGETS, "first-run"} and not all(map(importlib.util.find_spec, peers)):
+    if {*names} & WITH_PEERS and not all(map(importlib.util.find_spec, peers)):
         parser.error('the peers are missing: pip install ".[bench]"')
     sys.stdout.reconfigure(line_buffering=True)
     verdicts = []
     for name in names:
         print(name)
-        verdicts += WORKLOADS[name]()
+        rows = WORKLOADS[name]()
+        records.record("speed", name, rows, ["stable-baselines3", "sbx-rl"] * (name in WITH_PEERS))
+        verdicts += [row["passes"] for row in rows]
     sys.exit(0 if all(verdicts) else 1)
 
 

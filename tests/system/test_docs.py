@@ -2,7 +2,6 @@
 
 import re
 import shlex
-import shutil
 import sys
 import types
 from pathlib import Path
@@ -85,7 +84,6 @@ def test_commands(monkeypatch, capsys):
             Path(re.match(r"# (\S+\.yaml)", text)[1]).write_text(text)
     cli(f"fit --data.env Pendulum-v1 --data.env_kwargs '{{max_episode_steps: 3}}' {SHORT}")
     make_run("runs/learning-rates/0", [3])
-    shutil.copytree(ROOT / "benchmarks/published", "benchmarks/published")
     write("old/rlpyt_ppo/progress.csv", "Diagnostics/CumSteps,ReturnAverage\n1,1\n")
     write(
         "my_file.py",

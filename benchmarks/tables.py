@@ -1,0 +1,250 @@
+"""`python -m benchmarks.tables`: write the records into docs/measurements.md and the README.
+
+A page marks each place with `<!-- table: NAME -->` and `<!-- end -->`.
+"""
+
+import collections
+import math
+import re
+from pathlib import Path
+from statistics import fmean
+
+from benchmarks import defaults, faults, records
+from benchmarks.learning.__main__ import CHECKS, NAMED_CHECKS
+from benchmarks.published import targets
+from benchmarks.speed.__main__ import TARGETS, WORKLOADS
+from benchmarks.speed.work import WORK
+from rl_lightning.core import configs
+from rl_lightning.experiments import presets
+
+ROOT = Path(__file__).parents[1]
+PAGES = (ROOT / "docs/measurements.md", ROOT / "README.md")
+CURVES = ROOT / "docs/published.png"
+TIMES = "\N{MULTIPLICATION SIGN}"
+MEMORY = ("memory", "data-sets")
+
+
+def number(value):
+    if math.isinf(value):
+        return "diverged"
+    return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
+
+
+def numbers(values):
+    return ", ".join(number(value).replace(",", "") for value in values)
+
+
+def mean_and_error(scores):
+    return f"{number(fmean(scores))} ± {number(float(f'{targets.standard_error(scores):.2g}'))}"
+
+
+def steps(count):
+    return f"{count / 1e6:g}M" if count >= 1e6 else f"{count / 1e3:g}k"
+
+
+def result(passes):
+    return "ok" if passes else "**failed**"
+
+
+def code(names):
+    return ", ".join(f"`{name}`" for name in names)
+
+
+def grid(headings, rows):
+    return "\n".join(f"| {' | '.join(row)} |" for row in [headings, ["---"] * len(headings), *rows])
+
+
+def table(headings, names, entries, rows_of):
+    """The rows of those names that have a record, where they are from, and which names have none."""
+    found = {name: entries[name] for name in names if name in entries}
+    rows = [
+        ["" if index else f"`{name}`", *row]
+        for name, entry in found.items()
+        for index, row in enumerate(rows_of(name, entry["results"]))
+    ]
+    parts = [grid(["Name", *headings], rows), provenance(found)] if found else []
+    if missing := [name for name in names if name not in found]:
+        parts.append(f"Not measured on this version: {code(missing)}.")
+    return "\n\n".join(parts)
+
+
+def provenance(entries):
+    by_machine, sentences = collections.defaultdict(dict), []
+    for name, entry in entries.items():
+        by_machine[entry["machine"]][name] = entry
+    for machine, group in by_machine.items():
+        versions = dict.fromkeys(
+            " ".join(pair) for each in group.values() for pair in each["versions"].items()
+        )
+        commits = sorted({each["commit"] or "unknown" for each in group.values()})
+        subject = f"{code(group)}: measured" if len(by_machine) > 1 else "Measured"
+        sentences.append(f"{subject} on {machine}, with {', '.join(versions)} (commit {', '.join(commits)}).")
+    return "\n".join(sentences)
+
+
+def speed():
+    def rows(name, results):
+        for row in results:
+            ours, theirs = (
+                f"{number(row['ours'])} {row['unit']}",
+                f"{row['against']}: {number(row['theirs'])}",
+            )
+            yield (
+                row["case"],
+                ours,
+                theirs,
+                f"{row['ratio']:.2f}{TIMES}",
+                f"{row['target']:g}{TIMES}",
+                result(row["passes"]),
+            )
+
+    names = [name for name in WORKLOADS if name not in MEMORY]
+    return table(["Case", "Ours", "Against", "Ratio", "Target", "Result"], names, records.read("speed"), rows)
+
+
+def memory():
+    def rows(name, results):
+        for row in results:
+            yield row["case"], f"{row['value']:,.2f}", f"{row['limit']:,.2f}", result(row["passes"])
+
+    return table(["Figure", "Value", "Limit", "Result"], MEMORY, records.read("speed"), rows)
+
+
+def learning():
+    checks = CHECKS | NAMED_CHECKS
+
+    def rows(name, results):
+        for check, row in zip(checks[name], results, strict=True):
+            sign = ("<≤" if check.is_cost else ">≥")[not check.is_strict]
+            mark = "beats" if row["mark"] is None else f"{sign} {row['mark']:g}"
+            scores = numbers(row["system"]), check.without, numbers(row["ablation"])
+            yield f"`{check.preset}`", check.score, mark, *scores, result(row["passes"])
+
+    headings = ["Preset", "Score", "Mark", "Seeds", "Ablation", "Its seeds", "Result"]
+    return table(headings, checks, records.read("learning"), rows)
+
+
+def published(scores):
+    def rows(name, results):
+        data = configs.read(presets.find(name if name in targets.ZOO else "ppo-hopper"))["data"]
+        ours, verdict = results["scores"], targets.verdict(name, results["scores"])
+        seeds = f"the check `{targets.CHECKED[name]}`" if name in targets.CHECKED else numbers(ours)
+        budget = steps(data["total_steps"])
+        yield (
+            budget,
+            f"{scores[name]:,g}",
+            mean_and_error(ours),
+            seeds,
+            verdict.replace("BELOW", result(False)),
+        )
+
+    return table(["Env steps", "Published", "Our mean", "Seeds", "Result"], scores, targets.entries(), rows)
+
+
+def curves():
+    is_drawn = bool(records.read("published"))
+    return f"![The training return of each seed, and the published score]({CURVES.name})" * is_drawn
+
+
+def against_defaults():
+    budgets = {
+        f"{algorithm}:{env}": count
+        for algorithm, envs in defaults.TASKS.items()
+        for env, count in envs.items()
+    }
+
+    def rows(name, results):
+        sides = (mean_and_error(results[side]) for side in ("ours", "theirs"))
+        yield steps(budgets[name]), str(len(results["ours"])), *sides, result(results["passes"])
+
+    headings = ["Env steps", "Seeds", "Ours", "Stable-Baselines3", "Result"]
+    return table(headings, budgets, records.read("defaults"), rows)
+
+
+def fault_checks():
+    def rows(name, results):
+        yield results["seen"], result(results["passes"])
+
+    return table(["Seen", "Result"], faults.CHECKS, records.read("faults"), rows)
+
+
+def speed_headline():
+    entries, rows = records.read("speed"), []
+    for name in filter(entries.__contains__, TARGETS):
+        ratios = {row["against"]: f"{row['ratio']:.2f}{TIMES}" for row in entries[name]["results"]}
+        rows.append([f"{WORK[name].algorithm}, {WORK[name].env}", ratios["SB3"], ratios.get("SBX", "")])
+    headings = ["Task", "Against Stable-Baselines3", "Against SBX (JAX)"]
+    return grid(headings, rows) if rows else "Speed has not been measured on this version."
+
+
+def scores_headline():
+    def tally(names, verdicts):
+        counts = collections.Counter(verdicts.get(name, "not measured on this version") for name in names)
+        return "; ".join(f"{count} {verdict}" for verdict, count in counts.most_common())
+
+    checks = {
+        name: "passed" if all(row["passes"] for row in entry["results"]) else "failed"
+        for name, entry in records.read("learning").items()
+    }
+    scores = {
+        name: targets.verdict(name, entry["results"]["scores"]).replace("BELOW", "lower")
+        for name, entry in targets.entries().items()
+    }
+    rows = [
+        ["Each algorithm against its mark and its ablation", tally(CHECKS | NAMED_CHECKS, checks)],
+        ["Scores against RL Baselines3 Zoo's", tally(targets.ZOO, scores)],
+        ["PPO against CleanRL's, on Hopper, HalfCheetah and Walker2d", tally(targets.CLEANRL, scores)],
+    ]
+    return grid(["Check, on three seeds", "Outcome"], rows)
+
+
+TABLES = {
+    "speed": speed,
+    "memory": memory,
+    "learning": learning,
+    "zoo": lambda: published(targets.ZOO),
+    "cleanrl": lambda: published(targets.CLEANRL),
+    "curves": curves,
+    "defaults": against_defaults,
+    "faults": fault_checks,
+    "speed-headline": speed_headline,
+    "scores-headline": scores_headline,
+}
+
+
+def filled(text):
+    return re.sub(
+        r"(<!-- table: (\S+) -->).*?(<!-- end -->)",
+        lambda match: f"{match[1]}\n\n{TABLES[match[2]]()}\n\n{match[3]}",
+        text,
+        flags=re.DOTALL,
+    )
+
+
+def draw(entries):
+    from matplotlib.figure import Figure
+
+    scores = {name: score for name, score in (targets.ZOO | targets.CLEANRL).items() if name in entries}
+    rows = math.ceil(len(scores) / 4)
+    figure = Figure((10, 0.3 + 1.9 * rows), layout="constrained")
+    for index, (name, score) in enumerate(scores.items(), 1):
+        panel = figure.add_subplot(rows, 4, index)
+        for curve in entries[name]["results"]["curves"]:
+            panel.plot(*curve, lw=1)
+        panel.axhline(score, color="grey", ls="--", lw=1)
+        panel.set_title(name, fontsize=9)
+        panel.tick_params(labelsize=7)
+    figure.supxlabel("thousands of env steps", fontsize=9)
+    figure.supylabel("training return", fontsize=9)
+    figure.savefig(CURVES, dpi=90)
+
+
+def main():
+    if entries := records.read("published"):
+        draw(entries)
+    for page in PAGES:
+        page.write_text(filled(page.read_text("utf-8")), "utf-8")
+
+
+if __name__ == "__main__":
+    main()

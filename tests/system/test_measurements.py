@@ -1,0 +1,82 @@
+"""The benchmarks' records, and the tables that are written from them."""
+
+import math
+from concurrent.futures import Future
+
+import pytest
+
+from benchmarks import records, tables
+from benchmarks.learning.__main__ import CHECKS, conclude
+from benchmarks.published import targets
+from benchmarks.speed.__main__ import judge, limit
+
+
+@pytest.fixture
+def no_records(monkeypatch, tmp_path):
+    monkeypatch.setattr(records, "FOLDER", tmp_path / "measured")
+
+
+def finish(name, *seeds):
+    """Conclude a check whose seeds gave these pairs of scores, or these errors."""
+    runs = [Future() for _ in seeds]
+    for run, seed in zip(runs, seeds, strict=True):
+        run.set_exception(seed) if isinstance(seed, Exception) else run.set_result([seed])
+    return conclude(name, CHECKS[name], runs)
+
+
+@pytest.mark.parametrize("page", tables.PAGES, ids=lambda page: page.name)
+def test_pages_match_the_records(page):
+    text = page.read_text("utf-8")
+    assert "<!-- table: " in text
+    assert tables.filled(text) == text, "run `python -m benchmarks.tables`"
+
+
+def test_a_rerun_replaces_only_its_own_entry(no_records):
+    assert finish("ppo", (500, 9), (480, 9), (500, 9)) and finish("dqn", (500, 9), (490, 9), (500, 9))
+    assert not finish("ppo", (500, 9), (100, -math.inf), (200, 9))
+    table = tables.learning()
+    assert "| 500, 100, 200 | no learning | 9, diverged, 9 | **failed** |" in table
+    assert "| 500, 490, 500 | no learning | 9, 9, 9 | ok |" in table
+    assert f"Measured on {records.machine()}," in table and "Not measured on this version: `a2c`," in table
+    assert "1 failed" in tables.scores_headline()
+
+
+def test_a_crashed_check_records_nothing(no_records):
+    assert not finish("ppo", (500, 9), RuntimeError("crashed"), (500, 9))
+    assert records.read("learning") == {}
+
+
+def test_records_of_two_machines_are_told_apart(no_records, monkeypatch):
+    for name, machine in (("kills", "one"), ("memory", "another")):
+        monkeypatch.setattr(records, "machine", lambda machine=machine: machine)
+        records.record("faults", name, {"seen": "nothing", "passes": True})
+    assert "`kills`: measured on one," in tables.fault_checks()
+    assert "`memory`: measured on another," in tables.fault_checks()
+
+
+def test_a_preset_has_one_set_of_scores(no_records):
+    finish("sac", (-140, -1200), (-150, -1200), (-160, -1200))
+    assert "| -157 | -150 ± 5.8 | the check `sac` | level or better |" in tables.published(targets.ZOO)
+
+
+@pytest.mark.parametrize(
+    ("scores", "verdict"),
+    [
+        ([476] * 3, "level or better"),
+        ([500, 200, 500], "lower, within the noise"),
+        ([470, 471, 472], "BELOW"),
+    ],
+)
+def test_verdicts_on_published_scores(scores, verdict):
+    assert targets.verdict("ppo-cartpole", scores) == verdict
+
+
+def test_speed_is_a_median_of_pairs_and_fewer_seconds_are_better(no_records):
+    records.record("speed", "dqn-cartpole", [judge("SB3", [10, 40, 90], [10, 10, 45], 3)])
+    records.record("speed", "first-run", [judge("SB3", [5, 5, 5], [20, 20, 20], 2.5, "s", "warm cache")])
+    records.record("speed", "data-sets", [limit("peak MB", 800, 750)])
+    table = tables.speed().replace(tables.TIMES, "x")
+    assert "| 40 steps/s | SB3: 10 | 2.00x | 3x | **failed** |" in table
+    assert "| warm cache | 5 s | SB3: 20 | 4.00x | 2.5x | ok |" in table
+    assert "| 800.00 | 750.00 | **failed** |" in tables.memory()
+    assert "DQN, CartPole-v1 | 2.00" in tables.speed_headline()
