@@ -14,14 +14,14 @@ def search(envs, compiled):
     import torch
 
     from rl_lightning import MuZeroModule
-    from rl_lightning.envs.making import EnvMaker
-    from rl_lightning.samplers.contract import Job
+    from rl_lightning.envs.maker import EnvMaker
+    from rl_lightning.samplers.base import SamplerConfig
     from rl_lightning.samplers.serial import SerialSampler
 
     torch.set_num_threads(1)
     maker, module = EnvMaker("CartPole-v1", None), MuZeroModule(simulations=_SIMULATIONS, compiled=compiled)
     module.build(maker.probe(envs).spec)
-    sampler = SerialSampler(Job(maker, envs, 16, seed=0, compiled=compiled, for_replay=True))
+    sampler = SerialSampler(SamplerConfig(maker, envs, 16, seed=0, compiled=compiled, for_replay=True))
     sampler.start(module.policy)
     started, steps = time.perf_counter(), 0
     while (seconds := time.perf_counter() - started) < 3:

@@ -3,7 +3,7 @@
 from typing import Any
 
 from rl_lightning.callbacks.transfer import Transfer
-from rl_lightning.envs.making import EnvLike, EnvMaker
+from rl_lightning.envs.maker import EnvLike, EnvMaker
 from rl_lightning.samplers.episode_runner import EpisodeRunner
 from rl_lightning.training.lightning.flags import callbacks_of
 from rl_lightning.training.lightning.package import pl

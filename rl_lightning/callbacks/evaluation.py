@@ -8,7 +8,7 @@ from rl_lightning.callbacks.episode_runners import episode_runner_for
 from rl_lightning.core import checks, recipes
 from rl_lightning.core.checks import Count
 from rl_lightning.core.seeding import Stream
-from rl_lightning.envs.making import EnvLike, EnvMaker
+from rl_lightning.envs.maker import EnvLike, EnvMaker
 from rl_lightning.envs.scoring import differs
 from rl_lightning.samplers.episode_runner import EpisodeRunner, Seeds
 from rl_lightning.training.lightning import metrics

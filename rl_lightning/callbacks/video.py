@@ -13,7 +13,7 @@ from rl_lightning.core.checks import Count
 from rl_lightning.core.files import make_writable_folder
 from rl_lightning.core.notices import logger
 from rl_lightning.core.seeding import Stream
-from rl_lightning.envs.making import EnvLike, EnvMaker
+from rl_lightning.envs.maker import EnvLike, EnvMaker
 from rl_lightning.samplers.episode_runner import EpisodeRunner, Seeds
 from rl_lightning.training.lightning.package import pl
 from rl_lightning.training.lightning.run_directory import run_directory

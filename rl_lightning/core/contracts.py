@@ -192,6 +192,7 @@ class Learner(Protocol):
     env_steps: int
     updates: int
     task: dict[str, Any] | None
+    spec: Spec | None
     compiles: bool
 
     @property

@@ -4,7 +4,6 @@ import math
 import mmap
 import os
 import tempfile
-import threading
 from collections.abc import Mapping
 from typing import Any, BinaryIO, TypeVar
 
@@ -30,29 +29,3 @@ def map_arrays(descriptor: int, layout: Mapping[Key, tuple[tuple[int, ...], Any]
         os.ftruncate(descriptor, size)
     memory = mmap.mmap(descriptor, size)
     return {key: np.ndarray(shape, dtype, memory, offsets[key]) for key, (shape, dtype) in layout.items()}
-
-
-class FileLock:
-    """Excludes other threads, and other processes that lock the same file. A process that dies lets go."""
-
-    _among_threads = threading.RLock()  # The system's lock belongs to a whole process.
-
-    def __init__(self, descriptor: int) -> None:
-        self._descriptor = descriptor
-
-    def __enter__(self) -> None:
-        self._among_threads.acquire()
-        try:
-            self._lock(os.F_LOCK)
-        except BaseException:
-            self._among_threads.release()
-            raise
-
-    def __exit__(self, *_: object) -> None:
-        try:
-            self._lock(os.F_ULOCK)
-        finally:
-            self._among_threads.release()
-
-    def _lock(self, command: int) -> None:
-        os.lockf(self._descriptor, command, 0)

@@ -7,7 +7,7 @@ from rl_lightning.core import checks
 from rl_lightning.core.checks import Count
 from rl_lightning.core.contracts import Learner
 from rl_lightning.core.settings import SET_UP, HasSettings
-from rl_lightning.envs.making import EnvLike, EnvMaker
+from rl_lightning.envs.maker import EnvLike, EnvMaker
 from rl_lightning.samplers.watchdog import Watchdog
 from rl_lightning.training.lightning.flags import callbacks_of
 from rl_lightning.training.lightning.package import pl
@@ -44,7 +44,7 @@ class RLDataModule(HasSettings, pl.LightningDataModule):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self.resume_settings(state_dict)
 
-    def parties(self) -> tuple[Any, Learner]:
+    def parties(self) -> tuple[pl.Trainer, Learner]:
         name = type(self).__name__
         if self.trainer is None:
             raise RuntimeError(f"A {name} works only inside trainer.fit, validate or test.")

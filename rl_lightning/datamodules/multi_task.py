@@ -13,7 +13,7 @@ from rl_lightning.core import checks
 from rl_lightning.core.contracts import Learner
 from rl_lightning.core.settings import SET_UP
 from rl_lightning.datamodules.sampler import SamplerDataModule
-from rl_lightning.envs.making import EnvLike, EnvMaker
+from rl_lightning.envs.maker import EnvLike, EnvMaker
 from rl_lightning.envs.task_sets import TaskSet, own_tasks
 
 _DEFAULT_ENV = "rl_lightning/HiddenGoal-v0"

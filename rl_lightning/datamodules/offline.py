@@ -19,14 +19,14 @@ from rl_lightning.core.notices import logger
 from rl_lightning.core.seeding import Stream, derive_seed, fresh_seed, seeded_globals
 from rl_lightning.core.settings import SET_UP, Stage
 from rl_lightning.core.specs import Spec
-from rl_lightning.data.datasets.corpus import Corpus, Paths, as_paths
+from rl_lightning.data.datasets.combined import CombinedDataset, Paths, as_paths
 from rl_lightning.datamodules.base import RLDataModule
 from rl_lightning.datamodules.budget import Budget, settle_budget
 from rl_lightning.datamodules.offline_stream import OfflineStream, updates_per_training_step
 from rl_lightning.datamodules.replay_plan import ReplayArguments, ReplayPlan
 from rl_lightning.datamodules.stored_blocks import require_stored_data_suits, with_blanks
-from rl_lightning.envs.making import EnvLike, EnvMaker, maker_of_task
-from rl_lightning.samplers.guardian import guarding_envs
+from rl_lightning.envs.maker import EnvLike, EnvMaker, maker_of_task
+from rl_lightning.samplers.reaper import reaping_env_processes
 from rl_lightning.training.batches import to_batch
 from rl_lightning.training.lightning.coming_checkpoint import coming_checkpoint
 from rl_lightning.training.lightning.flags import callbacks_of
@@ -83,23 +83,23 @@ class OfflineDataModule(RLDataModule):
         self.worker_timeout = self.changeable(
             "worker_timeout", worker_timeout, checks.optional_positive, until=SET_UP
         )
-        self._corpus: Corpus | None = None
+        self._dataset: CombinedDataset | None = None
         self._stream: OfflineStream | None = None
         self._held_out_batches: list[Arrays] = []
         self._drawn_for: ReplayNeeds | None = None
 
     def settings_stage(self) -> Stage:
-        return Stage.NEW if self._corpus is None else SET_UP
+        return Stage.NEW if self._dataset is None else SET_UP
 
     @property
     def maker(self) -> EnvMaker:
         if self.env is not None:
             return EnvMaker(self.env, self.env_kwargs)
-        if self._corpus is None or self._corpus.task is None:
+        if self._dataset is None or self._dataset.task is None:
             raise ValueError(
                 f"{self.paths[0]} does not name an env to play in. Pass one as the DataModule's env."
             )
-        maker = maker_of_task(self._corpus.task, self.env_kwargs)
+        maker = maker_of_task(self._dataset.task, self.env_kwargs)
         for name, value in maker.kwargs.items():
             if name not in (self.env_kwargs or {}) and _names_a_file(value):
                 raise ValueError(
@@ -114,10 +114,10 @@ class OfflineDataModule(RLDataModule):
         self._refuse_callbacks()
         self.watch_envs(self.worker_timeout)
         seed = trainer.strategy.broadcast(fresh_seed() if self.seed is None else self.seed)
-        with seeded_globals(derive_seed(seed, Stream.PROBE)), guarding_envs():
+        with seeded_globals(derive_seed(seed, Stream.PROBE)), reaping_env_processes():
             spec = None if self.env is None else self.maker.probe(1).spec
-        self._corpus = corpus = Corpus(self.paths, spec, self._trained_spec)
-        self._split(corpus, learner)
+        self._dataset = dataset = CombinedDataset(self.paths, spec, self._trained_spec)
+        self._split(dataset, learner)
         budget, needs = Budget(None, 1, None), learner.data_needs()
         if stage == "fit":
             given = trainer, self.total_steps, self.steps_per_epoch, needs.total_steps
@@ -125,7 +125,7 @@ class OfflineDataModule(RLDataModule):
             budget = settle_budget(*given, updates_per_training_step(epoch)[0], epoch)
         assert needs.replay is not None
         self.plan = RunPlan(
-            spec=corpus.spec,
+            spec=dataset.spec,
             seed=seed,
             seed_is_chosen=self.seed is not None,
             num_envs=1,
@@ -138,15 +138,15 @@ class OfflineDataModule(RLDataModule):
         )
         learner.bind(self)
         self._settle_evaluation(stage, learner)
-        self._stacks = corpus.find_stacks()
+        self._stacks = dataset.find_stacks()
         if stage == "fit":
             own = self.training_episodes[trainer.global_rank :: trainer.world_size]
             replay_plan = self._plan_replay(own)
-            if corpus.lengths[own].sum() > replay_plan.capacity:
-                logger.info(f"Checking {corpus.name}, which is then streamed through replay.")
-                for _ in corpus.pieces(own):  # A bad value should show now, and not hours into the run.
+            if dataset.lengths[own].sum() > replay_plan.capacity:
+                logger.info(f"Checking {dataset.name}, which is then streamed through replay.")
+                for _ in dataset.pieces(own):  # A bad value should show now, and not hours into the run.
                     pass
-            self._stream = OfflineStream(learner, self.plan, replay_plan, corpus, own, trainer.global_rank)
+            self._stream = OfflineStream(learner, self.plan, replay_plan, dataset, own, trainer.global_rank)
         self._drawn_for, self._held_out_batches = None, []
         if self.plan.validates:
             self._held_out()
@@ -169,15 +169,15 @@ class OfflineDataModule(RLDataModule):
 
     def teardown(self, stage: str) -> None:
         super().teardown(stage)
-        corpus, self._corpus, self._stream, self._held_out_batches = self._corpus, None, None, []
-        if corpus is not None:
-            corpus.close()
+        dataset, self._dataset, self._stream, self._held_out_batches = self._dataset, None, None, []
+        if dataset is not None:
+            dataset.close()
 
     def _trained_spec(self) -> Spec | None:
         """What the module's weights were learnt with, or those that are about to be restored."""
-        trainer = self.parties()[0]
-        if trainer.lightning_module.spec is not None:
-            return trainer.lightning_module.spec
+        trainer, learner = self.parties()
+        if learner.spec is not None:
+            return learner.spec
         if (coming := coming_checkpoint(trainer)) is None:
             return None
         plain = find_record(*coming)["spec"]
@@ -197,21 +197,21 @@ class OfflineDataModule(RLDataModule):
                     f"An OfflineDataModule collects nothing, so {name} has no work. Leave it out."
                 )
 
-    def _split(self, corpus: Corpus, learner: Learner) -> None:
+    def _split(self, dataset: CombinedDataset, learner: Learner) -> None:
         share, ranks = self.validation, self.parties()[0].world_size
         if share and not learner.validates:
             raise ValueError(f"{type(learner).__name__} has no validation losses. Leave out validation.")
-        count = len(corpus.episodes)
+        count = len(dataset.episodes)
         if share is None:
             share = _DEFAULT_VALIDATION if learner.validates and count > ranks else 0
         held = math.ceil(share * count - 1e-9)
         if count - held < ranks:
             raise ValueError(
-                f"{corpus.name} has {count} episodes. With {held} held out, that is not one for each of "
+                f"{dataset.name} has {count} episodes. With {held} held out, that is not one for each of "
                 f"{ranks} ranks to train on. Lower validation, or collect more."
             )
         # The same in every run, so that scores compare and a resumed run holds out what it did before.
-        order = np.random.default_rng(0).permutation(corpus.episodes)
+        order = np.random.default_rng(0).permutation(dataset.episodes)
         self.held_out_episodes, self.training_episodes = order[:held], np.sort(order[held:])
 
     def _settle_evaluation(self, stage: str, learner: Learner) -> None:
@@ -234,19 +234,19 @@ class OfflineDataModule(RLDataModule):
                 callbacks_of(self.parties()[0]).remove(each)
 
     def _plan_replay(self, episodes: np.ndarray) -> ReplayPlan:
-        (trainer, learner), corpus = self.parties(), self._corpus
+        (trainer, learner), dataset = self.parties(), self._dataset
         needs = learner.data_needs().replay
-        assert corpus is not None and needs is not None
+        assert dataset is not None and needs is not None
 
         def planned(capacity: int) -> ReplayPlan:
             plan = ReplayPlan(ReplayArguments(capacity, 0, self.replay_ratio), needs, 1, trainer.world_size)
             plan.reserve(
-                corpus.spec,
+                dataset.spec,
                 learner.acting_policy(),
                 num_envs=1,
                 horizon=None,
                 stacks=self._stacks,
-                judge=None,
+                goal_rules=None,
                 ranks_per_machine=trainer.num_devices,
             )
             return plan
@@ -254,12 +254,12 @@ class OfflineDataModule(RLDataModule):
         # Of the largest share, so that all ranks have one capacity, and read in step.
         depth = max((stack.depth for stack in self._stacks.values()), default=1)
         least = sum(needs.sequences or ()) + needs.n_step + 64 * depth
-        own = least + int(corpus.lengths[episodes].sum()) + depth * len(episodes)
+        own = least + int(dataset.lengths[episodes].sum()) + depth * len(episodes)
         shares = learner.sum_over_ranks(
             *(own * (rank == trainer.global_rank) for rank in range(trainer.world_size))
         )
-        usual = max(_DEFAULT_REPLAY_BYTES * least // planned(least).nbytes, least)
-        return planned(min(max(shares), self.replay_capacity or usual))
+        default = max(_DEFAULT_REPLAY_BYTES * least // planned(least).nbytes, least)
+        return planned(min(max(shares), self.replay_capacity or default))
 
     def _held_out(self) -> list[Arrays]:
         """They are drawn again if the module's batch size or discount has changed."""
@@ -269,11 +269,11 @@ class OfflineDataModule(RLDataModule):
 
     def _draw_held_out(self) -> Iterator[Arrays]:
         """The same minibatches on every rank and in every epoch, from as many episodes as replay holds."""
-        corpus, learner = self._corpus, self.parties()[1]
-        assert corpus is not None
+        dataset, learner = self._dataset, self.parties()[1]
+        assert dataset is not None
         plan, replay = self._plan_replay(self.held_out_episodes), None
         for block in with_blanks(
-            corpus.blocks([corpus.pieces(self.held_out_episodes)]), learner, corpus.spec
+            dataset.blocks([dataset.pieces(self.held_out_episodes)]), learner, dataset.spec
         ):
             replay = plan.open(block) if replay is None else replay
             replay.add(block)

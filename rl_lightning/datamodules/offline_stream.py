@@ -9,7 +9,7 @@ import numpy as np
 from rl_lightning.core.arrays import Arrays
 from rl_lightning.core.contracts import Learner, ReplayNeeds, RunPlan
 from rl_lightning.core.seeding import Stream, derive_seed
-from rl_lightning.data.datasets.corpus import Corpus
+from rl_lightning.data.datasets.combined import CombinedDataset
 from rl_lightning.data.replay.buffer import Replay
 from rl_lightning.datamodules.replay_plan import ReplayPlan
 from rl_lightning.datamodules.stored_blocks import in_lockstep, with_blanks
@@ -39,12 +39,12 @@ class OfflineStream:
         learner: Learner,
         plan: RunPlan,
         replay_plan: ReplayPlan,
-        corpus: Corpus,
+        dataset: CombinedDataset,
         episodes: np.ndarray,
         rank: int,
     ) -> None:
         self._learner, self._plan, self._replay_plan = learner, plan, replay_plan
-        self._corpus, self._episodes, self._rank = corpus, episodes, rank
+        self._dataset, self._episodes, self._rank = dataset, episodes, rank
         self._sizes = updates_per_training_step(plan.steps_per_epoch)
         self.is_prioritized = replay_plan.alpha is not None
         self.replay: Replay | None = None
@@ -75,7 +75,7 @@ class OfflineStream:
             samples = self._size * self._replay_plan.samples_per_rank
             self._owed_steps += samples / self._replay_plan.ratio
             while self._owed_steps > 0:
-                self._owed_steps -= self._corpus.block_steps
+                self._owed_steps -= self._dataset.block_steps
                 yield next(self._window)
 
     def keep(self, block: Arrays) -> None:
@@ -101,18 +101,20 @@ class OfflineStream:
         self.replay.reprioritize(self._rows, priorities)
 
     def _fill(self) -> Iterator[Arrays]:
-        learner, corpus = self._learner, self._corpus
+        learner, dataset = self._learner, self._dataset
         seed = derive_seed(self._plan.seed, Stream.REPLAY, self._rank, learner.env_steps)
         self._generator = np.random.default_rng(seed)
-        steps = corpus.lengths[self._episodes].sum()
+        steps = dataset.lengths[self._episodes].sum()
         if not learner.sum_over_ranks(int(steps > self._replay_plan.capacity))[0]:
-            yield from in_lockstep(self._blocks(corpus.pieces(self._episodes)), learner)
+            yield from in_lockstep(self._blocks(dataset.pieces(self._episodes)), learner)
             # Short episodes and stacks that do not slide take more room than their steps.
             if not learner.sum_over_ranks(int(len(self.replay or ()) < steps))[0]:
                 return
-        passes = (corpus.pieces(corpus.shuffled(self._episodes, self._generator)) for _ in itertools.count())
+        passes = (
+            dataset.pieces(dataset.shuffled(self._episodes, self._generator)) for _ in itertools.count()
+        )
         self._window = self._blocks(itertools.chain.from_iterable(passes))
-        yield from itertools.islice(self._window, math.ceil(self._replay_plan.capacity / corpus.block_steps))
+        yield from itertools.islice(self._window, math.ceil(self._replay_plan.capacity / dataset.block_steps))
 
     def _blocks(self, pieces: Iterator[Arrays]) -> Iterator[Arrays]:
-        return with_blanks(self._corpus.blocks([pieces]), self._learner, self._plan.spec)
+        return with_blanks(self._dataset.blocks([pieces]), self._learner, self._plan.spec)

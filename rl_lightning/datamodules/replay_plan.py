@@ -14,11 +14,11 @@ from rl_lightning.core.contracts import PACKED_INFO, ReplayNeeds
 from rl_lightning.core.policy import Policy
 from rl_lightning.core.schedules import Schedule, ScheduleLike
 from rl_lightning.core.specs import Spec
-from rl_lightning.data.datasets.corpus import as_paths
+from rl_lightning.data.datasets.combined import as_paths
 from rl_lightning.data.replay.buffer import Replay
-from rl_lightning.data.replay.hindsight import Judge
-from rl_lightning.data.replay.memory import require_memory
 from rl_lightning.data.replay.stacks import Stack
+from rl_lightning.datamodules.memory_limits import require_memory
+from rl_lightning.envs.goals import GoalRules
 
 _DEFAULT_HINDSIGHT_SHARE = 0.8
 # A `training_step` takes rounds until it has this many updates or env steps, which hides the Trainer's cost.
@@ -122,14 +122,14 @@ class ReplayPlan:
         num_envs: int,
         horizon: int | None,
         stacks: Mapping[Key, Stack],
-        judge: Judge | None,
+        goal_rules: GoalRules | None,
         ranks_per_machine: int,
         stored_steps: int = 0,
     ) -> None:
         """Refuse a replay that cannot hold a sequence or does not fit in memory.
 
         Args:
-            stored_steps: the room that a prefill takes, which the usual capacity grows by.
+            stored_steps: the room that a prefill takes, which the default capacity grows by.
         """
         needs, capacity = self._needs, self._given.replay_capacity
         if capacity is None:
@@ -140,8 +140,8 @@ class ReplayPlan:
             capacity += stored_steps
         self.capacity: int = capacity
         self._fields = _fields_of(spec, policy)
-        if judge is not None and judge.info_width:
-            self._fields[PACKED_INFO] = ((judge.info_width,), np.uint8)
+        if goal_rules is not None and goal_rules.info_width:
+            self._fields[PACKED_INFO] = ((goal_rules.info_width,), np.uint8)
         self._settings: dict[str, Any] = {
             "num_envs": num_envs,
             "capacity": capacity,
@@ -149,7 +149,7 @@ class ReplayPlan:
             "sequences": needs.sequences,
             "per_task": needs.per_task,
             "alpha": self.alpha,
-            "hindsight": None if judge is None else (judge, self._given.hindsight),
+            "hindsight": None if goal_rules is None else (goal_rules, self._given.hindsight),
             "first_priorities": needs.first_priorities,
         }
         self.nbytes = self._replay(self._fields).nbytes

@@ -16,10 +16,10 @@ from rl_lightning.data.replay import files
 from rl_lightning.data.replay.buffer import Replay
 from rl_lightning.data.replay.parts import Part
 from rl_lightning.datamodules.replay_plan import ReplayPlan
-from rl_lightning.datamodules.rollouts import Rollouts, Supply
+from rl_lightning.datamodules.rollout_stream import RolloutStream, SamplingSchedule
 
 
-class Pace:
+class UpdateCounter:
     """Counts the updates that collected steps have earned. Fractions of an update carry over.
 
     Args:
@@ -62,7 +62,7 @@ class Pace:
         return self._samples / self._steps if self._steps > 0 else None
 
 
-class ReplayStream(Rollouts):
+class ReplayStream(RolloutStream):
     """Lightning's loader for an off-policy module. Each of its batches is a `ReplayFeed`.
 
     Only the learner writes to replay. So a worker that dies leaves no half-written row, a snapshot sees
@@ -77,14 +77,14 @@ class ReplayStream(Rollouts):
         self,
         learner: Learner,
         plan: RunPlan,
-        supply: Supply,
+        schedule: SamplingSchedule,
         most_batches: int,
         replay_plan: ReplayPlan,
         rank: int,
         saved: Path | None,
         prefill: Iterable[Arrays] | None = None,
     ) -> None:
-        super().__init__(learner, plan, supply, most_batches)
+        super().__init__(learner, plan, schedule, most_batches)
         self._replay_plan = replay_plan
         self._rank = rank
         self.replay: Replay | None = None
@@ -92,7 +92,7 @@ class ReplayStream(Rollouts):
         self._written_parts: dict[Path, list[Part]] = {}
         self._saved = saved
         self._header = files.read_index(saved).header if saved else {"collected": 0}
-        self._start_pace(self._header["collected"])
+        self._start_counting(self._header["collected"])
         for name, own in (("num_envs", plan.num_envs), ("task", json.loads(json.dumps(plan.task)))):
             if self._saved and self._header[name] != own:
                 self._give_up_saved(f"{name}={self._header[name]}, but this run has {name}={own}")
@@ -122,7 +122,7 @@ class ReplayStream(Rollouts):
         # With the env's spec and task, it serves as a data set too.
         facts = {"spec": self._plan.spec.to_plain(), "task": self._plan.task, "is_optional": is_optional}
         written = self._written_parts.get(path.parent, self._loaded_parts)
-        parts = files.save(self.replay, path, facts | {"collected": self.pace.collected}, written)
+        parts = files.save(self.replay, path, facts | {"collected": self.update_counter.collected}, written)
         self._written_parts[path.parent] = parts
         return [path, *(path.parent / files.PARTS_FOLDER / part.name for part in parts)]
 
@@ -136,9 +136,11 @@ class ReplayStream(Rollouts):
         self.replay = None
         super().close()
 
-    def _start_pace(self, collected: int) -> None:
+    def _start_counting(self, collected: int) -> None:
         plan = self._replay_plan
-        self.pace = Pace(plan.ratio, self._plan.warmup_steps, plan.samples_per_update, collected)
+        self.update_counter = UpdateCounter(
+            plan.ratio, self._plan.warmup_steps, plan.samples_per_update, collected
+        )
 
     def _give_up_saved(self, problem: str) -> None:
         """One that was asked for is never dropped: `load` refuses it, or takes it along to another env."""
@@ -146,9 +148,9 @@ class ReplayStream(Rollouts):
             if not self._rank:
                 logger.warning(f"The checkpoint's replay is left out. It was saved with {problem}.")
             self._saved = None
-            self._start_pace(0)
+            self._start_counting(0)
 
-    def _next_batch(self, epoch_end: int) -> "Feed":
+    def _next_batch(self, epoch_end: int) -> "ReplayRounds":
         steps = self._learner.env_steps
         if self._sampler is None:
             self.generator = np.random.default_rng(
@@ -156,7 +158,7 @@ class ReplayStream(Rollouts):
             )
             self._warn_of_warm_up()
         end = min(epoch_end, self._plan.total_steps or math.inf)
-        return Feed(
+        return ReplayRounds(
             self, self._learner, self._replay_plan, end, self._replay_plan.beta(self._plan.remaining(steps))
         )
 
@@ -164,7 +166,7 @@ class ReplayStream(Rollouts):
         if self._rank:
             return
         steps, warmup_steps = self._learner.env_steps, self._plan.warmup_steps
-        if steps + warmup_steps - self.pace.collected >= (self._plan.horizon or math.inf):
+        if steps + warmup_steps - self.update_counter.collected >= (self._plan.horizon or math.inf):
             logger.warning(
                 f"The run ends within warmup_steps={warmup_steps:,}, so nothing will be learned. Raise "
                 "total_steps, or lower warmup_steps."
@@ -176,7 +178,7 @@ class ReplayStream(Rollouts):
             )
 
 
-class Feed:
+class ReplayRounds:
     """The rounds of one `training_step`. They stop early at the env step `end`."""
 
     def __init__(
@@ -192,11 +194,11 @@ class Feed:
 
     @property
     def ratio(self) -> float | None:
-        return self._stream.pace.ratio
+        return self._stream.update_counter.ratio
 
     def follow(self, needs: ReplayNeeds) -> None:
         self._plan.follow(needs, self._stream.replay)
-        self._stream.pace.change(self._plan.ratio, self._plan.samples_per_update)
+        self._stream.update_counter.change(self._plan.ratio, self._plan.samples_per_update)
 
     def stored(self) -> Iterator[Arrays]:
         return self._stream.take_prefill()
@@ -214,11 +216,11 @@ class Feed:
         own = int(np.count_nonzero(collection["valid",])), not self._replay.can_sample()
         steps, unready_ranks = self._learner.sum_over_ranks(*own)
         self._can_sample = not unready_ranks
-        self._stream.pace.add(steps)
+        self._stream.update_counter.add(steps)
         return steps
 
     def minibatches(self) -> Iterator[Arrays]:
-        for _ in range(self._stream.pace.take() if self._can_sample else 0):
+        for _ in range(self._stream.update_counter.take() if self._can_sample else 0):
             batch, self._rows = self._replay.sample(self._plan.batch_size, self._stream.generator, self._beta)
             yield batch
 

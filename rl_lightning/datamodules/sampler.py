@@ -16,23 +16,23 @@ from rl_lightning.core.notices import logger
 from rl_lightning.core.schedules import ScheduleLike
 from rl_lightning.core.seeding import Stream, derive_seed, fresh_seed, seeded_globals
 from rl_lightning.core.settings import SET_UP, Stage
-from rl_lightning.data.datasets.corpus import Paths
-from rl_lightning.datamodules import limits
+from rl_lightning.data.datasets.combined import Paths
+from rl_lightning.datamodules import memory_limits
 from rl_lightning.datamodules.base import RLDataModule
 from rl_lightning.datamodules.budget import Budget, settle_budget
 from rl_lightning.datamodules.replay_plan import ReplayArguments, ReplayPlan
 from rl_lightning.datamodules.replay_stream import ReplayStream
-from rl_lightning.datamodules.rollouts import Rollouts, Supply
+from rl_lightning.datamodules.rollout_stream import RolloutStream, SamplingSchedule
 from rl_lightning.datamodules.sampling_arguments import SamplingArguments
 from rl_lightning.datamodules.sampling_plan import SamplingPlan
 from rl_lightning.datamodules.stored_blocks import Prefill, require_stored_data_suits
 from rl_lightning.envs.goals import GoalRules, require_goals
-from rl_lightning.envs.making import EnvFacts, EnvLike, EnvMaker, maker_of_task
+from rl_lightning.envs.maker import EnvFacts, EnvLike, EnvMaker, maker_of_task
 from rl_lightning.envs.running_statistics import refuse_running_statistics
-from rl_lightning.samplers.contract import Job, Sampler
-from rl_lightning.samplers.guardian import guarding_envs
+from rl_lightning.samplers.base import Sampler, SamplerConfig
 from rl_lightning.samplers.probing import find_missing_info, find_stacks, may_hold_stacks
 from rl_lightning.samplers.process import Found, probe_in_worker
+from rl_lightning.samplers.reaper import reaping_env_processes
 
 _FREE_IN_A_RUN = ("replay_ratio", "priority_beta")
 
@@ -121,7 +121,7 @@ class SamplerDataModule(RLDataModule):
             hindsight,
             prefill,
         )
-        self._rollouts: Rollouts | None = None
+        self._rollouts: RolloutStream | None = None
         self._prefill: Prefill | None = None
         self._sampling: SamplingPlan | None = None
         self._replay_plan: ReplayPlan | None = None
@@ -162,7 +162,7 @@ class SamplerDataModule(RLDataModule):
         self.maker.info = learner.needed_info()
         seed = trainer.strategy.broadcast(fresh_seed() if self.seed is None else self.seed)
         default_envs = self._sampling.default_envs(self._recommend_envs(needs.num_envs))
-        limits.require_room_for_envs(self.num_envs or default_envs, 0, trainer.num_devices)
+        memory_limits.require_room_for_envs(self.num_envs or default_envs, 0, trainer.num_devices)
         facts = self._probe(functools.partial(self.maker.probe, self.num_envs or default_envs), seed)
         num_envs = self.num_envs or (
             self._sampling.default_envs(facts.width, facts.unit) if facts.width else default_envs
@@ -195,7 +195,7 @@ class SamplerDataModule(RLDataModule):
             task=self.maker.task(),
             frames_per_step=facts.frames_per_step,
             replay_ratio=replay.ratio if replay else 0.0,
-            warmup_steps=replay.warmup_steps if replay and not trainer.fast_dev_run else 0,
+            warmup_steps=replay.warmup_steps if replay and not vars(trainer)["fast_dev_run"] else 0,
             is_async=bool(throttles),
         )
         learner.bind(self)
@@ -206,17 +206,22 @@ class SamplerDataModule(RLDataModule):
             self._unit = facts.unit
             self._sampling.settle(trainer, self.plan, facts)
 
-    def train_dataloader(self) -> Rollouts:
+    def train_dataloader(self) -> RolloutStream:
         (trainer, learner), plan = self.parties(), self.plan
         if self._rollouts is None:
             # A collection has at least one real step per env in two. Resuming may use up an epoch's worth,
             # and Lightning warns about a length below its logging interval.
-            most = 4 * math.ceil(plan.steps_per_epoch / plan.num_envs) + trainer.log_every_n_steps
+            most = 4 * math.ceil(plan.steps_per_epoch / plan.num_envs) + vars(trainer)["log_every_n_steps"]
             calls = [(transfer.step, transfer.call) for transfer in self.callbacks(Transfer)]
             collection = plan.num_envs * plan.rollout_steps * trainer.world_size
-            common = learner, plan, Supply(self._start_sampler, collection, self._ahead, calls), most
+            common = (
+                learner,
+                plan,
+                SamplingSchedule(self._start_sampler, collection, self._ahead, calls),
+                most,
+            )
             if self._replay_plan is None:
-                self._rollouts = Rollouts(*common)
+                self._rollouts = RolloutStream(*common)
             else:
                 stored = self._prefill.blocks(learner, self._replay_plan.capacity) if self._prefill else None
                 self._rollouts = ReplayStream(
@@ -259,23 +264,23 @@ class SamplerDataModule(RLDataModule):
         assert self._sampling is not None
         if self._sampling.kind not in ("auto", "serial") and not self.maker.is_stock_or_unknown_id():
             return probe_in_worker(probe, self.sampling_arguments.worker_timeout)
-        with seeded_globals(seed), guarding_envs():
+        with seeded_globals(seed), reaping_env_processes():
             return probe()
 
     def _require_room(self, facts: EnvFacts, num_envs: int, rollout_steps: int, seed: int) -> None:
         ranks = self.parties()[0].num_devices
-        limits.require_room_for_rollouts(facts.spec, num_envs, rollout_steps, self._ahead, ranks)
+        memory_limits.require_room_for_rollouts(facts.spec, num_envs, rollout_steps, self._ahead, ranks)
         are_elsewhere = self._sampling is not None and self._sampling.kind == "ray"
-        if not facts.width and num_envs > limits.MOST_UNMEASURED_ENVS and not are_elsewhere:
-            each = self._probe(functools.partial(limits.measure_env, self.maker, num_envs), seed)
-            limits.require_room_for_envs(num_envs, each, ranks)
+        if not facts.width and num_envs > memory_limits.MOST_UNMEASURED_ENVS and not are_elsewhere:
+            each = self._probe(functools.partial(memory_limits.measure_env, self.maker, num_envs), seed)
+            memory_limits.require_room_for_envs(num_envs, each, ranks)
 
     def _reserve(self, replay: ReplayPlan) -> None:
         (trainer, learner), plan = self.parties(), self.plan
         goal_seed, stack_seed = (derive_seed(plan.seed, Stream.PROBE, trainer.global_rank, n) for n in (0, 1))
         if self.replay_arguments.hindsight:
             require_goals(plan.spec)
-            with seeded_globals(goal_seed), guarding_envs():
+            with seeded_globals(goal_seed), reaping_env_processes():
                 self._goal_rules = GoalRules(self.maker, goal_seed)
         stacks = {}
         if may_hold_stacks(plan.spec):
@@ -290,7 +295,7 @@ class SamplerDataModule(RLDataModule):
             num_envs=plan.num_envs,
             horizon=plan.horizon,
             stacks=stacks,
-            judge=self._goal_rules,
+            goal_rules=self._goal_rules,
             ranks_per_machine=trainer.num_devices,
             stored_steps=self._prefill.room(depth) if self._prefill else 0,
         )
@@ -333,7 +338,7 @@ class SamplerDataModule(RLDataModule):
     def _start_sampler(self) -> Sampler:
         trainer, learner = self.parties()
         assert self._sampling is not None
-        job = Job(
+        config = SamplerConfig(
             maker=self.maker,
             num_envs=self.plan.num_envs,
             rollout_steps=self.plan.rollout_steps,
@@ -349,7 +354,7 @@ class SamplerDataModule(RLDataModule):
             ahead=self._ahead,
             device=self._sampling.device,
         )
-        return self._sampling.start(job, learner.acting_policy())
+        return self._sampling.start(config, learner.acting_policy())
 
 
 def _names_in(group: type[Any]) -> list[str]:

@@ -9,9 +9,9 @@ import torch
 
 from rl_lightning.core import checks
 from rl_lightning.core.contracts import RunPlan
-from rl_lightning.envs.making import EnvFacts
+from rl_lightning.envs.maker import EnvFacts
 from rl_lightning.samplers.placement.codes import check_affinity
-from rl_lightning.samplers.worker_pool import Tolerance
+from rl_lightning.samplers.worker_pool import FaultTolerance
 
 SAMPLERS = ["auto", "serial", "parallel", "batched", "alternating", "ray"]
 SERVED = ("batched", "alternating")
@@ -83,10 +83,10 @@ class SamplingArguments:
         can_help = most > 1 and facts.width is None and os.name == "posix"
         return most if can_help and _repays_workers(plan, facts) else 0
 
-    def tolerance(self, workers: int) -> Tolerance:
+    def tolerance(self, workers: int) -> FaultTolerance:
         if self.worker_restarts is None and self.sampler == "ray":
-            return Tolerance(self.worker_timeout, _RESTARTS_PER_ACTOR * workers, only_lost=True)
-        return Tolerance(self.worker_timeout, self.worker_restarts or 0)
+            return FaultTolerance(self.worker_timeout, _RESTARTS_PER_ACTOR * workers, only_lost=True)
+        return FaultTolerance(self.worker_timeout, self.worker_restarts or 0)
 
     def _check_device(self) -> torch.device:
         if self.sampler not in SERVED:

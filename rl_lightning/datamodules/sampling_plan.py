@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 from contextlib import ExitStack
-from typing import Any
 
 import torch
 
@@ -13,10 +12,10 @@ from rl_lightning.core.notices import logger
 from rl_lightning.core.policy import Policy
 from rl_lightning.core.seeding import seeded_device
 from rl_lightning.datamodules.sampling_arguments import SERVED, SamplingArguments
-from rl_lightning.envs.making import EnvFacts
+from rl_lightning.envs.maker import EnvFacts
 from rl_lightning.samplers import ray_cluster
+from rl_lightning.samplers.base import Sampler, SamplerConfig
 from rl_lightning.samplers.batched import BatchedCollector
-from rl_lightning.samplers.contract import Job, Sampler
 from rl_lightning.samplers.parallel import ParallelSampler
 from rl_lightning.samplers.placement.claims import CpuClaims
 from rl_lightning.samplers.placement.codes import AffinityCode
@@ -25,6 +24,7 @@ from rl_lightning.samplers.placement.plan import Placement, share_of
 from rl_lightning.samplers.process import UnpicklableError
 from rl_lightning.samplers.ray_sampler import RaySampler
 from rl_lightning.samplers.serial import SerialSampler
+from rl_lightning.training.lightning.package import pl
 from rl_lightning.training.updates.ranks import Ranks
 
 
@@ -45,7 +45,7 @@ class SamplingPlan:
         """Each of two halves needs one."""
         return max(recommended, 2 * unit) if self.kind == "alternating" else recommended
 
-    def settle(self, trainer: Any, plan: RunPlan, facts: EnvFacts) -> None:
+    def settle(self, trainer: pl.Trainer, plan: RunPlan, facts: EnvFacts) -> None:
         ranks = Ranks(trainer.global_rank, trainer.world_size)
         machines = ranks.gather(this_machine())
         self._plan, self._facts, self._learner_device = plan, facts, trainer.strategy.root_device
@@ -62,40 +62,40 @@ class SamplingPlan:
             names = [f"Rank {rank}: " * (ranks.size > 1) for rank in range(ranks.size)]
             logger.info("\n".join(name + line for name, line in zip(names, lines, strict=True)))
 
-    def start(self, job: Job, policy: Policy) -> Sampler:
-        sampler = self._make(job)
+    def start(self, config: SamplerConfig, policy: Policy) -> Sampler:
+        sampler = self._make(config)
         try:
             sampler.start(policy)
         except UnpicklableError as error:
             if self.kind != "auto":
                 raise
             logger.warning(f"Sampling without workers. {error}")
-            sampler = SerialSampler(job)
+            sampler = SerialSampler(config)
             sampler.start(policy)
         self._resources.callback(sampler.close)
         self._resources.enter_context(self.placement.applied())  # Only now, or Ray would inherit it.
         return sampler
 
-    def _make(self, job: Job) -> Sampler:
+    def _make(self, config: SamplerConfig) -> Sampler:
         cpus, tolerance = self.placement.workers, self._given.tolerance(self.workers)
         if not self.workers:
-            return SerialSampler(job)
+            return SerialSampler(config)
         if self.kind == "ray":
-            return RaySampler(job, self._ray, self.workers, tolerance)
+            return RaySampler(config, self._ray, self.workers, tolerance)
         if self.kind not in SERVED:
             return ParallelSampler(
-                job, cpus, tolerance, balances=self._given.affinity == "auto" and not job.ahead
+                config, cpus, tolerance, balances=self._given.affinity == "auto" and not config.ahead
             )
         serve = functools.partial(
             BatchedCollector, cpus=cpus, tolerance=tolerance, alternates=self.kind == "alternating"
         )
         if not self._has_server:
-            if with_index(job.device) != with_index(self._learner_device):  # The learner seeds its own.
-                self._resources.enter_context(seeded_device(job.seed, job.device))
-            return SerialSampler(job, serve)
+            if with_index(config.device) != with_index(self._learner_device):  # The learner seeds its own.
+                self._resources.enter_context(seeded_device(config.seed, config.device))
+            return SerialSampler(config, serve)
         # The server restarts its own workers, so an error that reaches us is past their limit.
         return ParallelSampler(
-            job, [self.placement.server], dataclasses.replace(tolerance, only_lost=True), serve
+            config, [self.placement.server], dataclasses.replace(tolerance, only_lost=True), serve
         )
 
     def _count(self, room: int) -> int:
@@ -120,7 +120,7 @@ class SamplingPlan:
         self._resources.callback(claims.release)
         return share.place(claims, self.workers, kept, self._is_async, self._has_server)
 
-    def _follow_code(self, code: AffinityCode, trainer: Any, machine: Machine) -> Placement:
+    def _follow_code(self, code: AffinityCode, trainer: pl.Trainer, machine: Machine) -> Placement:
         self._require_agreement(code, trainer)
         if code.sampler_gpus:
             self.device = torch.device("cuda", code.sampler_gpus[trainer.local_rank % len(code.sampler_gpus)])
@@ -134,7 +134,7 @@ class SamplingPlan:
             workers=slots[: self.workers], server=placement.server if self._has_server else None
         )
 
-    def _require_agreement(self, code: AffinityCode, trainer: Any) -> None:
+    def _require_agreement(self, code: AffinityCode, trainer: pl.Trainer) -> None:
         """A code only places processes. The command line turns one into the arguments that it implies."""
         gpus = trainer.device_ids if trainer.strategy.root_device.type == "cuda" else []
         if code.gpus != gpus:

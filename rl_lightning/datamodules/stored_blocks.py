@@ -12,7 +12,7 @@ from rl_lightning.core.contracts import Learner
 from rl_lightning.core.notices import logger
 from rl_lightning.core.policy import Step, acting_mode
 from rl_lightning.core.specs import Spec
-from rl_lightning.data.datasets.corpus import Corpus
+from rl_lightning.data.datasets.combined import CombinedDataset
 from rl_lightning.samplers.weights import acting_copy
 
 
@@ -67,20 +67,20 @@ class Prefill:
     """A rank's share of a data set, dealt out to the columns of its replay."""
 
     def __init__(self, paths: list[Path], spec: Spec, num_envs: int, rank: int, ranks: int) -> None:
-        self._corpus = corpus = Corpus(paths, spec)
-        self.close = corpus.close
-        if len(corpus.episodes) < ranks:
+        self._dataset = dataset = CombinedDataset(paths, spec)
+        self.close = dataset.close
+        if len(dataset.episodes) < ranks:
             self.close()
             raise ValueError(
-                f"{corpus.name} has fewer episodes than there are ranks to share them. Collect more."
+                f"{dataset.name} has fewer episodes than there are ranks to share them. Collect more."
             )
-        own = corpus.episodes[rank::ranks]
+        own = dataset.episodes[rank::ranks]
         # Runs of neighbours, which read faster, with about as many steps in each.
-        ends = corpus.lengths[own].cumsum()
+        ends = dataset.lengths[own].cumsum()
         self._columns = np.split(
             own, ends.searchsorted(ends[-1:] * np.arange(1, num_envs) / num_envs, "right")
         )
-        self._steps = [int(corpus.lengths[column].sum()) for column in self._columns]
+        self._steps = [int(dataset.lengths[column].sum()) for column in self._columns]
 
     def room(self, frames_per_episode: int) -> int:
         """The capacity that holds it all, since every column is as long as the longest."""
@@ -91,10 +91,10 @@ class Prefill:
         return len(self._columns) * max(sizes)
 
     def blocks(self, learner: Learner, capacity: int) -> Iterator[Arrays]:
-        corpus = self._corpus
+        dataset = self._dataset
         if capacity < len(self._steps) * max(self._steps):
             logger.warning(
-                f"replay_capacity={capacity:,} holds only a part of {corpus.name}. Raise it for all."
+                f"replay_capacity={capacity:,} holds only a part of {dataset.name}. Raise it for all."
             )
-        blocks = corpus.blocks([corpus.pieces(column) for column in self._columns])
-        return in_lockstep(with_blanks(blocks, learner, corpus.spec), learner)
+        blocks = dataset.blocks([dataset.pieces(column) for column in self._columns])
+        return in_lockstep(with_blanks(blocks, learner, dataset.spec), learner)

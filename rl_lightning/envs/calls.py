@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 
 from rl_lightning.core import checks
-from rl_lightning.envs.layers import layers
-from rl_lightning.envs.making import EnvMaker
+from rl_lightning.envs.maker import EnvMaker
+from rl_lightning.envs.unwrapping import AnyEnv, wrapper_chain
 
 
 class EnvCall(NamedTuple):
@@ -18,7 +18,7 @@ class EnvCall(NamedTuple):
     args: tuple[Any, ...]
     kwargs: Mapping[str, Any]
 
-    def apply(self, env: Any) -> None:
+    def apply(self, env: AnyEnv) -> None:
         for method in self._find(env):
             method(*self.args, **self.kwargs)
 
@@ -35,9 +35,9 @@ class EnvCall(NamedTuple):
                         f"The env's {self.method} does not take these arguments: {error}."
                     ) from None
 
-    def _find(self, env: Any) -> list[Callable[..., Any]]:
+    def _find(self, env: AnyEnv) -> list[Callable[..., Any]]:
         """The method of the outermost layer that has it, or else that of each env in a vector env."""
-        every = list(layers(env))
+        every = list(wrapper_chain(env))
         for layer in every:
             if callable(method := getattr(layer, self.method, None)):
                 return [method]

@@ -8,13 +8,14 @@ import numpy as np
 from gymnasium.error import DependencyNotInstalled
 
 from rl_lightning.core.extras import install_command
+from rl_lightning.envs.unwrapping import AnyEnv
 
 _DEFAULT_FPS = 30
 _SHORTEST_SIDE = 200
 
 
 class Camera:
-    def __init__(self, env: Any) -> None:
+    def __init__(self, env: AnyEnv) -> None:
         self._env = env
         self._name = type(env.unwrapped).__name__
         self.fps = float(env.metadata.get("render_fps") or _DEFAULT_FPS)

@@ -6,6 +6,7 @@ import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import gymnasium
 import numpy as np
 from gymnasium import spaces
 from gymnasium.vector import VectorEnv
@@ -13,10 +14,9 @@ from gymnasium.vector import VectorEnv
 from rl_lightning.core.masks import mask_in_observation
 from rl_lightning.core.notices import logger
 from rl_lightning.core.specs import Spec
-from rl_lightning.envs.layers import layers
-from rl_lightning.envs.making import EnvMaker, spec_of
-from rl_lightning.envs.masking import mask_method
+from rl_lightning.envs.maker import EnvMaker, spec_of
 from rl_lightning.envs.packed_info import InfoPacker, entry_of
+from rl_lightning.envs.unwrapping import mask_method, wrapper_chain
 
 Infos = Sequence[dict[Any, Any]]
 Rule = Callable[[np.ndarray, np.ndarray, Infos], np.ndarray]
@@ -40,7 +40,8 @@ class GoalRules:
     """`compute_reward` and, if there is one, `compute_terminated`, of an env that is kept for the purpose.
 
     Rules that take one goal at a time are called so. If they can read `info`, the maker is told to have its
-    envs pack each step's.
+    envs pack each step's. `info_width` is then the bytes to keep of it, and `needs_info` whether they are
+    known to read it. Each argument of a rule has one leading dimension, and `packed` has those bytes.
     """
 
     def __init__(self, maker: EnvMaker, seed: int) -> None:
@@ -105,9 +106,9 @@ class _WatchedInfo(dict[Any, Any]):
         return super().get(key, default)
 
 
-def _find_method(env: Any, name: str) -> Any:
+def _find_method(env: gymnasium.Env, name: str) -> Any:
     """That of the outermost wrapper that has one, or else the env's own."""
-    return next((getattr(layer, name) for layer in layers(env) if hasattr(layer, name)), None)
+    return next((getattr(layer, name) for layer in wrapper_chain(env) if hasattr(layer, name)), None)
 
 
 def _uses_info(method: Any) -> bool:
@@ -131,7 +132,7 @@ def _packer_for(infos: Infos, read: set[Any]) -> InfoPacker:
     return packer
 
 
-def _trial(env: Any, seed: int) -> tuple[np.ndarray, np.ndarray, np.ndarray, Infos]:
+def _trial(env: gymnasium.Env, seed: int) -> tuple[np.ndarray, np.ndarray, np.ndarray, Infos]:
     """The goals after a few random steps, the rewards paid and the infos."""
     rows, infos = [], []
     env.action_space.seed(seed)
@@ -150,7 +151,7 @@ def _snapshot(value: Any) -> Any:
     return copy.copy(value) if isinstance(value, np.ndarray | dict | list) else value
 
 
-def _allowed_action(env: Any, observation: Any, info: Any) -> Any:
+def _allowed_action(env: gymnasium.Env, observation: Any, info: Any) -> Any:
     if not isinstance(env.action_space, spaces.Discrete):
         return env.action_space.sample()
     mask = (info or {}).get("action_mask")

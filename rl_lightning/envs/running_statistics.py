@@ -1,24 +1,23 @@
 """Wrappers that normalise observations by statistics of their own, which no other copy of the env has."""
 
 import re
-from typing import Any
 
 import gymnasium
 
-from rl_lightning.envs.layers import ask_members, layers
+from rl_lightning.envs.unwrapping import AnyEnv, ask_sub_envs, wrapper_chain
 
 _SWITCHES = ("update_running_mean", "training", "norm_obs")
 _OF_REWARDS = re.compile(r"rew|(^|_)ret")
 _COUNT = re.compile(r"count|^_?(n|num_steps|steps|samples)$")
 
 
-def find_running_statistics(env: Any) -> str | None:
+def find_running_statistics(env: AnyEnv) -> str | None:
     """The name of the first such wrapper that has not been frozen."""
-    *wrappers, _ = layers(env)
+    *wrappers, _ = wrapper_chain(env)
     for layer in wrappers:
         if _keeps_statistics(layer) and all(getattr(layer, name, True) for name in _SWITCHES):
             return type(layer).__name__
-    return next(filter(None, ask_members(env, find_running_statistics)), None)
+    return next(filter(None, ask_sub_envs(env, find_running_statistics)), None)
 
 
 def refuse_running_statistics(wrapper: str | None) -> None:
@@ -31,7 +30,7 @@ def refuse_running_statistics(wrapper: str | None) -> None:
         )
 
 
-def _keeps_statistics(layer: Any) -> bool:
+def _keeps_statistics(layer: AnyEnv) -> bool:
     fields = {name: value for name, value in vars(layer).items() if not _OF_REWARDS.search(name)}
     if fields.get("obs_rms") is not None or fields.get("ob_rms") is not None:
         return True

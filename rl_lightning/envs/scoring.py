@@ -12,8 +12,8 @@ import gymnasium
 from gymnasium import wrappers
 from gymnasium.vector import VectorObservationWrapper, VectorRewardWrapper
 
-from rl_lightning.envs.layers import layers
 from rl_lightning.envs.legacy import LegacyEnv
+from rl_lightning.envs.unwrapping import AnyEnv, wrapper_chain
 
 _STOCK_PACKAGES = ("gymnasium.", "gym.", "stable_baselines3.")
 _RECORDERS = ("RecordEpisodeStatistics", "Monitor")
@@ -40,16 +40,18 @@ def _is_stock(kind: type, names: tuple[str, ...]) -> bool:
     return kind.__name__ in names and kind.__module__.startswith(_STOCK_PACKAGES)
 
 
-def find_recorder(env: Any) -> Any:
+def find_recorder(env: AnyEnv) -> Any:
     """The outermost `RecordEpisodeStatistics` or `Monitor`, or None."""
-    found = (each for each in layers(env) if any(_is_stock(kind, _RECORDERS) for kind in type(each).__mro__))
+    found = (
+        each for each in wrapper_chain(env) if any(_is_stock(kind, _RECORDERS) for kind in type(each).__mro__)
+    )
     return next(found, None)
 
 
-def find_rescalers(env: Any) -> list[Any]:
+def find_rescalers(env: AnyEnv) -> list[Any]:
     """The wrappers that only clip or normalise, down to the first that defines a reward."""
     found = []
-    for layer in layers(env):
+    for layer in wrapper_chain(env):
         if _is_stock(type(layer), _RESCALERS):
             found.append(layer)
         elif isinstance(layer, gymnasium.RewardWrapper | VectorRewardWrapper):
@@ -57,8 +59,8 @@ def find_rescalers(env: Any) -> list[Any]:
     return found
 
 
-def may_change_rewards(env: Any) -> bool:
-    *outer, _ = layers(env)
+def may_change_rewards(env: AnyEnv) -> bool:
+    *outer, _ = wrapper_chain(env)
     return any(type(layer).step not in _STEPS_THAT_KEEP_REWARDS for layer in outer)
 
 
@@ -141,7 +143,7 @@ def _has_ended(result: Any) -> bool:
 class _Games(_Tap):
     """The games that a recorder sees. Each lasts to its end, or to the reset that breaks it off."""
 
-    def __init__(self, recorder: Any, inner: _Tap | None) -> None:
+    def __init__(self, recorder: AnyEnv, inner: _Tap | None) -> None:
         super().__init__(recorder)
         self._inner = inner
         self._is_under_way = False
@@ -170,8 +172,8 @@ class _Games(_Tap):
 class Scorer(_Tap):
     """Follows a single env whose wrappers may change rewards, and calls `report` as each episode ends."""
 
-    def __init__(self, env: Any, report: Callable[[Score], None]) -> None:
-        *_, base = layers(env)
+    def __init__(self, env: AnyEnv, report: Callable[[Score], None]) -> None:
+        *_, base = wrapper_chain(env)
         self._inner = _Tap(base) if hasattr(base, "__dict__") else None
         recorder = find_recorder(env)
         self._games = None if recorder is None else _Games(recorder, self._inner)

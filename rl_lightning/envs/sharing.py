@@ -7,20 +7,20 @@ from typing import Any
 
 from gymnasium.vector import SyncVectorEnv
 
-from rl_lightning.envs.layers import layers
+from rl_lightning.envs.unwrapping import AnyEnv, wrapper_chain
 
 _in_use: dict[int, Any] = {}
 _made: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
 
-def base_envs(env: Any) -> list[Any]:
-    """What lies beneath the wrappers, and beneath those of a `SyncVectorEnv`'s members."""
-    *_, base = layers(env)
-    members = base.envs if isinstance(base, SyncVectorEnv) else []
-    return [base, *(each for member in members for each in base_envs(member))]
+def base_envs(env: AnyEnv) -> list[Any]:
+    """What lies beneath the wrappers, and beneath those of a `SyncVectorEnv`'s envs."""
+    *_, base = wrapper_chain(env)
+    sub_envs = base.envs if isinstance(base, SyncVectorEnv) else []
+    return [base, *(each for sub_env in sub_envs for each in base_envs(sub_env))]
 
 
-def has_been_made(env: Any) -> bool:
+def has_been_made(env: AnyEnv) -> bool:
     """Whether it was shown here before. That does no harm as long as only one place uses it at a time."""
     bases = {id(base): base for base in base_envs(env) if hasattr(base, "__weakref__")}
     is_known = any(key in _made for key in bases)
@@ -29,7 +29,7 @@ def has_been_made(env: Any) -> bool:
 
 
 @contextlib.contextmanager
-def sole_use(env: Any) -> Iterator[None]:
+def sole_use(env: AnyEnv) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         for base in base_envs(env):
             if id(base) in _in_use:

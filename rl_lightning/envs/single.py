@@ -10,11 +10,10 @@ import numpy as np
 
 from rl_lightning.core.spaces import Leaf
 from rl_lightning.envs.group import LARGEST_REWARD, EnvGroup
-from rl_lightning.envs.layers import time_limit
 from rl_lightning.envs.legacy import HALF_MIGRATED, refuse_half_migrated
-from rl_lightning.envs.making import spec_of
-from rl_lightning.envs.masking import mask_method
+from rl_lightning.envs.maker import spec_of
 from rl_lightning.envs.scoring import Score, Scorer, as_number, may_change_rewards, stated_score
+from rl_lightning.envs.unwrapping import mask_method, time_limit
 
 
 def _with_cost_in_info(observation: Any, reward: Any, cost: Any, *rest: Any) -> tuple[Any, ...]:

@@ -10,7 +10,7 @@ from gymnasium import spaces
 from gymnasium.vector import VectorEnv
 from gymnasium.wrappers import TransformObservation
 
-from rl_lightning.envs.layers import layers
+from rl_lightning.envs.unwrapping import AnyEnv, wrapper_chain
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,7 +49,7 @@ class TaskSet:
         return _showing(env, tasks, index) if self.is_shown else env
 
 
-def own_tasks(env: Any) -> Sequence[Any]:
+def own_tasks(env: AnyEnv) -> Sequence[Any]:
     tasks = _find(env, "tasks")
     if not isinstance(tasks, Sequence | np.ndarray) or not len(tasks):
         raise ValueError(
@@ -59,10 +59,10 @@ def own_tasks(env: Any) -> Sequence[Any]:
     return list(tasks)
 
 
-def _find(env: Any, name: str) -> Any:
+def _find(env: AnyEnv, name: str) -> Any:
     if isinstance(env, VectorEnv):
         raise ValueError("Each task needs an env of its own, which a vector env lacks. Pass a single env.")
-    return next((getattr(layer, name) for layer in layers(env) if hasattr(layer, name)), None)
+    return next((getattr(layer, name) for layer in wrapper_chain(env) if hasattr(layer, name)), None)
 
 
 def _numbers(task: Any) -> np.ndarray:

@@ -8,12 +8,11 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, Vecto
 
 from rl_lightning.core.spaces import Leaf
 from rl_lightning.envs.group import LARGEST_REWARD, EnvGroup
-from rl_lightning.envs.layers import ask_members, declared, time_limit
 from rl_lightning.envs.legacy import refuse_half_migrated
-from rl_lightning.envs.making import spec_of
-from rl_lightning.envs.masking import mask_method
-from rl_lightning.envs.members import SCORE_KEY, follow_member
+from rl_lightning.envs.maker import spec_of
 from rl_lightning.envs.scoring import Score
+from rl_lightning.envs.sub_envs import SCORE_KEY, follow_sub_env
+from rl_lightning.envs.unwrapping import ask_sub_envs, declared, mask_method, time_limit
 from rl_lightning.envs.vector_scoring import VectorScorer
 
 
@@ -42,11 +41,11 @@ class VectorEnvs(EnvGroup):
         super().__init__(spec_of(envs[0]), width * len(envs), offset)
         self._envs = envs
         self._rows = [slice(start, start + width) for start in range(0, self.size, width)]
-        members = [ask_members(env, follow_member) for env in envs]
-        self.time_limit = max([time_limit(envs[0]), *(member.time_limit for member in members[0])])
+        sub_envs = [ask_sub_envs(env, follow_sub_env) for env in envs]
+        self.time_limit = max([time_limit(envs[0]), *(sub_env.time_limit for sub_env in sub_envs[0])])
         self._scorers = [
             VectorScorer(env, self.valid[rows], own)
-            for env, rows, own in zip(envs, self._rows, members, strict=True)
+            for env, rows, own in zip(envs, self._rows, sub_envs, strict=True)
         ]
         self._mask_methods = [mask_method(env) if self.spec.masks.size else None for env in envs]
         self._width = width
@@ -110,7 +109,7 @@ class VectorEnvs(EnvGroup):
         for position, index in enumerate(range(rows.start, rows.stop)):
             own = _info_of(info, position) if info else {}
             last = own.get("final_info", own)
-            member = last.pop(SCORE_KEY, None) or own.pop(SCORE_KEY, None) if own else None
+            sub_env = last.pop(SCORE_KEY, None) or own.pop(SCORE_KEY, None) if own else None
             if valid[position]:
                 if not abs(rewards[position]) < LARGEST_REWARD:
                     raise self._bad_reward(index, rewards[position])
@@ -124,9 +123,9 @@ class VectorEnvs(EnvGroup):
                 self._end(index, own, offered)
             elif may_mask or self._is_masked[index] or "action_mask" in own:
                 self._set_next_mask(index, self._mask(index, own, offered, self.observation))
-            if has_ended[position] or member or has_games_over:
+            if has_ended[position] or sub_env or has_games_over:
                 ends = self.terminated[index], self.truncated[index]
-                self._score(index, last if "episode" in last else own, member, ends)
+                self._score(index, last if "episode" in last else own, sub_env, ends)
         self.reward[rows] = rewards
         if self._mode == AutoresetMode.DISABLED and has_ended.any():
             self._restart(number, rows, has_ended)
@@ -140,9 +139,11 @@ class VectorEnvs(EnvGroup):
             self._set_mask(index, self._mask(index, own, offered, self.observation))
             self._score(index, own, own.get(SCORE_KEY), (False, False))
 
-    def _score(self, index: int, info: dict[str, Any], member: Score | None, ends: tuple[bool, bool]) -> None:
+    def _score(
+        self, index: int, info: dict[str, Any], sub_env: Score | None, ends: tuple[bool, bool]
+    ) -> None:
         scorer = self._scorers[index // self._width]
-        if score := scorer.finished(index % self._width, self._scores[index], info, member, ends):
+        if score := scorer.finished(index % self._width, self._scores[index], info, sub_env, ends):
             self._finish(index, score)
 
     def _offered_masks(self, number: int) -> Any:

@@ -5,8 +5,6 @@ from typing import Any
 
 import numpy as np
 
-from rl_lightning.envs.layers import ask_members, declared, layers
-from rl_lightning.envs.members import MemberFacts, score_so_far
 from rl_lightning.envs.scoring import (
     Listener,
     Score,
@@ -17,12 +15,14 @@ from rl_lightning.envs.scoring import (
     see_through,
     stated_score,
 )
+from rl_lightning.envs.sub_envs import SubEnvFacts, score_so_far
+from rl_lightning.envs.unwrapping import AnyEnv, ask_sub_envs, declared, wrapper_chain
 
 
 class _Tap(Listener):
     """Sums a layer's rewards for each env, leaving out the steps that only reset."""
 
-    def __init__(self, layer: Any, valid: np.ndarray) -> None:
+    def __init__(self, layer: AnyEnv, valid: np.ndarray) -> None:
         super().__init__(layer)
         self._valid = valid
         self.totals = np.zeros(len(valid))
@@ -38,7 +38,7 @@ class _Tap(Listener):
 class _Games(_Tap):
     """The games that a recorder sees. Its own sums will not do: a partial reset clears them all."""
 
-    def __init__(self, recorder: Any, valid: np.ndarray, inner: _Tap) -> None:
+    def __init__(self, recorder: AnyEnv, valid: np.ndarray, inner: _Tap) -> None:
         super().__init__(recorder, valid)
         self._inner = inner
         self.over: dict[int, Score] = {}
@@ -70,12 +70,12 @@ class VectorScorer:
         valid: kept up to date by the caller: whether the step under way is a real one for each env.
     """
 
-    def __init__(self, env: Any, valid: np.ndarray, members: Sequence[MemberFacts]) -> None:
-        *_, base = layers(env)
+    def __init__(self, env: AnyEnv, valid: np.ndarray, sub_envs: Sequence[SubEnvFacts]) -> None:
+        *_, base = wrapper_chain(env)
         recorder = find_recorder(env)
         self._env = env
         self._suite = None if recorder is not None else declared(env, "games")
-        self._has_recorder = [member.has_recorder for member in members] or [False] * len(valid)
+        self._has_recorder = [sub_env.has_recorder for sub_env in sub_envs] or [False] * len(valid)
         is_tapped = self._suite is None and may_change_rewards(env)
         self._inner = _Tap(base, valid) if is_tapped else None
         self._games = _Games(recorder, valid, self._inner) if self._inner and recorder is not None else None
@@ -94,18 +94,18 @@ class VectorScorer:
         return bool(self._games and self._games.over)
 
     def finished(
-        self, position: int, paid: float, info: dict[str, Any], member: Score | None, ends: tuple[bool, bool]
+        self, position: int, paid: float, info: dict[str, Any], sub_env: Score | None, ends: tuple[bool, bool]
     ) -> Score | None:
         """The score of the episode that is over with this step or reset, if one is.
 
         Args:
-            member: what the env inside has reported.
+            sub_env: what the env inside has reported.
             ends: `terminated` and `truncated`.
         """
         if self._games:
             return self._games.over.pop(position, None)
         if self._has_recorder[position]:
-            return member
+            return sub_env
         if not any(ends):
             return None
         stated = stated_score(info)
@@ -114,12 +114,12 @@ class VectorScorer:
                 return None
             stated = self._suite.take(position) if stated is None else stated
             return Score(stated, stated, paid)
-        score = self._seen_through(position, paid, member)
+        score = self._seen_through(position, paid, sub_env)
         for tap in self._taps:
             tap.totals[position] = 0.0
         if stated is None:
             return score
-        return score._replace(reported=stated, inner=score.inner if self._inner or member else stated)
+        return score._replace(reported=stated, inner=score.inner if self._inner or sub_env else stated)
 
     def score(self, position: int, paid: float) -> Score:
         """Of the episode so far."""
@@ -128,18 +128,20 @@ class VectorScorer:
         if self._suite:
             total = float(self._suite.scores[position])
             return Score(total, total, paid)
-        members = ask_members(self._env, score_so_far)
-        member = members[position] if members else None
+        sub_envs = ask_sub_envs(self._env, score_so_far)
+        sub_env = sub_envs[position] if sub_envs else None
         return (
-            member if member and self._has_recorder[position] else self._seen_through(position, paid, member)
+            sub_env
+            if sub_env and self._has_recorder[position]
+            else self._seen_through(position, paid, sub_env)
         )
 
-    def _seen_through(self, position: int, paid: float, member: Score | None) -> Score:
+    def _seen_through(self, position: int, paid: float, sub_env: Score | None) -> Score:
         rescaled = [
             (float(gave.totals[position]), float(got.totals[position])) for gave, got in self._rescalers
         ]
         inner = float(self._inner.totals[position]) if self._inner else paid
         reported = see_through(paid, rescaled)
-        if member and is_same_return(inner, member.paid):
-            reported, inner = see_through(reported, [(member.paid, member.reported)]), member.inner
+        if sub_env and is_same_return(inner, sub_env.paid):
+            reported, inner = see_through(reported, [(sub_env.paid, sub_env.reported)]), sub_env.inner
         return Score(reported, inner, paid)

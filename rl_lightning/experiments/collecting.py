@@ -16,9 +16,9 @@ from rl_lightning.core.checks import Count
 from rl_lightning.core.notices import logger
 from rl_lightning.core.seeding import Stream, derive_seed, fresh_seed, seeded_globals
 from rl_lightning.data.datasets.minari_writing import MinariWriter
-from rl_lightning.envs.making import EnvLike, EnvMaker, maker_of_task
+from rl_lightning.envs.maker import EnvLike, EnvMaker, maker_of_task
 from rl_lightning.nn.policies.uniform import UniformPolicy
-from rl_lightning.samplers.contract import Job
+from rl_lightning.samplers.base import SamplerConfig
 from rl_lightning.samplers.serial import SerialSampler
 
 _DEFAULT_STEPS = 100_000
@@ -69,7 +69,7 @@ def collect(
         policy = UniformPolicy(facts.spec.actions) if module is None else module.playing_policy()
         width = -(-width // facts.unit) * facts.unit
         explores = policy.is_random or not checks.flag("deterministic", deterministic)
-        job = Job(
+        job = SamplerConfig(
             maker,
             width,
             _ROLLOUT_STEPS,

@@ -9,10 +9,9 @@ from typing import Any
 from rl_lightning.callbacks import mp4
 from rl_lightning.core.seeding import Stream
 from rl_lightning.envs.ids import load_id
-from rl_lightning.envs.making import EnvMaker, maker_of_task
+from rl_lightning.envs.maker import EnvMaker, maker_of_task
 from rl_lightning.experiments.window import WindowClosedError, window
-from rl_lightning.samplers.episode_runner import EpisodeRunner, Seeds, Viewer
-from rl_lightning.samplers.episodes import Outcome
+from rl_lightning.samplers.episode_runner import EpisodeRunner, Outcome, Seeds, Viewer
 
 _MOST_ENVS = 10
 

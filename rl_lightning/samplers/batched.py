@@ -8,11 +8,11 @@ from rl_lightning.core.contracts import Statistics
 from rl_lightning.core.policy import Policy
 from rl_lightning.core.threads import one_thread
 from rl_lightning.envs.calls import EnvCall
+from rl_lightning.samplers.base import Block, SamplerConfig
 from rl_lightning.samplers.collector import Collector
-from rl_lightning.samplers.contract import Block, Job
 from rl_lightning.samplers.process import Cpus, pickle_for_workers
 from rl_lightning.samplers.remote_envs import RemoteEnvs
-from rl_lightning.samplers.worker_pool import Tolerance
+from rl_lightning.samplers.worker_pool import FaultTolerance
 
 
 class BatchedCollector:
@@ -25,24 +25,24 @@ class BatchedCollector:
 
     def __init__(
         self,
-        job: Job,
+        config: SamplerConfig,
         columns: range,
         policy: Policy,
         *,
         cpus: Sequence[Cpus],
-        tolerance: Tolerance,
+        tolerance: FaultTolerance,
         alternates: bool,
     ) -> None:
-        pickle_for_workers(job)
-        shares = list(enumerate(zip(job.deal(len(cpus)), cpus, strict=True)))
+        pickle_for_workers(config)
+        shares = list(enumerate(zip(config.deal(len(cpus)), cpus, strict=True)))
         half = (len(shares) + 1) // 2
         with ExitStack() as stack:
             groups = []
             for part in (shares[:half], shares[half:]) if alternates else (shares,):
-                groups.append(RemoteEnvs(job, dict(part), tolerance))
+                groups.append(RemoteEnvs(config, dict(part), tolerance))
                 stack.callback(groups[-1].close)
             self._collectors = [
-                Collector(job, range(envs.offset, envs.offset + envs.size), policy, envs)
+                Collector(config, range(envs.offset, envs.offset + envs.size), policy, envs)
                 for envs in map(RemoteEnvs.open, groups)
             ]
             self._repays_threads = self._collectors[0].repays_threads

@@ -11,10 +11,10 @@ from rl_lightning.core.policy import Policy
 from rl_lightning.core.seeding import Stream, derive_seed
 from rl_lightning.core.spaces import Layout
 from rl_lightning.envs.group import EnvGroup
-from rl_lightning.envs.opening import open_envs
+from rl_lightning.envs.group_factory import open_envs
 from rl_lightning.samplers.acting import Acting
-from rl_lightning.samplers.contract import Block, Job
-from rl_lightning.samplers.pulse import show_progress
+from rl_lightning.samplers.base import Block, SamplerConfig
+from rl_lightning.samplers.heartbeat import show_progress
 
 _Copies = list[tuple[memoryview, memoryview]]
 
@@ -24,29 +24,31 @@ def _leaves(name: str, layout: Layout, arrays: list[np.ndarray]) -> Block:
 
 
 class Collector:
-    """Collects from the envs numbered `columns` of a job. All randomness follows an env's number.
+    """Collects from the envs numbered `columns` of a rank. All randomness follows an env's number.
 
     Args:
         policy: a copy for acting, which this keeps.
         envs: those envs, if they are not to be made in this process.
     """
 
-    def __init__(self, job: Job, columns: range, policy: Policy, envs: EnvGroup | None = None) -> None:
-        self._job = job
+    def __init__(
+        self, config: SamplerConfig, columns: range, policy: Policy, envs: EnvGroup | None = None
+    ) -> None:
+        self._config = config
         self._columns = columns
-        self._policy = policy.to(job.device)
+        self._policy = policy.to(config.device)
         self._generators = [np.random.default_rng(seed) for seed in self._seeds(Stream.NOISE)]
         self._envs = envs = envs or open_envs(
-            job.maker, len(columns), columns.start, job.wait_reset, show_progress
+            config.maker, len(columns), columns.start, config.wait_reset, show_progress
         )
         try:
             envs.reset(self._seeds(Stream.ENV))
             show_progress()
             self._acting = acting = Acting(
-                policy, envs, explore=job.explores, compiled=job.compiled, device=job.device
+                policy, envs, explore=config.explores, compiled=config.compiled, device=config.device
             )
-            acting.place[:] = (job.rank * job.num_envs + np.array(columns)) / max(
-                job.ranks * job.num_envs - 1, 1
+            acting.place[:] = (config.rank * config.num_envs + np.array(columns)) / max(
+                config.ranks * config.num_envs - 1, 1
             )
             self._decorrelate()
         except BaseException:
@@ -57,7 +59,7 @@ class Collector:
         self._copies: dict[int, list[tuple[_Copies, ...]]] = {}
         self._cut_envs: list[int] = []
         state: Block = {("state", name): part for name, part in acting.state.items()}
-        self._at_start, self._before_acting = ({}, state) if job.for_replay else (state, {})
+        self._at_start, self._before_acting = ({}, state) if config.for_replay else (state, {})
         past = {
             **_leaves("previous_action", envs.spec.actions, acting.previous_action),
             ("previous_reward",): acting.previous_reward,
@@ -65,7 +67,7 @@ class Collector:
         self._before_step: Block = {
             **_leaves("observation", envs.spec.observations, envs.observation),
             **_leaves("action", envs.spec.actions, acting.action),
-            **({} if job.for_replay else past),
+            **({} if config.for_replay else past),
             ("first",): envs.first,
             ("action_mask",): envs.action_mask,
             **{(name,): extra for name, extra in acting.extras.items()},
@@ -73,14 +75,18 @@ class Collector:
         self._after_step: Block = {
             **_leaves("next_observation", envs.spec.observations, envs.next_observation),
             **{(name,): getattr(envs, name) for name in ("reward", "terminated", "truncated", "valid")},
-            **({("next_action_mask",): envs.next_action_mask} if job.for_replay else {}),
+            **({("next_action_mask",): envs.next_action_mask} if config.for_replay else {}),
             **{("info", name): values for name, values in envs.read_info.items()},
         }
 
     def layout(self) -> Forms:
         return {
             key: (
-                (1 if key in self._at_start else self._job.rollout_steps, self._job.num_envs, *row.shape[1:]),
+                (
+                    1 if key in self._at_start else self._config.rollout_steps,
+                    self._config.num_envs,
+                    *row.shape[1:],
+                ),
                 row.dtype,
             )
             for key, row in (
@@ -103,7 +109,7 @@ class Collector:
         for key, row in self._at_start.items():
             block[key][0, self._columns.start : self._columns.stop] = row
         acting, envs = self._acting, self._envs
-        noise = self._draw_noise(self._job.rollout_steps)
+        noise = self._draw_noise(self._config.rollout_steps)
         for step, (ahead, before, after) in enumerate(self._copies[id(block)]):
             for target, source in ahead:
                 target[:] = source
@@ -119,7 +125,7 @@ class Collector:
             if envs.replaced:
                 self._cut_episodes(block, step)
             show_progress()
-        if self._job.wait_reset:
+        if self._config.wait_reset:
             envs.wake()
 
     def take_statistics(self) -> Statistics:
@@ -142,11 +148,11 @@ class Collector:
         sources = {key: row.data.cast("B") for key, row in fields.items() if row.size}
         return [
             [(block[key][step, own].data.cast("B"), source) for key, source in sources.items()]
-            for step in range(self._job.rollout_steps)
+            for step in range(self._config.rollout_steps)
         ]
 
     def _seeds(self, stream: Stream) -> list[int]:
-        return [derive_seed(self._job.seed, stream, column) for column in self._columns]
+        return [derive_seed(self._config.seed, stream, column) for column in self._columns]
 
     def _draw_noise(self, steps: int) -> np.ndarray:
         noise = np.empty((steps, *self._acting.noise.shape), np.float32)
@@ -156,7 +162,7 @@ class Collector:
 
     def _decorrelate(self) -> None:
         """Give each env a head start of its own length, neither stored nor counted."""
-        most = self._job.max_decorrelation_steps
+        most = self._config.max_decorrelation_steps
         if not most:
             return
         # The wait comes first, so that memory and previous action are right when collection starts.

@@ -1,4 +1,4 @@
-"""When a call of an env counts as hung, and what is then said. The guardian imports this: keep it light."""
+"""When a call of an env counts as hung, and what is then said. The reaper imports this: keep it light."""
 
 import math
 import os

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import ExitStack
+from multiprocessing.connection import wait
 from typing import Any
 
 import numpy as np
@@ -11,16 +12,18 @@ from rl_lightning.core.arrays import Forms
 from rl_lightning.core.contracts import Statistics
 from rl_lightning.core.policy import Policy
 from rl_lightning.core.shared_memory import anonymous_file, map_arrays
-from rl_lightning.samplers.balancing import even_out
+from rl_lightning.samplers.base import Block, OpenCollector, SamplerConfig
 from rl_lightning.samplers.collector import Collector
-from rl_lightning.samplers.contract import Block, Job, OpenCollector
-from rl_lightning.samplers.delegating import Delegate, DelegatingSampler
 from rl_lightning.samplers.process import Cpus, WorkerProcess
 from rl_lightning.samplers.weights import PolicyParts, copy_weights, tensors_like
-from rl_lightning.samplers.worker_pool import Tolerance
+from rl_lightning.samplers.worker_pool import FaultTolerance
+from rl_lightning.samplers.worker_sampler import RolloutWorker, WorkerSampler
+
+_SECONDS_THAT_REPAY_MOVING = 0.02
+_FAR_BEHIND = 0.9
 
 
-class ParallelSampler(DelegatingSampler):
+class ParallelSampler(WorkerSampler):
     """Workers write their columns of a shared block, and meet the learner once per collection.
 
     There is a block and a copy of the weights for each collection that can be under way, and one more. So
@@ -33,13 +36,13 @@ class ParallelSampler(DelegatingSampler):
 
     def __init__(
         self,
-        job: Job,
+        config: SamplerConfig,
         cpus: Sequence[Cpus],
-        tolerance: Tolerance | None = None,
+        tolerance: FaultTolerance | None = None,
         open_collector: OpenCollector = Collector,
         balances: bool = False,
     ) -> None:
-        super().__init__(job, len(cpus), tolerance or Tolerance(), open_collector)
+        super().__init__(config, len(cpus), tolerance or FaultTolerance(), open_collector)
         self._cpus = cpus
         self._balances = balances
         self._files = ExitStack()
@@ -48,16 +51,16 @@ class ParallelSampler(DelegatingSampler):
 
     def start(self, policy: Policy) -> None:
         self._shared = [
-            self._files.enter_context(anonymous_file()).fileno() for _ in range(self._job.ahead + 2)
+            self._files.enter_context(anonymous_file()).fileno() for _ in range(self._config.ahead + 2)
         ]
         self._published = _PublishedWeights(self._shared[1:])
         super().start(policy)
-        self._blocks = _map_blocks(self._shared[0], self._layout, self._job)
+        self._blocks = _map_blocks(self._shared[0], self._layout, self._config)
 
     def follow(self, policy: Policy) -> None:
         self._note_changes(policy)
         slot = self._requested % len(self._blocks)
-        copy_weights(self._published.of(slot, self._mirror.copy), self._mirror.weights)
+        copy_weights(self._published.of(slot, self._sync.copy), self._sync.weights)
 
     def request(self) -> None:
         self._request(self._requested % len(self._blocks))
@@ -81,14 +84,14 @@ class ParallelSampler(DelegatingSampler):
         cpus = workers[index].cpus if index < len(workers) else self._cpus[index]
         return WorkerProcess(self._name(index), cpus, self._shared)
 
-    def _delegate(self) -> tuple[Any, ...]:
-        return _SharedMemoryDelegate, self._shared
+    def _worker_class(self) -> tuple[Any, ...]:
+        return _SharedMemoryWorker, self._shared
 
 
-class _SharedMemoryDelegate(Delegate):
+class _SharedMemoryWorker(RolloutWorker):
     def __init__(self, files: list[int], *arguments: Any) -> None:
         super().__init__(*arguments)
-        self._blocks = _map_blocks(files[0], self.layout(), self.job)
+        self._blocks = _map_blocks(files[0], self.layout(), self.config)
         self._published = _PublishedWeights(files[1:])
 
     def run(self, slot: int) -> tuple[None, Statistics]:
@@ -113,7 +116,24 @@ class _PublishedWeights:
         return self._mapped[slot][1]
 
 
-def _map_blocks(descriptor: int, layout: Forms, job: Job) -> list[Block]:
-    slots = range(job.ahead + 1)
+def _map_blocks(descriptor: int, layout: Forms, config: SamplerConfig) -> list[Block]:
+    slots = range(config.ahead + 1)
     arrays = map_arrays(descriptor, {(slot, key): form for slot in slots for key, form in layout.items()})
     return [{key: arrays[slot, key] for key in layout} for slot in slots]
+
+
+def even_out(workers: Sequence[WorkerProcess], expected_seconds: float) -> None:
+    """Wait for half of a collection, and then have those far behind trade CPUs with those ahead.
+
+    A collection lasts as long as its slowest worker, and cores differ: one may be an efficiency core, or be
+    shared with another job or another virtual machine.
+    """
+    if expected_seconds < _SECONDS_THAT_REPAY_MOVING:
+        return
+    wait([worker.connection for worker in workers], expected_seconds / 2)
+    ranking = sorted(workers, key=lambda worker: worker.progress)
+    for behind, ahead in zip(ranking[: len(ranking) // 2], reversed(ranking), strict=False):
+        if behind.progress < _FAR_BEHIND * ahead.progress:
+            slow, fast = behind.cpus, ahead.cpus
+            behind.pin(fast)
+            ahead.pin(slow)

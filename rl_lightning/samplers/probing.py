@@ -9,8 +9,8 @@ from rl_lightning.core.arrays import Key
 from rl_lightning.core.specs import Spec
 from rl_lightning.data.replay.stacks import Stack, find_stack
 from rl_lightning.envs.group import EnvGroup
-from rl_lightning.envs.making import EnvMaker
-from rl_lightning.envs.opening import open_envs
+from rl_lightning.envs.group_factory import open_envs
+from rl_lightning.envs.maker import EnvMaker
 from rl_lightning.nn.heads import ActionHead
 
 _MOST_STEPS = 256

@@ -19,7 +19,7 @@ import psutil
 
 from rl_lightning.core.shared_memory import anonymous_file
 from rl_lightning.samplers.hangs import START_SECONDS
-from rl_lightning.samplers.pulse import map_pulse, show_progress
+from rl_lightning.samplers.heartbeat import map_heartbeat, show_progress
 
 Cpus = Sequence[int] | None
 Found = TypeVar("Found")
@@ -27,7 +27,7 @@ Found = TypeVar("Found")
 # A fresh interpreter: a fork is unsafe after threads or CUDA, and `spawn` would run the user's script again.
 _BOOTSTRAP = (
     "import gc, json, sys; sys.path[:] = json.loads(sys.argv.pop()); gc.disable();"  # Until `main` has torch.
-    "from rl_lightning.samplers.serving import main; main()"
+    "from rl_lightning.samplers.worker_main import main; main()"
 )
 _THREAD_LIMITS = ("OMP", "MKL", "OPENBLAS", "NUMEXPR", "NUMBA")
 _POLL_SECONDS = 0.1
@@ -58,9 +58,9 @@ class WorkerProcess:
         self.connection, theirs = Pipe()
         self._crash_log = anonymous_file()
         lifeline, own_lifeline = os.pipe()
-        with theirs, anonymous_file() as pulse, os.fdopen(lifeline, "rb"):
-            self._pulse = map_pulse(pulse.fileno())
-            own = [theirs.fileno(), lifeline, pulse.fileno(), self._crash_log.fileno()]
+        with theirs, anonymous_file() as heartbeat, os.fdopen(lifeline, "rb"):
+            self._heartbeat = map_heartbeat(heartbeat.fileno())
+            own = [theirs.fileno(), lifeline, heartbeat.fileno(), self._crash_log.fileno()]
             limits = {f"{library}_NUM_THREADS": "1" for library in _THREAD_LIMITS}
             self._process = subprocess.Popen(
                 [sys.executable, "-c", _BOOTSTRAP, *map(str, own), json.dumps(list(map(str, sys.path)))],
@@ -71,7 +71,7 @@ class WorkerProcess:
             )
         self._unanswered = 0
         self._failure: WorkerError | None = None
-        self._last_pulse, self._silent_seconds = 0, 0.0
+        self._last_heartbeat, self._silent_seconds = 0, 0.0
         files = [self.connection, self._crash_log, os.fdopen(own_lifeline, "wb")]
         self._kill = weakref.finalize(self, _kill, self._process, files, os.getpid())
         self.pin(cpus)
@@ -79,7 +79,7 @@ class WorkerProcess:
     @property
     def progress(self) -> int:
         """How often the worker has shown progress since the last `send`."""
-        return int(self._pulse[0]) - self._pulse_at_send
+        return int(self._heartbeat[0]) - self._heartbeat_at_send
 
     def pin(self, cpus: Cpus) -> None:
         self.cpus = cpus
@@ -93,7 +93,7 @@ class WorkerProcess:
 
     def send_pickled(self, message: bytes) -> None:
         self._unanswered += 1
-        self._pulse_at_send = int(self._pulse[0])
+        self._heartbeat_at_send = int(self._heartbeat[0])
         with contextlib.suppress(ConnectionError):  # `take_reply` says how it died.
             self.connection.send_bytes(message)
 
@@ -136,10 +136,12 @@ class WorkerProcess:
         if self._process.poll() is not None and not self.connection.poll():
             self._failure = self._death()
             return
-        pulse = int(self._pulse[0])
-        self._silent_seconds = self._silent_seconds + waited if pulse == self._last_pulse else 0.0
-        self._last_pulse = pulse
-        if timeout is not None and self._silent_seconds > (timeout if pulse else max(timeout, START_SECONDS)):
+        heartbeat = int(self._heartbeat[0])
+        self._silent_seconds = self._silent_seconds + waited if heartbeat == self._last_heartbeat else 0.0
+        self._last_heartbeat = heartbeat
+        if timeout is not None and self._silent_seconds > (
+            timeout if heartbeat else max(timeout, START_SECONDS)
+        ):
             self._process.send_signal(signal.SIGUSR2)
             time.sleep(3 * _POLL_SECONDS)
             self._failure = WorkerError(

@@ -7,6 +7,7 @@ import contextlib
 import sys
 from collections import deque
 from collections.abc import Sequence
+from types import ModuleType
 from typing import Any
 
 from rl_lightning.samplers.process import (
@@ -44,7 +45,7 @@ class _Relay:
 class RayWorker:
     """The learner's side of an actor, which takes one of the cluster's CPUs."""
 
-    def __init__(self, ray: Any, name: str, timeout: float | None) -> None:
+    def __init__(self, ray: ModuleType, name: str, timeout: float | None) -> None:
         self._ray = ray
         self._name = name
         self._actor = ray.remote(num_cpus=1)(_Relay).remote(name, timeout, list(map(str, sys.path)))

@@ -9,6 +9,7 @@ import signal
 import tempfile
 import threading
 from collections.abc import Iterator
+from types import ModuleType
 from typing import Any
 from unittest import mock
 
@@ -27,7 +28,7 @@ def require_ray(feature: str = "sampler='ray'") -> None:
 
 
 @contextlib.contextmanager
-def cluster(local_cpus: int, ranks: int = 1) -> Iterator[tuple[Any, int]]:
+def cluster(local_cpus: int, ranks: int = 1) -> Iterator[tuple[ModuleType, int]]:
     """Gives `ray`, connected, and one rank's share of the CPUs.
 
     It stays connected as it was, or joins the cluster that it finds, or starts a local one for this rank.
@@ -58,7 +59,7 @@ def cluster(local_cpus: int, ranks: int = 1) -> Iterator[tuple[Any, int]]:
         yield ray, _cpus_of(ray) // ranks
 
 
-def _cpus_of(ray: Any) -> int:
+def _cpus_of(ray: ModuleType) -> int:
     return int(ray.cluster_resources().get("CPU", 0))
 
 

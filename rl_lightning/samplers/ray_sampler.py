@@ -1,34 +1,41 @@
 """Collecting on a Ray cluster, for simulators that outgrow one machine."""
 
+from types import ModuleType
 from typing import Any
 
 import numpy as np
 
 from rl_lightning.core.contracts import Statistics
 from rl_lightning.core.policy import Policy
+from rl_lightning.samplers.base import Block, SamplerConfig
 from rl_lightning.samplers.collector import Collector
-from rl_lightning.samplers.contract import Block, Job
-from rl_lightning.samplers.delegating import Delegate, DelegatingSampler
 from rl_lightning.samplers.ray_actors import RayWorker
 from rl_lightning.samplers.weights import copy_weights, tensors_like
-from rl_lightning.samplers.worker_pool import Tolerance
+from rl_lightning.samplers.worker_pool import FaultTolerance
+from rl_lightning.samplers.worker_sampler import RolloutWorker, WorkerSampler
 
 
-class RaySampler(DelegatingSampler):
+class RaySampler(WorkerSampler):
     """As the parallel sampler, but weights and blocks travel as messages.
 
     Args:
         ray: the package, connected to a cluster.
     """
 
-    def __init__(self, job: Job, ray: Any, num_workers: int, tolerance: Tolerance | None = None) -> None:
-        self._tolerance = tolerance or Tolerance()
-        super().__init__(job, num_workers, self._tolerance, Collector)
+    def __init__(
+        self,
+        config: SamplerConfig,
+        ray: ModuleType,
+        num_workers: int,
+        tolerance: FaultTolerance | None = None,
+    ) -> None:
+        self._tolerance = tolerance or FaultTolerance()
+        super().__init__(config, num_workers, self._tolerance, Collector)
         self._ray = ray
 
     def follow(self, policy: Policy) -> None:
         self._note_changes(policy)
-        weights = self._mirror.weights
+        weights = self._sync.weights
         self._bytes = [np.zeros(max(weight.nbytes, 8), np.uint8) for weight in weights]
         copy_weights(tensors_like(weights, self._bytes), weights)
 
@@ -44,11 +51,11 @@ class RaySampler(DelegatingSampler):
     def _launch(self, index: int) -> RayWorker:
         return RayWorker(self._ray, self._name(index), self._tolerance.timeout)
 
-    def _delegate(self) -> tuple[Any, ...]:
-        return (_MessageDelegate,)
+    def _worker_class(self) -> tuple[Any, ...]:
+        return (_MessageWorker,)
 
 
-class _MessageDelegate(Delegate):
+class _MessageWorker(RolloutWorker):
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         # The other workers' columns are never touched, and so take no memory.

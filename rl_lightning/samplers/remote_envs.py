@@ -12,11 +12,11 @@ from rl_lightning.core.seeding import Stream, derive_seed, seed_globals
 from rl_lightning.core.shared_memory import anonymous_file, map_arrays
 from rl_lightning.envs.calls import EnvCall
 from rl_lightning.envs.group import EnvGroup
-from rl_lightning.envs.opening import open_envs
-from rl_lightning.samplers.contract import Job
+from rl_lightning.envs.group_factory import open_envs
+from rl_lightning.samplers.base import SamplerConfig
+from rl_lightning.samplers.heartbeat import show_progress
 from rl_lightning.samplers.process import Cpus, WorkerProcess
-from rl_lightning.samplers.pulse import show_progress
-from rl_lightning.samplers.worker_pool import Tolerance, WorkerPool
+from rl_lightning.samplers.worker_pool import FaultTolerance, WorkerPool
 
 _LEAVES = ("observation", "next_observation")
 _OTHERS = ("first", "action_mask", "next_action_mask", "reward", "terminated", "truncated", "valid")
@@ -31,14 +31,16 @@ class RemoteEnvs(EnvGroup):
         shares: the envs and the CPUs of each worker, by its number.
     """
 
-    def __init__(self, job: Job, shares: dict[int, tuple[range, Cpus]], tolerance: Tolerance) -> None:
-        self._numbers, self._info_keys = list(shares), list(job.maker.info)
-        self._info_packer = job.maker.info_packer
+    def __init__(
+        self, config: SamplerConfig, shares: dict[int, tuple[range, Cpus]], tolerance: FaultTolerance
+    ) -> None:
+        self._numbers, self._info_keys = list(shares), list(config.maker.info)
+        self._info_packer = config.maker.info_packer
         self._columns, self._cpus = zip(*shares.values(), strict=True)
         self._span = range(self._columns[0].start, self._columns[-1].stop)
         self._file = anonymous_file()
         self._calls: list[EnvCall] = []
-        self._pool = WorkerPool(job, tolerance, self._launch, self._creation)
+        self._pool = WorkerPool(config, tolerance, self._launch, self._creation)
         self._pool.launch(len(shares))
 
     def open(self) -> "RemoteEnvs":
@@ -104,8 +106,8 @@ class RemoteEnvs(EnvGroup):
         name = f"Worker {self._numbers[index]} (envs {columns[0]} to {columns[-1]})"
         return WorkerProcess(name, self._cpus[index], [self._file.fileno()])
 
-    def _creation(self, index: int, job: Job) -> tuple[Any, ...]:
-        return _Stepper, job, self._columns[index], self._span, self._file.fileno()
+    def _creation(self, index: int, config: SamplerConfig) -> tuple[Any, ...]:
+        return _Stepper, config, self._columns[index], self._span, self._file.fileno()
 
     def _receive(self) -> list[Any]:
         def catch_up(index: int) -> list[tuple[Any, ...]]:
@@ -118,10 +120,12 @@ class RemoteEnvs(EnvGroup):
 class _Stepper:
     """The worker's side."""
 
-    def __init__(self, job: Job, columns: range, span: range, descriptor: int) -> None:
-        seed_globals(derive_seed(job.seed, Stream.WORKER, columns.start))
-        self._seeds = [derive_seed(job.seed, Stream.ENV, column) for column in columns]
-        self._envs = envs = open_envs(job.maker, len(columns), columns.start, job.wait_reset, show_progress)
+    def __init__(self, config: SamplerConfig, columns: range, span: range, descriptor: int) -> None:
+        seed_globals(derive_seed(config.seed, Stream.WORKER, columns.start))
+        self._seeds = [derive_seed(config.seed, Stream.ENV, column) for column in columns]
+        self._envs = envs = open_envs(
+            config.maker, len(columns), columns.start, config.wait_reset, show_progress
+        )
         self._rows = slice(columns.start - span.start, columns.stop - span.start)
         shared = {key: array[self._rows] for key, array in _map(descriptor, envs, len(span)).items()}
         self._action = _pick(shared, "action")

@@ -8,35 +8,35 @@ from torch import Tensor
 from rl_lightning.core.contracts import Statistics
 from rl_lightning.core.policy import Policy
 from rl_lightning.envs.calls import EnvCall
+from rl_lightning.samplers.base import Block, CollectorLike, OpenCollector, SamplerConfig
 from rl_lightning.samplers.collector import Collector
-from rl_lightning.samplers.contract import Block, Collects, Job, OpenCollector
-from rl_lightning.samplers.guardian import guarding_envs
-from rl_lightning.samplers.mirror import Mirror
+from rl_lightning.samplers.policy_sync import PolicySync
+from rl_lightning.samplers.reaper import reaping_env_processes
 from rl_lightning.samplers.watchdog import abandoning_hung_envs
 from rl_lightning.samplers.weights import repeated_copy
 
 
 class SerialSampler:
-    """It has no background, so a request is done on the spot and the job's `ahead` must be 0."""
+    """It has no background, so a request is done on the spot and the config's `ahead` must be 0."""
 
-    def __init__(self, job: Job, open_collector: OpenCollector = Collector) -> None:
-        self._job = job
+    def __init__(self, config: SamplerConfig, open_collector: OpenCollector = Collector) -> None:
+        self._config = config
         self._open_collector = open_collector
-        self._collector: Collects | None = None
+        self._collector: CollectorLike | None = None
         self._sources: list[Tensor] | None = None
 
     def start(self, policy: Policy) -> None:
-        self._mirror = Mirror(policy, self._job.device)
-        columns = range(self._job.num_envs)
-        with guarding_envs():
-            self._collector = self._open_collector(self._job, columns, self._mirror.copy.policy)
+        self._sync = PolicySync(policy, self._config.device)
+        columns = range(self._config.num_envs)
+        with reaping_env_processes():
+            self._collector = self._open_collector(self._config, columns, self._sync.copy.policy)
         self._block = {key: np.zeros(*form) for key, form in self._collector.layout().items()}
 
     def follow(self, policy: Policy) -> None:
-        self._mirror.copy.apply(self._mirror.take_changes(policy))
-        if self._sources is not self._mirror.weights:
-            self._sources = self._mirror.weights
-            self._copy_weights = repeated_copy(self._mirror.copy.weights(), self._sources)
+        self._sync.copy.apply(self._sync.take_changes(policy))
+        if self._sources is not self._sync.weights:
+            self._sources = self._sync.weights
+            self._copy_weights = repeated_copy(self._sync.copy.weights(), self._sources)
         self._copy_weights()
 
     def call(self, call: EnvCall) -> None:

@@ -13,10 +13,10 @@ from types import FrameType
 
 from rl_lightning.core.notices import logger
 from rl_lightning.samplers import hangs
-from rl_lightning.samplers.guardian import Guardian, guarding_envs
-from rl_lightning.samplers.guarding import kill_families
+from rl_lightning.samplers.heartbeat import own_progress
 from rl_lightning.samplers.process import WorkerError
-from rl_lightning.samplers.pulse import own_progress
+from rl_lightning.samplers.reaper import Reaper, reaping_env_processes
+from rl_lightning.samplers.reaper_main import kill_families
 
 
 class EnvTimeoutError(WorkerError):
@@ -40,14 +40,14 @@ class Watchdog:
         self._is_closed = threading.Event()
         self._resources = stack = contextlib.ExitStack()
         self.close = stack.close
-        self._guardian: Guardian | None = None
+        self._reaper: Reaper | None = None
         self._has_handler = os.name == "posix" and threading.current_thread() is threading.main_thread()
         if self._has_handler:
             former = signal.signal(signal.SIGURG, self._raise_in_hung_call)
             stack.callback(signal.signal, signal.SIGURG, former or signal.SIG_DFL)
         if os.name == "posix":
-            self._guardian = stack.enter_context(contextlib.closing(Guardian(timeout)))
-            stack.callback(self._kill_hung_processes, self._guardian)
+            self._reaper = stack.enter_context(contextlib.closing(Reaper(timeout)))
+            stack.callback(self._kill_hung_processes, self._reaper)
         if timeout is not None:
             thread = threading.Thread(target=self._watch, args=[timeout], name="env watchdog", daemon=True)
             thread.start()
@@ -62,10 +62,10 @@ class Watchdog:
     def _watch(self, timeout: float) -> None:
         poll, seen, silent, overdue = hangs.poll_seconds(timeout), None, 0.0, 0.0
         while not self._is_closed.wait(poll):
-            if self._guardian is not None:
-                self._guardian.beat()
+            if self._reaper is not None:
+                self._reaper.beat()
             frames = _env_call(sys._current_frames().get(self._thread))
-            # Each call has a frame of its own. Native envs have none, and show progress by the pulse.
+            # Each call has a frame of its own. Native envs have none, and show progress by the heartbeat.
             if not frames or seen != (frames[0], own_progress()):
                 seen, silent, overdue = (frames[0], own_progress()) if frames else None, 0.0, 0.0
                 continue
@@ -104,16 +104,16 @@ class Watchdog:
         if call in _env_call(frame):
             self.raise_if_hung()
 
-    def _kill_hung_processes(self, guardian: Guardian) -> None:
+    def _kill_hung_processes(self, reaper: Reaper) -> None:
         if self._message is not None:
-            kill_families(guardian.adopted)
+            kill_families(reaper.adopted)
 
 
 @contextlib.contextmanager
 def abandoning_hung_envs() -> Iterator[None]:
     """For closing envs. One that hangs there is left behind, as a worker is, so that the rest get closed."""
     try:
-        with guarding_envs():  # Lightning's teardown has taken the guardian's signal by now.
+        with reaping_env_processes():  # Lightning's teardown has taken the reaper's signal by now.
             yield
     except EnvTimeoutError:
         logger.warning("An env did not close in time (worker_timeout), and is left as it is.")

@@ -13,14 +13,14 @@ from rl_lightning.compiler.guards import Guards
 from rl_lightning.compiler.periods import disturb
 from rl_lightning.core.devices import CPU
 from rl_lightning.core.policy import Policy
-from rl_lightning.samplers.contents import Contents
+from rl_lightning.samplers.attribute_walk import AttributeWalk
 
 _NUMPYS_TYPES = (torch.float32, torch.int64, torch.bool)
 
 
 def acting_copy(policy: Policy) -> Policy:
     """An independent copy on the CPU, with dropout and batch statistics off."""
-    contents = Contents({id(weight) for weight in PolicyParts(policy).weights()})
+    contents = AttributeWalk({id(weight) for weight in PolicyParts(policy).weights()})
     contents.follow(policy, None, Guards())
     contents.finish()
     with torch.no_grad():  # Or a scripted layer's copy would have a graph.

@@ -8,7 +8,7 @@ from typing import Any, Protocol
 
 from rl_lightning.core.notices import logger
 from rl_lightning.core.seeding import Stream, derive_seed
-from rl_lightning.samplers.contract import Job
+from rl_lightning.samplers.base import SamplerConfig
 from rl_lightning.samplers.process import WorkerError, WorkerLostError
 
 
@@ -29,7 +29,7 @@ class Worker(Protocol):
 
 
 @dataclass
-class Tolerance:
+class FaultTolerance:
     """What a sampler puts up with.
 
     Args:
@@ -62,17 +62,17 @@ class WorkerPool:
     Args:
         launch: starts the worker of an index, and does not wait for it.
         creation: gives the function and the arguments that make the object of a worker, for an index and a
-            job. A replacement gets a job with another seed, so that it does not repeat the first episodes.
+            config. A replacement gets one with another seed, so that it does not repeat the first episodes.
     """
 
     def __init__(
         self,
-        job: Job,
-        tolerance: Tolerance,
+        config: SamplerConfig,
+        tolerance: FaultTolerance,
         launch: Callable[[int], Worker],
-        creation: Callable[[int, Job], tuple[Any, ...]],
+        creation: Callable[[int, SamplerConfig], tuple[Any, ...]],
     ) -> None:
-        self._job = job
+        self._config = config
         self._tolerance = tolerance
         self._launch = launch
         self._creation = creation
@@ -87,7 +87,7 @@ class WorkerPool:
     def create(self) -> None:
         """A failure here is not forgiven: it would only happen again."""
         for index, worker in enumerate(self.workers):
-            worker.send("create", *self._creation(index, self._job))
+            worker.send("create", *self._creation(index, self._config))
         pending = list(self.workers)
         while pending:
             pending.remove(worker := self._first_ready(pending))
@@ -133,8 +133,8 @@ class WorkerPool:
             self._tolerance.forgive(error)
             self.workers[index].close()
             self.workers[index] = worker = self._launch(index)
-            seed = derive_seed(self._job.seed, Stream.RESTART, self._tolerance.used)
-            creation = self._creation(index, dataclasses.replace(self._job, seed=seed))
+            seed = derive_seed(self._config.seed, Stream.RESTART, self._tolerance.used)
+            creation = self._creation(index, dataclasses.replace(self._config, seed=seed))
             try:
                 for message in [("create", *creation), *catch_up]:
                     worker.send(*message)

@@ -12,7 +12,7 @@ from gymnasium import spaces
 from rl_lightning import BEARModule, DQNModule, SACModule, collect, load
 from rl_lightning.callbacks import Evaluation, Snapshot
 from rl_lightning.core.specs import Spec
-from rl_lightning.data.datasets.corpus import Corpus
+from rl_lightning.data.datasets.combined import CombinedDataset
 from rl_lightning.envs.tasks import Counter
 from tests.support.datasets import Trap, arrays, read, save, stored
 from tests.support.helpers import KeepReplay, fit, small_data, trainer
@@ -33,13 +33,13 @@ def with_actions(path, actions, observation_size=1):
 
 
 def spec_of(*paths, spec=None):
-    corpus = Corpus(list(map(Path, paths)), spec)
+    corpus = CombinedDataset(list(map(Path, paths)), spec)
     corpus.close()
     return corpus.spec
 
 
 def actions_under(space, path):
-    corpus = Corpus([Path(path)], Spec(spec_of(path).observation_space, space))
+    corpus = CombinedDataset([Path(path)], Spec(spec_of(path).observation_space, space))
     try:
         return np.concatenate([piece["action",] for piece in corpus.pieces(corpus.episodes)]).ravel()
     finally:

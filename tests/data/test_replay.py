@@ -1,9 +1,6 @@
 """Replay against a plain list of everything that was ever added."""
 
 import itertools
-import subprocess
-import sys
-import threading
 from collections import Counter
 
 import numpy as np
@@ -13,12 +10,11 @@ from hypothesis import strategies as st
 
 from rl_lightning.core import cgroups
 from rl_lightning.core.contracts import SequenceShape, TaskShape
-from rl_lightning.core.shared_memory import anonymous_file
 from rl_lightning.data.replay.buffer import Replay
-from rl_lightning.data.replay.memory import require_memory
 from rl_lightning.data.replay.stacks import Stack, find_stack
 from rl_lightning.data.replay.storage import Rows
 from rl_lightning.data.replay.sum_tree import SumTree
+from rl_lightning.datamodules.memory_limits import require_memory
 from tests.support.replay_reference import GAMMA, Judge, Stream, alphas, make, streams
 
 LEAVES = [("observation", name) for name in ("pixels", "achieved_goal", "desired_goal")] + [("action_mask",)]
@@ -181,52 +177,6 @@ def test_four_in_five_goals_are_replaced_by_any_later_one_alike():
     later = [step["next_observation", "achieved_goal"][0] for step in stream.steps[0]]
     original = stream.steps[0][0]["observation", "desired_goal"][0]
     assert shares == pytest.approx(dict.fromkeys([original, *later], 0.2), abs=0.015)
-
-
-WIDE = {
-    ("observation",): ((20_000,), np.int64),
-    ("action",): ((), np.int64),
-    ("reward",): ((), np.float32),
-    **{(name,): ((), bool) for name in ("first", "terminated", "truncated")},
-}
-
-
-def wide_replay(descriptor):
-    return Replay(WIDE, num_envs=1, capacity=3, gamma=0.9, alpha=0.5).open(descriptor)
-
-
-def write_wide(replay, count=3000):
-    no = np.zeros((1, 1), bool)
-    for step in range(count):
-        block = {(name,): no for name in ("first", "terminated", "truncated")} | {("valid",): ~no}
-        block["observation",], block["next_observation",] = (
-            np.full((1, 1, 20_000), step + n) for n in (0, 1)
-        )
-        replay.add(block | {("action",): np.full((1, 1), step), ("reward",): np.full((1, 1), step)})
-
-
-@pytest.mark.parametrize("writer", ["process", "thread"])
-def test_sampling_during_writes_never_returns_half_a_transition(writer):
-    with anonymous_file() as file:
-        replay, generator, seen = wide_replay(file.fileno()), np.random.default_rng(0), set()
-        if writer == "thread":
-            thread = threading.Thread(target=write_wide, args=[wide_replay(file.fileno())])
-            thread.start()
-            is_writing = thread.is_alive
-        else:
-            code = f"from tests.test_replay import *; write_wide(wide_replay({file.fileno()}))"
-            process = subprocess.Popen([sys.executable, "-c", code], pass_fds=[file.fileno()])
-            is_writing = lambda: process.poll() is None  # noqa: E731
-        while is_writing():
-            if replay.can_sample():
-                batch, _ = replay.sample(2, generator)
-                step = batch["action",][..., None]
-                assert (batch["observation",] == step).all() and (
-                    batch["next_observation",] == step + 1
-                ).all()
-                assert (batch["reward",] == batch["action",]).all()
-                seen.add(int(step[0, 0, 0]))
-        assert len(seen) > 5 and replay.storage.head[0] == 3000
 
 
 @pytest.mark.parametrize(

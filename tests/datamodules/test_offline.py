@@ -47,7 +47,7 @@ def test_a_module_trains_on_stored_data_or_says_why_not(name):
 
 @pytest.mark.parametrize("capacity", [None, 70], ids=["in memory", "streamed"])
 def test_training_sees_every_episode_but_the_held_out_ones_and_no_pair_crosses_one(capacity, monkeypatch):
-    monkeypatch.setattr("rl_lightning.data.datasets.corpus._MOST_BLOCK_STEPS", 16)
+    monkeypatch.setattr("rl_lightning.data.datasets.combined._MOST_BLOCK_STEPS", 16)
     collect("set", env=Counter, episodes=60)
     data = stored(validation=0.25, replay_capacity=capacity, total_steps=200, steps_per_epoch=4)
     module = fit(

@@ -13,7 +13,7 @@ from torch.testing import assert_close
 
 from rl_lightning import CategoricalDQNModule, DQNModule, R2D1Module, SACModule, SamplerDataModule, TD3Module
 from rl_lightning.callbacks import Snapshot
-from rl_lightning.datamodules.replay_stream import Pace
+from rl_lightning.datamodules.replay_stream import UpdateCounter
 from rl_lightning.envs.tasks import Counter, Point
 from tests.support.envs import AnySpaces, Masked, stacked_screens
 from tests.support.helpers import KeepReplay, MemoryLogger, NormEncoder, fit, trainer
@@ -60,7 +60,7 @@ def test_the_ratio_and_the_warm_up_mean_the_same_for_any_envs(num_envs, rollout_
 
 
 def test_no_update_is_lost_to_rounding():
-    pace = Pace(ratio=0.7, warmup_steps=0, samples_per_update=7)
+    pace = UpdateCounter(ratio=0.7, warmup_steps=0, samples_per_update=7)
     due = [pace.add(1) or pace.take() for _ in range(1000)]
     assert due == ([0] * 9 + [1]) * 100
 

@@ -12,10 +12,10 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, Vecto
 from gymnasium.wrappers import FlattenObservation, NormalizeObservation, TimeLimit
 
 from rl_lightning.callbacks import Evaluation
+from rl_lightning.envs.group_factory import open_envs
 from rl_lightning.envs.info import InfoTotals
 from rl_lightning.envs.macro_steps import MacroSteps
-from rl_lightning.envs.making import EnvMaker
-from rl_lightning.envs.opening import open_envs
+from rl_lightning.envs.maker import EnvMaker
 from rl_lightning.envs.tasks import Counter
 from rl_lightning.training.lightning.info_columns import InfoColumns
 from tests.support.envs import AnySpaces

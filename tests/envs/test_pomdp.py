@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rl_lightning.envs.pomdp.env import POMDP
-from rl_lightning.envs.pomdp.reading import read_pomdp
+from rl_lightning.envs.pomdp.parser import read_pomdp
 from tests.support.helpers import collect
 
 HEAD = "discount: 0.9\nvalues: reward\nstates: a b c\nactions: 2\nobservations: x y\n"

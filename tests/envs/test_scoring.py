@@ -19,10 +19,10 @@ from stable_baselines3.common.atari_wrappers import ClipRewardEnv
 from stable_baselines3.common.monitor import Monitor
 
 from rl_lightning.callbacks import Evaluation
-from rl_lightning.envs.making import EnvMaker
-from rl_lightning.envs.opening import open_envs
+from rl_lightning.envs.group_factory import open_envs
+from rl_lightning.envs.maker import EnvMaker
 from rl_lightning.envs.tasks import Counter
-from rl_lightning.samplers import episodes, pulse
+from rl_lightning.samplers import episode_runner, heartbeat
 from tests.support.envs import EpisodicLife, Game
 from tests.support.helpers import MemoryLogger, fit, small_data
 
@@ -127,15 +127,15 @@ def test_no_inner_return_is_logged_where_it_is_the_same():
 
 
 def test_a_long_episode_is_played_to_its_end_and_shows_progress():
-    before = pulse._own[0]
+    before = heartbeat._own[0]
     module = fit(None, small_data(functools.partial(Counter, 10_500)), Evaluation(episodes=1))
     metrics = module.trainer.callback_metrics
     assert (metrics["eval/return"], metrics["eval/capped"]) == (10_500, 0)
-    assert pulse._own[0] - before > 10_500
+    assert heartbeat._own[0] - before > 10_500
 
 
 def test_only_an_episode_that_outlasts_its_time_limit_counts_as_endless(monkeypatch):
-    monkeypatch.setattr(episodes, "_LONGEST_UNSTATED_EPISODE", 50)
+    monkeypatch.setattr(episode_runner, "_LONGEST_UNSTATED_EPISODE", 50)
     for endless in (lambda: Counter(10**9), lambda: PlayOn(TimeLimit(Counter(), 3))):
         with pytest.raises(ValueError, match=r"not ended after 50 steps.*max_episode_steps"):
             fit(None, small_data(endless), Evaluation(episodes=1))

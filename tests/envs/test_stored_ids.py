@@ -9,7 +9,7 @@ import pytest
 from rl_lightning import SamplerDataModule, collect, load
 from rl_lightning.callbacks import Evaluation, Snapshot
 from rl_lightning.core import redaction
-from rl_lightning.envs.making import EnvMaker, maker_of_task
+from rl_lightning.envs.maker import EnvMaker, maker_of_task
 from rl_lightning.envs.tasks import Counter
 from rl_lightning.experiments.cli import main
 from tests.support.helpers import fit, small_data, trainer

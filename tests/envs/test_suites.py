@@ -10,8 +10,8 @@ import pytest
 
 from rl_lightning import DQNModule, PPOModule, SACModule, SamplerDataModule
 from rl_lightning.callbacks import Evaluation
-from rl_lightning.envs.making import EnvMaker
-from rl_lightning.envs.opening import open_envs
+from rl_lightning.envs.group_factory import open_envs
+from rl_lightning.envs.maker import EnvMaker
 from tests.support.extras import needs_box2d, needs_dmc, needs_envpool
 from tests.support.helpers import KeepReplay, MemoryLogger, collect, fit, small_ppo
 

@@ -12,8 +12,8 @@ import pytest
 
 from rl_lightning import SamplerDataModule, load
 from rl_lightning.callbacks import Evaluation, Snapshot, Video
-from rl_lightning.envs.making import EnvMaker
-from rl_lightning.envs.opening import open_envs
+from rl_lightning.envs.group_factory import open_envs
+from rl_lightning.envs.maker import EnvMaker
 from rl_lightning.envs.tasks import Counter
 from tests.support.cli import cli
 from tests.support.extras import needs_dmc, needs_envpool

@@ -7,7 +7,7 @@ from multiprocessing.connection import wait
 import pytest
 
 from rl_lightning.envs.tasks import Counter
-from rl_lightning.samplers import balancing
+from rl_lightning.samplers import parallel
 from rl_lightning.samplers.placement import machine
 from tests.support.helpers import collect, eventually
 
@@ -33,9 +33,9 @@ class StillWorker:
 )
 def test_who_trades_halfway_through_a_collection(progress, seconds, cpus, waits, monkeypatch):
     waited = []
-    monkeypatch.setattr(balancing, "wait", lambda _, timeout: waited.append(timeout))
+    monkeypatch.setattr(parallel, "wait", lambda _, timeout: waited.append(timeout))
     workers = [StillWorker(cpu, steps) for cpu, steps in enumerate(progress)]
-    balancing.even_out(workers, seconds)
+    parallel.even_out(workers, seconds)
     assert [worker.cpus for worker in workers] == [[cpu] for cpu in cpus]
     assert waited == waits
 
@@ -68,7 +68,7 @@ def test_workers_trade_cpus_unless_the_user_placed_them(is_placed, fake_cpus, mo
         assert eventually(lambda: len(list(tmp_path.glob("stalled-*"))) == 2)
         wait(*arguments)
 
-    monkeypatch.setattr(balancing, "wait", wait_until_both_stall)
+    monkeypatch.setattr(parallel, "wait", wait_until_both_stall)
     fake_cpus([slow, fast])
     batch = collect(Stalling, num_workers=2, affinity=[slow, fast] if is_placed else "auto")
     on_slow_cpu = batch["reward"].T.tolist()

@@ -19,15 +19,15 @@ from rl_lightning import DQNModule, SamplerDataModule
 from rl_lightning.callbacks import AsyncThrottle, Evaluation, Snapshot, Transfer
 from rl_lightning.core.policy import Policy
 from rl_lightning.envs.calls import EnvCall
-from rl_lightning.envs.making import EnvMaker
+from rl_lightning.envs.maker import EnvMaker
 from rl_lightning.samplers import ray_actors, ray_cluster
+from rl_lightning.samplers.base import SamplerConfig
 from rl_lightning.samplers.batched import BatchedCollector
-from rl_lightning.samplers.contract import Job
 from rl_lightning.samplers.parallel import ParallelSampler
 from rl_lightning.samplers.process import WorkerError
 from rl_lightning.samplers.ray_sampler import RaySampler
 from rl_lightning.samplers.serial import SerialSampler
-from rl_lightning.samplers.worker_pool import Tolerance
+from rl_lightning.samplers.worker_pool import FaultTolerance
 from tests.support.envs import Adjustable, Faulty
 from tests.support.extras import needs_ray
 from tests.support.helpers import (
@@ -67,12 +67,12 @@ def reporting_policy():
 
 def served(alternates, tolerance=None):
     return functools.partial(
-        BatchedCollector, cpus=[None] * 2, tolerance=tolerance or Tolerance(), alternates=alternates
+        BatchedCollector, cpus=[None] * 2, tolerance=tolerance or FaultTolerance(), alternates=alternates
     )
 
 
 def require_the_contract(make, ahead, compiled=False):
-    policy, job = reporting_policy(), Job(EnvMaker(Adjustable, {"length": 3}), 3, 4, seed=0)
+    policy, job = reporting_policy(), SamplerConfig(EnvMaker(Adjustable, {"length": 3}), 3, 4, seed=0)
     with contextlib.closing(make(dataclasses.replace(job, ahead=ahead, compiled=compiled))) as sampler:
         sampler.start(policy)
         for requested in range(5 + ahead):

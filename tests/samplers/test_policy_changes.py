@@ -16,11 +16,11 @@ from torch.testing import assert_close
 from rl_lightning import PPOModule
 from rl_lightning.callbacks import Evaluation
 from rl_lightning.core.policy import Policy, acting_mode
-from rl_lightning.envs.making import EnvMaker
-from rl_lightning.samplers.contract import Job
+from rl_lightning.envs.maker import EnvMaker
+from rl_lightning.samplers.base import SamplerConfig
 from rl_lightning.samplers.parallel import ParallelSampler
 from rl_lightning.samplers.serial import SerialSampler
-from rl_lightning.samplers.worker_pool import Tolerance
+from rl_lightning.samplers.worker_pool import FaultTolerance
 from tests.support.helpers import fit, small_data, small_ppo, workers
 
 SHIFT = 0.0
@@ -94,7 +94,7 @@ def changes():
     ]
 
 
-JOB = Job(EnvMaker("CartPole-v1", {}), 2, 3, seed=0)
+JOB = SamplerConfig(EnvMaker("CartPole-v1", {}), 2, 3, seed=0)
 
 
 @pytest.fixture(autouse=True)
@@ -155,7 +155,7 @@ def test_a_closure_in_a_worker_holds_that_workers_layer_and_the_latest_settings(
 
 
 def test_a_replacement_worker_gets_the_policy_as_it_was_at_each_request():
-    sampler = ParallelSampler(dataclasses.replace(JOB, ahead=1), [None], Tolerance(restarts=3))
+    sampler = ParallelSampler(dataclasses.replace(JOB, ahead=1), [None], FaultTolerance(restarts=3))
     require_to_follow(sampler, changes(), 1, lambda turn: turn in (4, 13, 17) and workers()[0].kill())
 
 

@@ -7,7 +7,7 @@ import h5py
 import numpy as np
 
 from rl_lightning import OfflineDataModule
-from rl_lightning.data.datasets.corpus import Corpus
+from rl_lightning.data.datasets.combined import CombinedDataset
 
 
 def stored(path="set", **settings):
@@ -15,7 +15,7 @@ def stored(path="set", **settings):
 
 
 def read(path):
-    corpus = Corpus([Path(path)])
+    corpus = CombinedDataset([Path(path)])
     try:
         pieces = list(corpus.pieces(corpus.episodes))
     finally:

@@ -142,7 +142,9 @@ def is_a_library_helper(command):
 def workers():
     own = psutil.Process()
     return [
-        each for each in own.children() if each.cmdline() == own.cmdline() or "serving" in str(each.cmdline())
+        each
+        for each in own.children()
+        if each.cmdline() == own.cmdline() or "worker_main" in str(each.cmdline())
     ]
 
 

@@ -7,7 +7,7 @@ import sys
 import types
 
 from rl_lightning.compiler import toolchain
-from rl_lightning.samplers import process, serving
+from rl_lightning.samplers import process, worker_main
 
 
 def build_without_optimising(patch):
@@ -29,6 +29,6 @@ def _serve(command, kept):
         for descriptor in set(map(int, os.listdir("/proc/self/fd"))) - kept:
             os.closerange(descriptor, descriptor + 1)
         sys.argv, sys.stdout, sys.stderr = ["-c", *command[3:-1]], sys.__stdout__, sys.__stderr__
-        serving.main()
+        worker_main.main()
     finally:
         os._exit(0)

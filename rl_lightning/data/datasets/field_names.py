@@ -45,8 +45,8 @@ def find_fields(path: Path, names: Collection[str]) -> dict[str, str]:
     """The file's name for each field that it has, other than the end markers."""
     spellings = _FIELDS if _among(names, _FIELDS["observations"]) else _FIELDS | _STATES
     found = {}
-    for field, usual in spellings.items():
-        own = _among(names, plain(field)) or _among(names, f"{usual} {_FIELDS[field]}")
+    for field, spelling in spellings.items():
+        own = _among(names, plain(field)) or _among(names, f"{spelling} {_FIELDS[field]}")
         if len(own) > 1:
             raise BadDataError(path, field, f"could be {' or '.join(own)}. Keep one of them.")
         if own:
@@ -58,7 +58,7 @@ def find_fields(path: Path, names: Collection[str]) -> dict[str, str]:
 
 def find_markers(names: Collection[str]) -> dict[str, list[str]]:
     """The file's names for each kind of end marker that it has."""
-    found = {kind: _among(names, usual) for kind, usual in _MARKERS.items()}
+    found = {kind: _among(names, spellings) for kind, spellings in _MARKERS.items()}
     # The old `gym` told of time limits in its info.
     extras = [name.removeprefix(f"{EXTRAS}/") for name in names if name.startswith(f"{EXTRAS}/")]
     found["timeouts"] = found["timeouts"] or [f"{EXTRAS}/{n}" for n in _among(extras, _MARKERS["timeouts"])]

@@ -17,7 +17,7 @@ from rl_lightning.core.spaces import Layout, Leaf
 from rl_lightning.core.specs import Spec
 from rl_lightning.data.datasets.base import BadDataError, Dataset
 from rl_lightning.data.datasets.hdf5 import Hdf5File
-from rl_lightning.envs.making import is_plain_id
+from rl_lightning.envs.maker import is_plain_id
 
 FORMAT_VERSION = 1
 """Of what `collect` adds to the metadata, under `OWN_KEY`."""

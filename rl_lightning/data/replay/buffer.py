@@ -1,18 +1,17 @@
 """The one replay class."""
 
 from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager, nullcontext
 
 import numpy as np
 
 from rl_lightning.core.arrays import Arrays, Forms, Key, bytes_of
 from rl_lightning.core.contracts import PACKED_INFO, SequenceShape, TaskShape
-from rl_lightning.core.shared_memory import FileLock, map_arrays
-from rl_lightning.data.replay.hindsight import Hindsight, Judge
+from rl_lightning.data.replay.hindsight import Hindsight
 from rl_lightning.data.replay.selectors import PerTask, Prioritized, Selector, Uniform
 from rl_lightning.data.replay.stacks import Stack
 from rl_lightning.data.replay.storage import Rows, Storage
 from rl_lightning.data.replay.views import Sequences, Transitions, View
+from rl_lightning.envs.goals import GoalRules
 
 
 class Replay:
@@ -41,7 +40,7 @@ class Replay:
         sequences: SequenceShape | None = None,
         per_task: TaskShape | None = None,
         alpha: float | None = None,
-        hindsight: tuple[Judge, float] | None = None,
+        hindsight: tuple[GoalRules, float] | None = None,
         first_priorities: Callable[[Arrays], np.ndarray] | None = None,
     ) -> None:
         states = {key: form for key, form in fields.items() if key[0] == "state"}
@@ -65,21 +64,16 @@ class Replay:
         self._forms = {key: form for part in self._parts for key, form in part.forms.items()}
         self.nbytes = bytes_of(self._forms)
         self._cut_envs: set[int] = set()  # Those that have had no step since.
-        self._lock: AbstractContextManager[None] = nullcontext()
 
-    def open(self, descriptor: int | None = None) -> "Replay":
-        """Take memory. Equal replays opened on one file, in any processes or threads, are one replay."""
-        if descriptor is None:
-            arrays = {key: np.zeros(*form) for key, form in self._forms.items()}
-        else:
-            arrays, self._lock = map_arrays(descriptor, self._forms), FileLock(descriptor)
+    def open(self) -> "Replay":
+        """Take memory."""
+        arrays = {key: np.zeros(*form) for key, form in self._forms.items()}
         for part in self._parts:
             part.attach(arrays)
         return self
 
     def __len__(self) -> int:
-        with self._lock:
-            return len(self.storage)
+        return len(self.storage)
 
     def set_returns(self, n_step: int, gamma: float) -> None:
         """For all transitions drawn from now on. The losses on sequences work out their own returns."""
@@ -87,8 +81,7 @@ class Replay:
             self._view.set_returns(n_step, gamma)
 
     def can_sample(self) -> bool:
-        with self._lock:
-            return not self._selector.is_empty()
+        return not self._selector.is_empty()
 
     def add(self, block: Arrays) -> None:
         """Store the valid steps of a `[T, B]` collection, which goes on from the last one."""
@@ -98,46 +91,42 @@ class Replay:
             shape, dtype = self.fields[PACKED_INFO]
             block = {**block, PACKED_INFO: np.zeros((*block["valid",].shape, *shape), dtype)}
         for piece in self.storage.pieces(block):
-            with self._lock:
-                self._add(piece)
+            self._add(piece)
 
     def sample(self, count: int, generator: np.random.Generator, beta: float = 1.0) -> tuple[Arrays, Rows]:
         """A `[T, count]` minibatch, and its rows for `reprioritize`.
 
         Its `weight` is `[1, count]`, and undoes the bias of priorities fully at a `beta` of 1.
         """
-        with self._lock:
-            rows, weight = self._selector.draw(count, generator, beta)
-            batch = self._view.read(rows, self._hindsight, generator)
-            if self._per_task is not None:
-                context = self._view.read(self._per_task.context(rows, generator), None, generator)
-                each = context["valid",].size // count
-                for key, values in context.items():
-                    batch[("context", *key)] = values.reshape(1, count, each, *values.shape[2:])
+        rows, weight = self._selector.draw(count, generator, beta)
+        batch = self._view.read(rows, self._hindsight, generator)
+        if self._per_task is not None:
+            context = self._view.read(self._per_task.context(rows, generator), None, generator)
+            each = context["valid",].size // count
+            for key, values in context.items():
+                batch[("context", *key)] = values.reshape(1, count, each, *values.shape[2:])
         batch["weight",] = weight[None]
         return batch, rows
 
     def reprioritize(self, rows: Rows, priorities: np.ndarray) -> None:
         """Rows that have been overwritten since they were drawn are left out."""
-        with self._lock:
-            is_whole = self._is_whole(rows)
-            self._selector.reprioritize(rows.where(is_whole), priorities[is_whole])
+        is_whole = self._is_whole(rows)
+        self._selector.reprioritize(rows.where(is_whole), priorities[is_whole])
 
     def cut(self, envs: np.ndarray) -> None:
         """End these envs' episodes at their newest rows, as a time limit would. New ones follow."""
-        with self._lock:
-            storage = self.storage
-            rows = Rows(envs, storage.head[envs] - 1).where(storage.head[envs] > storage.tail[envs])
-            self._cut_envs.update(rows.env.tolist())
-            terminated, truncated = storage.fields["terminated",], storage.fields["truncated",]
-            rows = rows.where(~(terminated[storage.slots(*rows)] | truncated[storage.slots(*rows)]))
-            truncated[storage.slots(*rows)] = has_ended = np.ones(len(rows.env), bool)
-            if self._hindsight is not None:
-                self._hindsight.add(rows, has_ended)
-            if self.sequences is not None:
-                completed = self._view.completed_by(rows, has_ended)
-                # One that the last step had completed already keeps its priority.
-                self._admit(completed.where(np.isnan(self.priorities(completed))))
+        storage = self.storage
+        rows = Rows(envs, storage.head[envs] - 1).where(storage.head[envs] > storage.tail[envs])
+        self._cut_envs.update(rows.env.tolist())
+        terminated, truncated = storage.fields["terminated",], storage.fields["truncated",]
+        rows = rows.where(~(terminated[storage.slots(*rows)] | truncated[storage.slots(*rows)]))
+        truncated[storage.slots(*rows)] = has_ended = np.ones(len(rows.env), bool)
+        if self._hindsight is not None:
+            self._hindsight.add(rows, has_ended)
+        if self.sequences is not None:
+            completed = self._view.completed_by(rows, has_ended)
+            # One that the last step had completed already keeps its priority.
+            self._admit(completed.where(np.isnan(self.priorities(completed))))
 
     def priorities(self, rows: Rows) -> np.ndarray:
         return self._selector.priorities(rows)

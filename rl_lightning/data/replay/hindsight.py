@@ -1,29 +1,16 @@
 """Hindsight experience replay (Andrychowicz et al. 2017, arXiv:1707.01495), with its "future" strategy."""
 
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import numpy as np
 
 from rl_lightning.core.arrays import Arrays, Forms
 from rl_lightning.core.contracts import PACKED_INFO
 from rl_lightning.data.replay.storage import Rows, Storage
+from rl_lightning.envs.goals import GoalRules
 
 _ACHIEVED = ("observation", "achieved_goal")
 _DESIRED = ("observation", "desired_goal")
-
-
-class Judge(Protocol):
-    """The env's own rules. Each argument has one leading dimension. `packed` has the steps' `PACKED_INFO`,
-    if replay keeps that."""
-
-    info_width: int
-    """The bytes of it to keep for each step, if the rules can read it."""
-    needs_info: bool
-    """Whether they are known to."""
-
-    def reward(self, achieved: np.ndarray, desired: np.ndarray, *packed: np.ndarray) -> np.ndarray: ...
-
-    def terminated(self, achieved: np.ndarray, desired: np.ndarray, *packed: np.ndarray) -> np.ndarray: ...
 
 
 class NewGoals(NamedTuple):
@@ -39,9 +26,9 @@ class NewGoals(NamedTuple):
 class Hindsight:
     """Gives `share` of the samples a goal that their episode reached at that step or a later one."""
 
-    def __init__(self, storage: Storage, judge: Judge, share: float) -> None:
+    def __init__(self, storage: Storage, goal_rules: GoalRules, share: float) -> None:
         self._storage = storage
-        self._judge = judge
+        self._goal_rules = goal_rules
         self._share = share
         self.forms: Forms = {("steps_left",): ((storage.size,), np.int32)}
 
@@ -67,9 +54,8 @@ class Hindsight:
         storage = self._storage
         columns = np.flatnonzero(generator.random(len(rows.env)) < self._share)
         infos = storage.fields.get(PACKED_INFO)
-        if (
-            infos is not None and self._judge.needs_info
-        ):  # Steps from a file may lack it, and keep their goals.
+        if infos is not None and self._goal_rules.needs_info:
+            # Steps from a file may lack it, and keep their goals.
             columns = columns[infos[slots[:, columns], 0].all(0)]
         env, number = rows.where(columns)
         left = self._steps_left[storage.slots(env, number)]
@@ -86,11 +72,11 @@ class Hindsight:
             for values in (achieved, former, np.broadcast_to(goals, achieved.shape))
         )
         packed = [] if infos is None else [infos[slots[:, columns].reshape(-1)]]
-        reward[:, columns] = self._judge.reward(achieved, desired, *packed).reshape(frames.shape)
+        reward[:, columns] = self._goal_rules.reward(achieved, desired, *packed).reshape(frames.shape)
         ends = terminated[:, columns].reshape(-1)
         if ends.any():  # An end that the old goal does not explain, such as a fall, stands under any goal.
-            ends[ends] = ~self._judge.terminated(*(each[ends] for each in (achieved, former, *packed)))
-        terminated[:, columns] = (ends | self._judge.terminated(achieved, desired, *packed)).reshape(
+            ends[ends] = ~self._goal_rules.terminated(*(each[ends] for each in (achieved, former, *packed)))
+        terminated[:, columns] = (ends | self._goal_rules.terminated(achieved, desired, *packed)).reshape(
             frames.shape
         )
         return NewGoals(columns, goals)

@@ -10,7 +10,7 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
 from rl_lightning.core import checks
-from rl_lightning.envs.pomdp.reading import read_pomdp
+from rl_lightning.envs.pomdp.parser import read_pomdp
 
 
 class POMDP(VectorEnv):

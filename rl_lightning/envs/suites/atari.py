@@ -10,7 +10,6 @@ from gymnasium.vector import AutoresetMode, VectorWrapper
 
 from rl_lightning.core import checks
 from rl_lightning.core.threads import usable_threads
-from rl_lightning.envs.suites.games import GameScores
 
 _FROM_THE_ID = ("game", "repeat_action_probability", "full_action_space", "max_num_frames_per_episode")
 _OURS_TO_SET = ("game", "batch_size", "autoreset_mode", "life_loss_info")
@@ -19,6 +18,25 @@ _WHOLE_SCREEN = {"grayscale": False, "stack_num": 1, "img_height": 210, "img_wid
 
 def is_atari(entry: EnvSpec) -> bool:
     return entry.entry_point == "ale_py.env:AtariEnv"
+
+
+class GameScores:
+    """Whole games' scores, for vector envs whose episodes are lives and whose rewards are clipped."""
+
+    def __init__(self, count: int) -> None:
+        self.scores: np.ndarray = np.zeros(count)
+        """Of the games under way."""
+
+    def take(self, position: int) -> float:
+        """End a game early."""
+        score, self.scores[position] = float(self.scores[position]), 0.0
+        return score
+
+    def add(self, raw_reward: np.ndarray, is_game_over: np.ndarray) -> dict[str, Any]:
+        """The `info` entries that `RecordEpisodeStatistics` would give."""
+        scores = self.scores + raw_reward
+        self.scores = np.where(is_game_over, 0.0, scores)
+        return {"episode": {"r": scores}, "_episode": is_game_over}
 
 
 class Atari(VectorWrapper):

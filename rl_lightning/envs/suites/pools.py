@@ -7,15 +7,15 @@ import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
-from rl_lightning.envs.layers import layers
-from rl_lightning.envs.suites.games import GameScores
+from rl_lightning.envs.suites.atari import GameScores
+from rl_lightning.envs.unwrapping import wrapper_chain
 
 _BOOKKEEPING = ("env_id", "players", "elapsed_step")
 
 
 def adopt_pool(env: Any) -> Any:
     """`env`, with a `Pool` in place of the envpool that it is or wraps."""
-    *outer, inner = layers(env)
+    *outer, inner = wrapper_chain(env)
     if not any(kind.__module__.startswith("envpool.") for kind in type(inner).__mro__):
         return env
     if not isinstance(inner, VectorEnv):

@@ -2,24 +2,26 @@
 
 from typing import Any, NamedTuple
 
+import gymnasium
+
 from rl_lightning.core.specs import Spec
-from rl_lightning.envs.layers import time_limit
 from rl_lightning.envs.legacy import HALF_MIGRATED
-from rl_lightning.envs.masking import mask_method
 from rl_lightning.envs.scoring import Listener, Score, Scorer, may_change_rewards
+from rl_lightning.envs.unwrapping import mask_method, time_limit
 
 SCORE_KEY = "rl_lightning_score"
+_LISTENER = "rl_lightning_listener"
 
 
-class MemberFacts(NamedTuple):
+class SubEnvFacts(NamedTuple):
     has_recorder: bool
     time_limit: int
 
 
-class _Member(Listener):
+class _SubEnvListener(Listener):
     """Adds them to `info`. It also checks observations, which the vector env would cast without a word."""
 
-    def __init__(self, env: Any, spec: Spec) -> None:
+    def __init__(self, env: gymnasium.Env, spec: Spec) -> None:
         self._scores: list[Score] = []
         self.scorer = Scorer(env, self._scores.append) if may_change_rewards(env) else None
         self._masks = mask_method(env) if spec.masks.size else None
@@ -54,11 +56,11 @@ class _Member(Listener):
         return info
 
 
-def follow_member(env: Any) -> MemberFacts:
-    env.rl_lightning_member = member = _Member(env, Spec(env.observation_space, env.action_space))
-    return MemberFacts(bool(member.scorer and member.scorer.has_recorder), time_limit(env))
+def follow_sub_env(env: gymnasium.Env) -> SubEnvFacts:
+    vars(env)[_LISTENER] = sub_env = _SubEnvListener(env, Spec(env.observation_space, env.action_space))
+    return SubEnvFacts(bool(sub_env.scorer and sub_env.scorer.has_recorder), time_limit(env))
 
 
-def score_so_far(env: Any) -> Score | None:
-    scorer = env.rl_lightning_member.scorer
+def score_so_far(env: gymnasium.Env) -> Score | None:
+    scorer = vars(env)[_LISTENER].scorer
     return scorer and scorer.score()

@@ -16,20 +16,20 @@ from typing import BinaryIO
 import psutil
 
 from rl_lightning.core.shared_memory import anonymous_file
-from rl_lightning.samplers.guarding import kill_families
+from rl_lightning.samplers.reaper_main import kill_families
 
-# A scheduler signals every process of a job, and the guardian must outlast the learner.
+# A scheduler signals every process of a job, and the reaper must outlast the learner.
 _BOOTSTRAP = (
     "import signal as s; [s.signal(n, s.SIG_IGN) for n in (s.SIGINT, s.SIGTERM, s.SIGUSR1, s.SIGUSR2)];"
     "import json, sys; sys.path[:], arguments = json.loads(sys.argv[1]);"
-    "from rl_lightning.samplers.guarding import main; main(*arguments)"
+    "from rl_lightning.samplers.reaper_main import main; main(*arguments)"
 )
 
-_on_duty: list["Guardian"] = []
+_on_duty: list["Reaper"] = []
 
 
-class Guardian:
-    """If this process dies before `close`, the guardian kills the processes that were started meanwhile.
+class Reaper:
+    """If this process dies before `close`, the reaper kills the processes that were started meanwhile.
 
     It starts when this thread first makes an env, which a run with workers may never do.
 
@@ -91,14 +91,14 @@ class Guardian:
 
 
 @contextlib.contextmanager
-def guarding_envs() -> Iterator[None]:
+def reaping_env_processes() -> Iterator[None]:
     """For a block that makes envs. What it starts and no env closes is killed when this program exits.
 
     That is not done at the end of the run, since later envs may share it, as they do a display server.
     """
-    guardians = [each for each in _on_duty if each.thread == threading.get_ident()][-1:]
-    for guardian in guardians:
-        guardian.start()
+    reapers = [each for each in _on_duty if each.thread == threading.get_ident()][-1:]
+    for reaper in reapers:
+        reaper.start()
     own = psutil.Process()
     earlier = set(own.children())
     try:
@@ -106,10 +106,10 @@ def guarding_envs() -> Iterator[None]:
     finally:
         if started := [each for each in own.children() if each not in earlier]:
             atexit.register(lambda: kill_families(started if os.getpid() == own.pid else []))
-            for guardian in guardians:
-                guardian.adopted += started
+            for reaper in reapers:
+                reaper.adopted += started
                 for each in started:
-                    guardian.beat(each.pid)
+                    reaper.beat(each.pid)
 
 
 def _report_fork() -> None:
@@ -120,8 +120,8 @@ def _report_fork() -> None:
 @atexit.register
 def _close_all() -> None:
     """A run that was never closed must not take with it what the program has started since."""
-    for guardian in list(_on_duty):
-        guardian.close()
+    for reaper in list(_on_duty):
+        reaper.close()
 
 
 if os.name == "posix":

@@ -14,14 +14,14 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 from rl_lightning.core.notices import logger
+from rl_lightning.samplers.heartbeat import adopt_heartbeat, show_progress
 from rl_lightning.samplers.process import pickle_message
-from rl_lightning.samplers.pulse import adopt_pulse, show_progress
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
 
 
 def main() -> None:
-    channel, lifeline, pulse, crash_log = map(int, sys.argv[1:])
+    channel, lifeline, heartbeat, crash_log = map(int, sys.argv[1:])
     del sys.argv[1:]
     _handle_signals(crash_log)
     _die_with_parent(lifeline)
@@ -36,7 +36,7 @@ def main() -> None:
     gc.freeze()  # What has been imported is never garbage, and searching it is slow.
     gc.enable()
     torch.set_num_threads(1)
-    adopt_pulse(pulse)
+    adopt_heartbeat(heartbeat)
     _serve(Connection(channel))
     sys.stdout.flush()
     sys.stderr.flush()

@@ -7,13 +7,13 @@ from rl_lightning.core.shared_memory import map_arrays
 _own: Any = [0]
 
 
-def map_pulse(descriptor: int) -> Any:
-    return map_arrays(descriptor, {"pulse": ((1,), "int64")})["pulse"].data
+def map_heartbeat(descriptor: int) -> Any:
+    return map_arrays(descriptor, {"heartbeat": ((1,), "int64")})["heartbeat"].data
 
 
-def adopt_pulse(descriptor: int) -> None:
+def adopt_heartbeat(descriptor: int) -> None:
     global _own
-    _own = map_pulse(descriptor)
+    _own = map_heartbeat(descriptor)
 
 
 def show_progress() -> None:

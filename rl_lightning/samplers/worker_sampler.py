@@ -13,25 +13,27 @@ from rl_lightning.core.devices import CPU
 from rl_lightning.core.policy import Policy
 from rl_lightning.core.seeding import Stream, derive_seed, seed_globals
 from rl_lightning.envs.calls import EnvCall
-from rl_lightning.samplers.changes import Change, PolicyPickler, pickle_changes, unpickle_changes
-from rl_lightning.samplers.contract import Block, Job, OpenCollector
-from rl_lightning.samplers.mirror import Mirror
+from rl_lightning.samplers.base import Block, OpenCollector, SamplerConfig
+from rl_lightning.samplers.policy_changes import Change, PolicyPickler, pickle_changes, unpickle_changes
+from rl_lightning.samplers.policy_sync import PolicySync
 from rl_lightning.samplers.process import pickle_for_workers
 from rl_lightning.samplers.weights import PolicyParts, copy_weights
-from rl_lightning.samplers.worker_pool import Tolerance, Worker, WorkerPool
+from rl_lightning.samplers.worker_pool import FaultTolerance, Worker, WorkerPool
 
 
-class DelegatingSampler:
+class WorkerSampler:
     """A subclass says how a worker is launched, and how weights and blocks travel.
 
     A worker that replaces another collects afresh whatever that one still owed.
     """
 
-    def __init__(self, job: Job, size: int, tolerance: Tolerance, open_collector: OpenCollector) -> None:
-        self._job = job
-        self._columns = job.deal(size)
+    def __init__(
+        self, config: SamplerConfig, size: int, tolerance: FaultTolerance, open_collector: OpenCollector
+    ) -> None:
+        self._config = config
+        self._columns = config.deal(size)
         self._open_collector = open_collector
-        self._pool = WorkerPool(job, tolerance, self._launch, self._creation)
+        self._pool = WorkerPool(config, tolerance, self._launch, self._creation)
         self._calls: list[EnvCall] = []
         self._calls_sent = 0
         self._changes: list[bytes] = []
@@ -41,9 +43,9 @@ class DelegatingSampler:
 
     def start(self, policy: Policy) -> None:
         try:
-            self._mirror = Mirror(policy, CPU, is_remote=True)
+            self._sync = PolicySync(policy, CPU, is_remote=True)
             self._first_policy = self._sent_policy = self._pickle_policy()
-            pickle_for_workers(self._job)
+            pickle_for_workers(self._config)
             self._pool.launch(len(self._columns))
             self._pool.create()
             self._pool.send_all("layout")
@@ -63,26 +65,26 @@ class DelegatingSampler:
     def _launch(self, index: int) -> Worker:
         raise NotImplementedError
 
-    def _delegate(self) -> tuple[Any, ...]:
-        """A subclass of `Delegate`, and the arguments that it takes before those of its base."""
+    def _worker_class(self) -> tuple[Any, ...]:
+        """A subclass of `RolloutWorker`, and the arguments that it takes before those of its base."""
         raise NotImplementedError
 
     def _name(self, index: int) -> str:
         return f"Worker {index} (envs {self._columns[index][0]} to {self._columns[index][-1]})"
 
-    def _creation(self, index: int, job: Job) -> tuple[Any, ...]:
-        return *self._delegate(), job, self._columns[index], self._first_policy, self._open_collector
+    def _creation(self, index: int, config: SamplerConfig) -> tuple[Any, ...]:
+        return *self._worker_class(), config, self._columns[index], self._first_policy, self._open_collector
 
     def _pickle_policy(self) -> bytes:
-        pickler = PolicyPickler(self._mirror.counterparts)
-        pickler.add((self._mirror.copy.policy, self._mirror.all_globals()), "The policy")
+        pickler = PolicyPickler(self._sync.counterparts)
+        pickler.add((self._sync.copy.policy, self._sync.all_globals()), "The policy")
         return pickler.file.getvalue()
 
     def _note_changes(self, policy: Policy) -> None:
         """Those to anything but the values of its weights, which go out with the next request."""
-        if changes := self._mirror.take_changes(policy):
-            self._changes.append(pickle_changes(changes, self._mirror.copy, self._mirror.counterparts))
-            self._mirror.copy.apply([change for change in changes if isinstance(change, Change)])
+        if changes := self._sync.take_changes(policy):
+            self._changes.append(pickle_changes(changes, self._sync.copy, self._sync.counterparts))
+            self._sync.copy.apply([change for change in changes if isinstance(change, Change)])
 
     def _request(self, weights: Any) -> None:
         self._history.append((self._calls_sent, self._sent_policy))
@@ -109,15 +111,17 @@ class DelegatingSampler:
         return list(parts), statistics
 
 
-class Delegate:
+class RolloutWorker:
     """The worker's side. A subclass adds `run`."""
 
-    def __init__(self, job: Job, columns: range, policy: bytes, open_collector: OpenCollector) -> None:
-        seed_globals(derive_seed(job.seed, Stream.WORKER, columns.start), job.device)
+    def __init__(
+        self, config: SamplerConfig, columns: range, policy: bytes, open_collector: OpenCollector
+    ) -> None:
+        seed_globals(derive_seed(config.seed, Stream.WORKER, columns.start), config.device)
         own, changes = cloudpickle.loads(policy)
-        self.job, self.columns, self.parts = job, columns, PolicyParts(own, job.device)
+        self.config, self.columns, self.parts = config, columns, PolicyParts(own, config.device)
         self.parts.apply(changes)
-        self._collector = open_collector(job, columns, own)
+        self._collector = open_collector(config, columns, own)
         self.layout, self.close = self._collector.layout, self._collector.close
 
     def call(self, calls: Sequence[EnvCall]) -> None:

@@ -14,15 +14,15 @@ from rl_lightning.compiler.guards import Guards
 from rl_lightning.compiler.periods import Recheck
 from rl_lightning.compiler.reach import REGISTRIES
 from rl_lightning.core.policy import Policy
-from rl_lightning.samplers.changes import Change, GlobalChange, globals_of
-from rl_lightning.samplers.contents import Contents, copy_for_acting, form_of, is_setting
+from rl_lightning.samplers.attribute_walk import AttributeWalk, copy_for_acting, form_of, is_setting
+from rl_lightning.samplers.policy_changes import Change, GlobalChange, globals_of
 from rl_lightning.samplers.weights import PolicyParts, acting_copy
 
 Topic = tuple[Any, str]
 """The index of a layer or the owner of a global, and a name."""
 
 
-class Mirror:
+class PolicySync:
     """
     Args:
         device: where the copy acts.
@@ -75,7 +75,7 @@ class Mirror:
         return [*changes, *self._describe_globals(topics)]
 
     def _describe(self, topics: set[Topic], layers: list[nn.Module]) -> list[Change]:
-        changes, contents = [], Contents({id(layers[0]), *self._known})
+        changes, contents = [], AttributeWalk({id(layers[0]), *self._known})
         for index, name in sorted(topic for topic in topics if isinstance(topic[0], int)):
             found = {**vars(layers[index]), "__class__": type(layers[index])}
             changes.append(Change(index, name, [found[name]] if name in found else []))
@@ -129,7 +129,7 @@ class Mirror:
         owner, name = topic
         holder = vars(self._original.modules[owner]) if isinstance(owner, int) else self._globals[topic]
         if isinstance(owner, int) or is_setting(_read(holder, name)):
-            contents = Contents(self._known)  # Its own, since an object that two share changes in both.
+            contents = AttributeWalk(self._known)  # Its own, since an object that two share changes in both.
             note: Any = guards.field if isinstance(holder, type) else guards.item
             contents.follow(note(holder, name, topic), topic, guards)
             contents.finish()

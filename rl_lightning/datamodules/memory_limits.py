@@ -1,4 +1,4 @@
-"""Refuses envs and rollouts that cannot fit in memory, before time is spent on making them."""
+"""Refuses envs, rollouts and replay that cannot fit in memory, before time is spent on making them."""
 
 from contextlib import ExitStack
 
@@ -6,7 +6,7 @@ import psutil
 
 from rl_lightning.core import memory
 from rl_lightning.core.specs import Spec
-from rl_lightning.envs.making import EnvMaker
+from rl_lightning.envs.maker import EnvMaker
 
 _LEAST_BYTES_PER_ENV = 2000  # Its generator of noise, and its places in lists and arrays.
 MOST_UNMEASURED_ENVS = 128
@@ -38,3 +38,15 @@ def require_room_for_rollouts(spec: Spec, num_envs: int, rollout_steps: int, ahe
     per_step = num_envs * per_row * (_COPIES_OF_A_ROLLOUT + ahead) + _BYTES_PER_STEP * (1 + ahead)
     what = f"A collection of num_envs={num_envs:,} by rollout_steps={rollout_steps:,}"
     memory.Room(ranks).require(rollout_steps * per_step, what, "Lower either")
+
+
+def require_memory(needed: int, capacity: int, ranks_per_machine: int) -> None:
+    """Replay's pages are taken as it fills, so without this a run would die hours in."""
+    available = memory.available_bytes() // ranks_per_machine
+    if needed > available:
+        share = f" to each of this machine's {ranks_per_machine} ranks" if ranks_per_machine > 1 else ""
+        raise ValueError(
+            f"replay_capacity={capacity:,} needs {memory.show_bytes(needed)} of memory, but "
+            f"{memory.show_bytes(available)} are available{share}. Lower replay_capacity to under "
+            f"{capacity * available // needed:,}, make the observations smaller, or ask for more memory."
+        )

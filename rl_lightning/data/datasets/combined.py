@@ -36,7 +36,7 @@ def as_paths(name: str, paths: object) -> list[Path]:
     return [Path(path).expanduser() for path in listed]
 
 
-class Corpus:
+class CombinedDataset:
     """
     Args:
         spec: the spaces that the data must fit. None takes the first that a path declares.

@@ -7,7 +7,7 @@ from typing import Any
 from gymnasium.vector import SyncVectorEnv, VectorEnv
 
 from rl_lightning.envs.group import EnvGroup
-from rl_lightning.envs.making import EnvMaker, spec_of
+from rl_lightning.envs.maker import EnvMaker, spec_of
 from rl_lightning.envs.sharing import sole_use
 from rl_lightning.envs.single import SingleEnvs
 from rl_lightning.envs.vector import VectorEnvs

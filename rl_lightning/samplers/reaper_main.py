@@ -1,4 +1,4 @@
-"""The guardian, from the inside. It does what a learner cannot: act when that is dead or frozen."""
+"""The reaper, from the inside. It does what a learner cannot: act when that is dead or frozen."""
 
 import contextlib
 import math
@@ -36,7 +36,7 @@ def main(learner: int, thread: int, stacks: int, marker: str, timeout: float | N
                     with contextlib.suppress(psutil.Error):
                         known.append(psutil.Process(int(line)))
             elif timeout is not None and not _is_suspended(learner):
-                silent += poll  # Polls are counted, since the guardian may be suspended too.
+                silent += poll  # Polls are counted, since the reaper may be suspended too.
                 if silent > timeout + hangs.GRACE_SECONDS:
                     silent = _end_if_hung(learner, thread, stacks, timeout, silent)
     finally:

@@ -21,7 +21,7 @@ from rl_lightning.core.spaces import Layout
 _MOST_IN_A_SETTING = 1000  # Objects or numbers. More is a log or a table.
 
 
-class Contents(Walk):
+class AttributeWalk(Walk):
     """All that a deep copy would take along, and the settings in closures and in objects that lend a method.
 
     Args:

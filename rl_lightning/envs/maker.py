@@ -18,7 +18,6 @@ from gymnasium.vector import SyncVectorEnv, VectorEnv
 from rl_lightning.core import recipes, redaction
 from rl_lightning.core.specs import Spec
 from rl_lightning.envs.ids import is_known_package, is_provided, load_id, make_from_id, makes_many, split_id
-from rl_lightning.envs.layers import declared
 from rl_lightning.envs.legacy import modernise
 from rl_lightning.envs.packed_info import InfoPacker
 from rl_lightning.envs.running_statistics import find_running_statistics
@@ -27,6 +26,7 @@ from rl_lightning.envs.suites.dm_control import choose_renderer
 from rl_lightning.envs.suites.pools import adopt_pool
 from rl_lightning.envs.task_sets import TaskSet
 from rl_lightning.envs.trust import import_env_factory, refuse_stored_code, refuse_stored_module
+from rl_lightning.envs.unwrapping import declared
 
 if TYPE_CHECKING:
     EnvLike: TypeAlias = str | Callable[..., Any]

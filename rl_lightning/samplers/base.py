@@ -11,15 +11,15 @@ from rl_lightning.core.contracts import Statistics
 from rl_lightning.core.devices import CPU
 from rl_lightning.core.policy import Policy
 from rl_lightning.envs.calls import EnvCall
-from rl_lightning.envs.making import EnvMaker
+from rl_lightning.envs.maker import EnvMaker
 
 Block = Arrays
 """A collection's fields. Each is `[T, B, ...]`. The policy's `state` is from before the step, and unless the
-job is for replay it is `[1, B, ...]`."""
+config is for replay it is `[1, B, ...]`."""
 
 
 @dataclass(frozen=True)
-class Job:
+class SamplerConfig:
     """What one rank is to collect."""
 
     maker: EnvMaker
@@ -47,11 +47,11 @@ class Job:
         return [range(bounds[index], bounds[index + 1]) for index in range(workers)]
 
 
-class Collects(Protocol):
+class CollectorLike(Protocol):
     """Envs and a policy that fill their columns of blocks, in whichever process a sampler puts them."""
 
     def layout(self) -> Forms:
-        """The shape and dtype of each field of the whole job's block."""
+        """The shape and dtype of each field of the whole block."""
 
     def collect(self, block: Block) -> Statistics: ...
 
@@ -60,7 +60,7 @@ class Collects(Protocol):
     def close(self) -> None: ...
 
 
-OpenCollector = Callable[[Job, range, Policy], Collects]
+OpenCollector = Callable[[SamplerConfig, range, Policy], CollectorLike]
 
 
 class Sampler(Protocol):
@@ -79,7 +79,7 @@ class Sampler(Protocol):
         """Start a collection. Workers do it while the learner goes on."""
 
     def receive(self) -> tuple[Block, Statistics]:
-        """The oldest that was requested. Its arrays are whole until the job's `ahead` is exceeded."""
+        """The oldest that was requested. Its arrays are whole until the config's `ahead` is exceeded."""
 
     def close(self) -> None:
         """Release everything. Safe at any moment, and more than once."""

@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 from rl_lightning.core.arrays import Arrays
 from rl_lightning.core.contracts import Learner, RunPlan, Statistics
 from rl_lightning.envs.calls import EnvCall
-from rl_lightning.samplers.contract import Sampler
+from rl_lightning.samplers.base import Sampler
 from rl_lightning.training.batches import to_batch
 
 
-class Supply(NamedTuple):
+class SamplingSchedule(NamedTuple):
     """How a run gets its collections."""
 
     start_sampler: Callable[[], Sampler]
@@ -26,22 +26,24 @@ class Supply(NamedTuple):
     """Each is made before the first collection that starts at its env step or later."""
 
 
-class Rollouts:
+class RolloutStream:
     """Each pass collects until the learner reaches the next multiple of `steps_per_epoch`.
 
     An asynchronous run is throttled here: the learner takes one collection and requests one, so neither side
-    gets further ahead than the `Supply` says. Which weights act when never depends on a clock.
+    gets further ahead than the `SamplingSchedule` says. Which weights act when never depends on a clock.
 
     Args:
         most_batches: an upper bound on the length of a pass.
     """
 
-    def __init__(self, learner: Learner, plan: RunPlan, supply: Supply, most_batches: int) -> None:
+    def __init__(
+        self, learner: Learner, plan: RunPlan, schedule: SamplingSchedule, most_batches: int
+    ) -> None:
         self._learner = learner
         self._plan = plan
-        self._supply = supply
+        self._schedule = schedule
         self._most_batches = most_batches
-        self._calls = deque(sorted(supply.calls, key=lambda timed: timed[0]))
+        self._calls = deque(sorted(schedule.calls, key=lambda timed: timed[0]))
         self._sampler: Sampler | None = None
         self._versions: deque[int] = deque()  # The learner's updates at each request under way.
         self._statistics = Statistics()
@@ -76,11 +78,11 @@ class Rollouts:
 
     def collect(self) -> Arrays:
         started = time.perf_counter()
-        sampler = self._sampler = self._sampler or self._supply.start_sampler()
+        sampler = self._sampler = self._sampler or self._schedule.start_sampler()
         if not self._versions:
             self._request(sampler)
         # The block that the learner held is free again, so workers need not wait for this hand-over.
-        while len(self._versions) <= self._supply.ahead and self._next_start() < (
+        while len(self._versions) <= self._schedule.ahead and self._next_start() < (
             self._plan.total_steps or math.inf
         ):
             self._request(sampler)
@@ -92,7 +94,7 @@ class Rollouts:
         return block
 
     def _next_start(self) -> int:
-        return self._learner.env_steps + len(self._versions) * self._supply.collection
+        return self._learner.env_steps + len(self._versions) * self._schedule.collection
 
     def _request(self, sampler: Sampler) -> None:
         start = self._next_start()

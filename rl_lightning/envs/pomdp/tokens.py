@@ -1,4 +1,4 @@
-"""The words of a `.pomdp` file, each with its line."""
+"""The tokens of a `.pomdp` file, each with its line."""
 
 import codecs
 import math
@@ -18,17 +18,17 @@ def is_whole(word: str) -> bool:
     return word.isascii() and word.isdigit() and len(word) < 100
 
 
-class Words:
+class Tokens:
     def __init__(self, path: Path) -> None:
         raw = path.read_bytes()
         is_wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
         text = raw.decode("utf-16" if is_wide else "utf-8-sig", "replace").rstrip("\x1a")
         self._path = path
-        self._words: list[str] = []
+        self._tokens: list[str] = []
         self._lines: list[int] = []
         for number, line in enumerate(re.split(r"\r\n|\r|\n", text), 1):
             found = _WORD.findall(line.partition("#")[0])
-            self._words += found
+            self._tokens += found
             self._lines += [number] * len(found)
         self._place = 0
 
@@ -42,7 +42,7 @@ class Words:
 
     def peek(self, ahead: int = 0) -> str:
         """Empty at the end of the file."""
-        return self._words[self._place + ahead] if self._place + ahead < len(self._words) else ""
+        return self._tokens[self._place + ahead] if self._place + ahead < len(self._tokens) else ""
 
     def take(self, wanted: str) -> str:
         if not (word := self.peek()):
@@ -62,12 +62,14 @@ class Words:
         return not word or is_start or (word in _HEADINGS and following == ":")
 
     def until_heading(self) -> list[str]:
-        words = []
+        tokens = []
         while not self.at_heading():
-            words.append(self.take("a word"))
-            if words[-1] == ":":
-                raise self.error(f"{' '.join(words[-2:])!r} is no heading. Those are {', '.join(_HEADINGS)}.")
-        return words
+            tokens.append(self.take("a word"))
+            if tokens[-1] == ":":
+                raise self.error(
+                    f"{' '.join(tokens[-2:])!r} is no heading. Those are {', '.join(_HEADINGS)}."
+                )
+        return tokens
 
     def numbers(self, count: int, what: str, are_chances: bool) -> tuple[list[float], list[int]]:
         """And the line of each."""
