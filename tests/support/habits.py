@@ -3,13 +3,31 @@
 # ruff: noqa: F401 (the source below uses them)
 import array
 import collections
+import contextvars
 import copy
 import dataclasses
 import enum
+import functools
+import itertools
+import json
+import math
+import operator
+import os
+import pickle
+import random
+import sys
+import threading
+import types
+import weakref
+from pathlib import Path
 
+import numpy as np
 import torch
+from tensordict import TensorDict
 from torch import nn
+from torch.nn import functional
 from torch.nn.utils import parametrize, prune
+from torch.utils.checkpoint import checkpoint
 
 
 @dataclasses.dataclass
