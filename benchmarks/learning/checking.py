@@ -20,7 +20,7 @@ from rl_lightning.callbacks import Evaluation
 from rl_lightning.core import configs
 from rl_lightning.core.seeding import seeded_globals
 from rl_lightning.experiments import cli, presets
-from rl_lightning.experiments.cli.arguments import as_config, choose_data
+from rl_lightning.experiments.fit.arguments import as_config, choose_data
 
 EPISODES = 100
 QUIET = {

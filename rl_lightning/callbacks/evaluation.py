@@ -4,7 +4,7 @@ import math
 from statistics import fmean
 from typing import Any
 
-from rl_lightning.callbacks.episode_runners import episode_runner_for
+from rl_lightning.callbacks.transfer import Transfer
 from rl_lightning.core import checks, recipes
 from rl_lightning.core.checks import Count
 from rl_lightning.core.seeding import Stream
@@ -13,7 +13,7 @@ from rl_lightning.envs.scoring import differs
 from rl_lightning.samplers.episode_runner import EpisodeRunner, Seeds
 from rl_lightning.training.lightning import metrics
 from rl_lightning.training.lightning.flags import callbacks_of
-from rl_lightning.training.lightning.info_columns import InfoColumns
+from rl_lightning.training.lightning.metrics import InfoColumns
 from rl_lightning.training.lightning.package import pl
 
 _MOST_DEFAULT_ENVS = 10
@@ -131,3 +131,25 @@ class Evaluation(pl.Callback):
             **self._info_columns.means(self._runner.open().info.take(), steps),
         }
         return {self.prefix + name: value for name, value in scores.items()}
+
+
+def episode_runner_for(
+    trainer: pl.Trainer,
+    module: Any,
+    env: EnvLike | None,
+    env_kwargs: dict[str, Any] | None,
+    size: int,
+    draws: bool = False,
+) -> EpisodeRunner:
+    """With no `env` it follows the training env: `env_kwargs` are laid over its own, and transfers apply."""
+    training = module.source.maker
+    if env is None:
+        maker = training.changed(env_kwargs)
+        maker.tasks = training.tasks and training.tasks.for_evaluation()
+    else:
+        maker = EnvMaker(env, env_kwargs)
+    transfers = [each for each in callbacks_of(trainer) if isinstance(each, Transfer) and each.evaluation]
+    calls = [(each.step, each.call) for each in transfers if env is None]
+    return EpisodeRunner(
+        maker.drawing() if draws else maker, module.spec, size, calls, trainer.strategy.root_device
+    )

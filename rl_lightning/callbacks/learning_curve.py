@@ -35,10 +35,10 @@ class LearningCurve(pl.Callback):
         self._points = state_dict["points"]
 
     def on_train_start(self, trainer: pl.Trainer, module: Any) -> None:
-        usual = run_directory(trainer) / "curve.png"
-        self._file = self.path or (None if notebook_output.is_in_notebook() else usual)
+        default = run_directory(trainer) / "curve.png"
+        self._file = self.path or (None if notebook_output.is_in_notebook() else default)
         self._points = self._points if module.env_steps else {}
-        self._slot = notebook_output.Slot()
+        self._cell = notebook_output.CellOutput()
         self._next_drawing = -math.inf
         self._is_stale = False
 
@@ -63,6 +63,6 @@ class LearningCurve(pl.Callback):
         if self._file is not None:
             charts.save(figure, self._file)
         with charts.style():
-            self._slot.show(figure)
+            self._cell.show(figure)
         self._is_stale = False
         self._next_drawing = started + (time.monotonic() - started) / _MOST_SHARE

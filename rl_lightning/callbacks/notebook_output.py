@@ -11,7 +11,7 @@ def is_in_notebook() -> bool:
     return hasattr(shell, "kernel")
 
 
-class Slot:
+class CellOutput:
     """Outside a notebook, it shows nothing."""
 
     def __init__(self) -> None:

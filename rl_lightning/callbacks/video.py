@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from rl_lightning.callbacks import mp4, notebook_output
-from rl_lightning.callbacks.episode_runners import episode_runner_for
+from rl_lightning.callbacks.evaluation import episode_runner_for
 from rl_lightning.core import checks
 from rl_lightning.core.checks import Count
 from rl_lightning.core.files import make_writable_folder
@@ -74,7 +74,7 @@ class Video(pl.Callback):
         self._runner = episode_runner_for(trainer, module, self.env, self.env_kwargs, 1, draws=True)
         self._own_fps = self._runner.try_camera()
         self._folder = Path(self.dirpath or run_directory(trainer) / "videos").expanduser()
-        self._slot = notebook_output.Slot()
+        self._cell = notebook_output.CellOutput()
         self._filmed_step: int | None = None
         if getattr(trainer, "fast_dev_run", False):
             self.teardown()
@@ -125,4 +125,4 @@ class Video(pl.Callback):
         with mp4.filming(path, self.fps or self._own_fps) as add, contextlib.suppress(_LongEnoughError):
             self._runner.play(module, seeds, self.max_frames, self.deterministic, [add, count])
         self.latest_path = path
-        self._slot.show_video(path)
+        self._cell.show_video(path)

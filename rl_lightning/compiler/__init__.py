@@ -1,1 +1,1 @@
-"""Records a function's tensor operations once, and replays them as native code."""
+"""Records a function's tensor operations once, and reruns them as native code."""

@@ -15,7 +15,7 @@ C_TYPES = {
     torch.float32: "float",
     torch.float64: "double",
 }
-PARTS = 8  # As in running.h.
+PARTS = 8  # As in thread_pool.h.
 # Below these sizes, handing work to another thread costs more than it saves.
 _ELEMENTS_WORTH_SHARING = 2**15
 _MULTIPLICATIONS_WORTH_SHARING = 2**20

@@ -24,7 +24,7 @@ from rl_lightning.compiler.loops import (
 )
 from rl_lightning.compiler.operands import depends_on_order, extent, overlap, tensors_in, tensors_of
 from rl_lightning.compiler.recording import Call
-from rl_lightning.compiler.rows import layer_norm, softmax_of_rows
+from rl_lightning.compiler.row_kernels import layer_norm, softmax_of_rows
 
 # Beyond these sizes a call's overhead no longer matters, and threads do: a team's, or else PyTorch's.
 MOST_ELEMENTS = 2**18

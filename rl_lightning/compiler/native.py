@@ -11,8 +11,8 @@ from torch.utils._pytree import tree_leaves
 from rl_lightning.compiler import team, toolchain
 from rl_lightning.compiler.loops import Kernel
 from rl_lightning.compiler.lowering import Lowering, is_large, suits_a_team
+from rl_lightning.compiler.memory_planning import plan_moves, private_results
 from rl_lightning.compiler.recording import Call, Recording, memory_of
-from rl_lightning.compiler.reuse import plan_moves, private_results
 
 
 class NativeProgram:
@@ -67,7 +67,7 @@ class NativeProgram:
         return functools.partial(self._library.run, b"".join(map(self._row, kernels)), len(kernels))
 
     def _row(self, kernel: Kernel) -> bytes:
-        """As `run` in running.h reads it."""
+        """As `run` in thread_pool.h reads it."""
         body, tensors, has_parts, numbers = kernel
         head = (self._functions[body], has_parts, len(tensors) + len(numbers))
         addresses = (tensor.data_ptr() + self._moves.get(memory_of(tensor), 0) for tensor in tensors)

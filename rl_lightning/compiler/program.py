@@ -4,19 +4,19 @@ from collections.abc import Callable
 
 import torch
 
-from rl_lightning.compiler.graphs import GraphProgram
+from rl_lightning.compiler.cuda_graphs import GraphProgram
 from rl_lightning.compiler.lowering import MOST_ELEMENTS, suits_a_team
 from rl_lightning.compiler.native import NativeProgram
 from rl_lightning.compiler.periods import Recheck, disturb
-from rl_lightning.compiler.reach import Reach
+from rl_lightning.compiler.reachable_state import ReachableState
 from rl_lightning.compiler.recording import Recording, record
 from rl_lightning.compiler.toolchain import BuildError
 from rl_lightning.compiler.tracing import Trace
 from rl_lightning.core.devices import CPU
 
-# Above this many elements per operation, in outputs too large for a kernel, a replay gains nothing.
+# Above this many elements per operation, in outputs too large for a kernel, compiling gains nothing.
 _DISPATCH_BOUND_SIZE = 30_000
-# Recording and lowering take about as long as this many replays save. Counts, unlike clocks, repeat.
+# Recording and lowering take about as long as this many compiled calls save. Counts, unlike clocks, repeat.
 _CALLS_THAT_REPAY = 48
 _CALLS_THAT_REPAY_A_BUILD = 1000
 # Recordings that do not repay themselves are let pass up to here. Then ever longer pauses follow.
@@ -25,18 +25,18 @@ _LONGEST_PAUSE = 4096
 
 
 class CompiledProgram:
-    """A function of no arguments that works on tensors in place, replayed as native code or a CUDA graph.
+    """A function of no arguments that works on tensors in place, compiled to native code or a CUDA graph.
 
     Every call has the effect of exactly one call of the function. A recorded call that leaves all the Python
-    state within its reach as it was, and reads no tensor's value, would do the same operations again. So it
-    is replayed for as long as guards find that state unchanged, and otherwise recorded anew.
+    state within its reach as it was, and reads no tensor's value, would do the same operations again. So
+    those are rerun for as long as guards find that state unchanged, and otherwise recorded anew.
 
     Args:
         on_fallback: called with the reason when the program gives up on recording for a while.
         device: where all of the function's tensors are.
     """
 
-    _reach: Reach
+    _state: ReachableState
 
     def __init__(
         self,
@@ -54,19 +54,19 @@ class CompiledProgram:
         self._recheck = Recheck()
         self._sources: set[int] = set()  # Their hashes.
         self._calls_that_repay = _CALLS_THAT_REPAY
-        self._replays = self._setbacks = self._pause = 0
-        self.replay: NativeProgram | GraphProgram | None = None
+        self._reruns = self._setbacks = self._pause = 0
+        self.executable: NativeProgram | GraphProgram | None = None
 
     def __call__(self) -> None:
-        if self.replay is not None:
-            reach = self._reach
+        if self.executable is not None:
+            state = self._state
             if self._recheck.is_due():
-                is_current = reach.structure.hold() and reach.values.hold()
+                is_current = state.structure.hold() and state.values.hold()
             else:  # An env may have run, and the counters have moved on. Only a user's code reads those.
-                is_current = not self._has_users_code or reach.values.hold()
+                is_current = not self._has_users_code or state.values.hold()
             if is_current or self._renew_guards():
-                self._replays += 1
-                self.replay()
+                self._reruns += 1
+                self.executable()
                 return
         if self._compiled and not self._pause:
             self._record()
@@ -78,30 +78,30 @@ class CompiledProgram:
     def _renew_guards(self) -> bool:
         """A guard also trips on an equal number, or on a new attribute that nothing reads."""
         assert self._trace is not None
-        now = Reach(self._function, self._trace)
-        if now.is_like(self._reach):
-            self._reach = now
+        now = ReachableState(self._function, self._trace)
+        if now.is_like(self._state):
+            self._state = now
             return True
-        self.replay = None
-        if self._replays >= self._calls_that_repay:
+        self.executable = None
+        if self._reruns >= self._calls_that_repay:
             self._setbacks = 0
         else:
-            self._set_back(f"`{self._reach.first_change()}` keeps changing{_USE_A_BUFFER}")
+            self._set_back(f"`{self._state.first_change()}` keeps changing{_USE_A_BUFFER}")
         return False
 
     def _record(self) -> None:
         known = self._trace
-        before = None if known is None else Reach(self._function, known)
+        before = None if known is None else ReachableState(self._function, known)
         recording = record(self._function, self._device)
         self._trace = trace = recording.trace
-        after = Reach(self._function, trace)
+        after = ReachableState(self._function, trace)
         if obstacle := recording.obstacle or after.obstacle or self._drawback(recording):
             self._set_back(obstacle, _PATIENCE // 2)  # One more try, as a first call often fills a cache.
         elif known is None or before is None:
             pass
         elif not known.covers(trace):
             self._set_back("it takes another path at each call")
-        elif not (after if trace.covers(known) else Reach(self._function, known)).is_like(before):
+        elif not (after if trace.covers(known) else ReachableState(self._function, known)).is_like(before):
             self._set_back(f"it changes `{before.first_change()}`{_USE_A_BUFFER}", _PATIENCE // 4)
         elif not recording.given <= after.memory:
             self._set_back("it uses a tensor that is held where no guard can see it", _PATIENCE // 2)
@@ -116,20 +116,20 @@ class CompiledProgram:
             return "its time goes to large operations, which PyTorch already runs well"
         return None
 
-    def _build(self, recording: Recording, reach: Reach) -> None:
+    def _build(self, recording: Recording, state: ReachableState) -> None:
         try:
-            self.replay = (
+            self.executable = (
                 NativeProgram(recording)
                 if self._device.type == "cpu"
                 else GraphProgram(recording, self._device)
             )
         except BuildError as error:
             self._set_back(str(error), _PATIENCE)
-        if isinstance(self.replay, NativeProgram):
-            is_new = hash(self.replay.source) not in self._sources
+        if isinstance(self.executable, NativeProgram):
+            is_new = hash(self.executable.source) not in self._sources
             self._calls_that_repay = _CALLS_THAT_REPAY_A_BUILD if is_new else _CALLS_THAT_REPAY
-            self._sources.add(hash(self.replay.source))
-        self._reach, self._has_users_code, self._replays = reach, recording.trace.has_users_code, 0
+            self._sources.add(hash(self.executable.source))
+        self._state, self._has_users_code, self._reruns = state, recording.trace.has_users_code, 0
 
     def _set_back(self, reason: str, weight: int = 1) -> None:
         self._setbacks = min(self._setbacks + weight, 4 * _PATIENCE)

@@ -1,4 +1,4 @@
-"""Which code is taken on trust. All other Python is traced, and all other native code bars a replay."""
+"""Which code is taken on trust. All other Python is traced, and all other native code bars compiling."""
 
 import builtins
 import collections
@@ -60,7 +60,7 @@ _TRANSPARENT = {
 
 GENERATOR_STATE = {"seed", "manual_seed", "initial_seed", "get_state", "set_state", "clone_state"}
 GENERATOR_STATE |= {"get_offset", "set_offset", "graphsafe_get_state", "graphsafe_set_state"}
-"""A replay draws from a generator of torch's as the Python would, unless that uses one of these methods."""
+"""A rerun draws from a generator of torch's as the Python would, unless that uses one of these methods."""
 
 _IMPURE_BUILTINS = {"breakpoint", "compile", "dir", "eval", "exec", "globals", "input", "locals", "open"}
 _IMPURE_BUILTINS |= {"print", "vars", "__import__", "getattr", "hasattr", "setattr", "delattr"}

@@ -1,6 +1,6 @@
 """Writes down the ATen operations that a function runs, with the very tensors that they touch.
 
-The tensors are kept alive, so a replay reads and writes the same memory. Views therefore need no replay,
+The tensors are kept alive, so a rerun reads and writes the same memory. Views therefore need no rerun,
 and in-place operations (BatchNorm's statistics, an optimiser's step) need no special care.
 """
 
@@ -59,11 +59,11 @@ class Recording:
     """The memory that the calls use and that was there before them."""
     trace: Trace = field(default_factory=Trace)
     obstacle: str | None = None
-    """Why a replay would be wrong, if the operations show that it would."""
+    """Why a rerun would be wrong, if the operations show that it would."""
 
 
 def record(function: Callable[[], object], device: torch.device = CPU) -> Recording:
-    """Run `function` once, for real. It runs to its end even if it turns out not to be replayable."""
+    """Run `function` once, for real. It runs to its end even if it turns out not to be compilable."""
     recorder = _Recorder(device)
     # Validation branches on values, which would bar every loss that uses `torch.distributions`.
     validates = torch.distributions.Distribution._validate_args
@@ -163,7 +163,7 @@ class _Recorder(TorchDispatchMode):
     def finish(self) -> Recording:
         if not all(torch.allclose(*pair, 0, 0, equal_nan=True) for pair in self._borrowed.values()):
             self.refuse("it changes an array that it has made a tensor of")
-        # A mode is part of a cycle, and what a replay may overwrite depends on who else holds it.
+        # A mode is part of a cycle, and what a rerun may overwrite depends on who else holds it.
         recording, self.recording = self.recording, Recording()
         self._made.clear()
         return recording
@@ -191,7 +191,7 @@ class _Recorder(TorchDispatchMode):
             self._borrowed[memory_of(literal)] = literal.detach(), literal.clone()
             return literal
         self._made[memory_of(literal)] = literal
-        fresh = literal.clone()  # `torch.tensor(0.)` must start from 0 in every replay.
+        fresh = literal.clone()  # `torch.tensor(0.)` must start from 0 in every rerun.
         self._add(aten.clone.default, (literal,), {}, fresh)
         return fresh
 
@@ -211,7 +211,7 @@ class _Recorder(TorchDispatchMode):
         self._bytes += sum(each.untyped_storage().nbytes() for each in made)
         call = Call(op, map_tensors(Tensor.detach, args), map_tensors(Tensor.detach, kwargs), results)
         if self._bytes > _MOST_BYTES:
-            self.refuse("a replay keeps every intermediate result, and these take over a gigabyte")
+            self.refuse("a recording keeps every intermediate result, and these take over a gigabyte")
         elif self._borrowed and self._borrowed.keys() & map(memory_of, _written(call)):
             self.refuse("it changes an array that it has made a tensor of")
         elif call.name not in _ALLOCATIONS:

@@ -16,14 +16,14 @@ from rl_lightning.compiler import toolchain
 from rl_lightning.compiler.loops import PARTS
 
 _CACHE_LINE = 64
-_TEAM_BYTES = 1024  # Room for `Team` in running.h, whose first word is `stop`.
+_TEAM_BYTES = 1024  # Room for `Team` in thread_pool.h, whose first word is `stop`.
 
 current: ContextVar[ctypes.c_void_p | None] = ContextVar("team", default=None)
 
 
 @contextmanager
 def team_of(threads: int) -> Iterator[None]:
-    """For a block, replays in this thread use up to `threads` threads. Their results are the same."""
+    """For a block, native programs in this thread use up to `threads` threads. Their results are the same."""
     threads = min(threads, PARTS)
     if threads < 2 or current.get() is not None:
         yield

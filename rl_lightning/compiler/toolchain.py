@@ -16,7 +16,7 @@ from rl_lightning.core.notices import logger
 
 # No fast-math: NaNs and infinities must behave as they do in PyTorch.
 _FLAGS = ["-std=c++17", "-O2", "-fopenmp-simd", "-fno-math-errno", "-fno-trapping-math", "-fPIC", "-shared"]
-_HEADERS = ("running.h", "kernels.h", "products.h", "rows.h")
+_HEADERS = ("thread_pool.h", "kernels.h", "products.h", "rows.h")
 _IS_X86 = platform.machine().lower() in ("x86_64", "amd64")
 _TARGET = ["-march=native", "-mprefer-vector-width=512"] if _IS_X86 else []
 

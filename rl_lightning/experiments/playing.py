@@ -1,16 +1,20 @@
 """`rl-lightning play`."""
 
 import contextlib
+import os
 from argparse import Namespace
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from statistics import fmean, pstdev
 from typing import Any
 
+import numpy as np
+
 from rl_lightning.callbacks import mp4
+from rl_lightning.core.extras import require
 from rl_lightning.core.seeding import Stream
 from rl_lightning.envs.ids import load_id
 from rl_lightning.envs.maker import EnvMaker, maker_of_task
-from rl_lightning.experiments.window import WindowClosedError, window
 from rl_lightning.samplers.episode_runner import EpisodeRunner, Outcome, Seeds, Viewer
 
 _MOST_ENVS = 10
@@ -58,3 +62,39 @@ def _report(outcomes: list[Outcome]) -> None:
         print(f"episode {number}: return {score:.6g}, length {length}{' (cut short)' * is_capped}")
     if len(scores := [outcome.score for outcome in outcomes]) > 1:
         print(f"mean return {fmean(scores):.6g}, standard deviation {pstdev(scores):.3g}")
+
+
+class WindowClosedError(Exception):
+    """The user has seen enough."""
+
+
+@contextlib.contextmanager
+def window(title: str, fps: float) -> Iterator[Callable[[np.ndarray], None]]:
+    """Shows pictures at the env's own pace, for any env that draws, with or without a "human" mode."""
+    os.environ.setdefault("PYGAME_HIDE_SUPPORT_PROMPT", "1")
+    pygame = require("pygame", "video", "A window")
+    with contextlib.suppress(pygame.error):
+        pygame.display.init()
+    # With no display, SDL quietly falls back on a driver that shows nothing.
+    driver = pygame.display.get_driver() if pygame.display.get_init() else None
+    if driver in (None, "dummy", "offscreen") and driver != os.environ.get("SDL_VIDEODRIVER", ""):
+        raise RuntimeError("There is no display for a window. Write a film with --video FILE.mp4 instead.")
+    clock = pygame.time.Clock()
+
+    def show(picture: np.ndarray) -> None:
+        size = picture.shape[1], picture.shape[0]
+        screen = pygame.display.get_surface()
+        if screen is None or screen.get_size() != size:
+            screen = pygame.display.set_mode(size)
+            pygame.display.set_caption(title)
+        screen.blit(pygame.image.frombuffer(picture.tobytes(), size, "RGB"), (0, 0))
+        pygame.display.flip()
+        for event in pygame.event.get():
+            if event.type == pygame.QUIT or (event.type == pygame.KEYDOWN and event.key == pygame.K_ESCAPE):
+                raise WindowClosedError
+        clock.tick(fps)
+
+    try:
+        yield show
+    finally:
+        pygame.display.quit()

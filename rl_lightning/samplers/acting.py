@@ -75,8 +75,8 @@ class Acting:
 
     def threads(self) -> AbstractContextManager[None]:
         """Those that steps repay, out of this thread's."""
-        replay = self._program.replay
-        if replay is not None and replay.uses_team:
+        executable = self._program.executable
+        if executable is not None and executable.uses_team:
             return team_of(torch.get_num_threads())
         return nullcontext() if self.repays_threads or torch.get_num_threads() == 1 else one_thread()
 

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from rl_lightning.compiler import purity
 from rl_lightning.compiler.guards import Guards
-from rl_lightning.compiler.reach import Walk, attributes_of
+from rl_lightning.compiler.reachable_state import Walk, attributes_of
 from rl_lightning.core.spaces import Layout
 
 _MOST_IN_A_SETTING = 1000  # Objects or numbers. More is a log or a table.

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import cloudpickle
 
 from rl_lightning.compiler.purity import is_library, names_in
-from rl_lightning.compiler.reach import REGISTRIES
+from rl_lightning.compiler.reachable_state import REGISTRIES
 from rl_lightning.samplers.process import UnpicklableError
 from rl_lightning.samplers.weights import Edit, PolicyParts
 

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from rl_lightning.compiler.guards import Guards
 from rl_lightning.compiler.periods import Recheck
-from rl_lightning.compiler.reach import REGISTRIES
+from rl_lightning.compiler.reachable_state import REGISTRIES
 from rl_lightning.core.policy import Policy
 from rl_lightning.samplers.attribute_walk import AttributeWalk, copy_for_acting, form_of, is_setting
 from rl_lightning.samplers.policy_changes import Change, GlobalChange, globals_of

@@ -59,10 +59,10 @@ class World:
 
 
 def compare(steps, holders=(), effects=(), changes=None):
-    """Returns which of the compiled run's updates were replays. `changes` has a name and a value by step."""
+    """Returns which of the compiled run's updates were reruns. `changes` has a name and a value by step."""
 
     def run(compiled, guide=()):
-        world, states, replayed = World(compiled, holders, effects), [], []
+        world, states, was_rerun = World(compiled, holders, effects), [], []
         try:
             for index in range(steps):
                 if index in (changes or {}):
@@ -70,18 +70,18 @@ def compare(steps, holders=(), effects=(), changes=None):
                 states.append(world.step(index))
                 if guide:  # Or rounding errors would grow from one update to the next.
                     torch._foreach_copy_(world.weights(), guide[index]["weights"])
-                replayed.append(any(each._replays for each in world.update._gradient_programs.values()))
-                replayed[-1] &= world.update.is_compiled
+                was_rerun.append(any(each._reruns for each in world.update._gradient_programs.values()))
+                was_rerun[-1] &= world.update.is_compiled
         finally:
             remove_hooks(world)
-        return states, replayed
+        return states, was_rerun
 
     expected, _ = run(False)
-    found, replayed = run(True, expected)
+    found, was_rerun = run(True, expected)
     for index, pair in enumerate(zip(found, expected, strict=True)):
         story = f"Update {index} with {holders}, {effects} and {changes}"
         assert_close(*pair, atol=2e-5, rtol=2e-4, msg=lambda text, story=story: f"{story}: {text}")
-    return replayed
+    return was_rerun
 
 
 @pytest.fixture(autouse=True)
@@ -93,8 +93,8 @@ def _own_environment(monkeypatch):
 class TestEach:
     @pytest.mark.parametrize("name", HOLDERS)
     def test_a_changed_number_takes_effect_however_it_is_held(self, name):
-        replayed = compare(10, [name], changes={4: (name, 2.0), 6: (name, 3.0), 7: (name, 1.0)})
-        assert name in HIDDEN or (replayed[3] and replayed[-1])
+        was_rerun = compare(10, [name], changes={4: (name, 2.0), 6: (name, 3.0), 7: (name, 1.0)})
+        assert name in HIDDEN or (was_rerun[3] and was_rerun[-1])
 
     @pytest.mark.parametrize("name", ALL_EFFECTS)
     def test_what_a_loss_does_on_the_side_happens_at_every_update(self, name):
@@ -102,8 +102,8 @@ class TestEach:
 
     @pytest.mark.parametrize("name", CHANGES)
     def test_a_change_from_outside_takes_effect_at_the_next_update(self, name):
-        replayed = compare(12, changes={4: (name, None), 8: ("hooks removed", None)})
-        assert replayed[3] and (replayed[-1] or name in ("pruned", "parametrised"))
+        was_rerun = compare(12, changes={4: (name, None), 8: ("hooks removed", None)})
+        assert was_rerun[3] and (was_rerun[-1] or name in ("pruned", "parametrised"))
 
 
 def generated(seed, steps):
@@ -130,7 +130,7 @@ def test_a_generated_run_agrees_in_native_code():
     assert any(compare(*generated(1, 15)))
 
 
-def test_the_comparison_fails_if_a_stale_replay_is_used(no_kernels, monkeypatch):
+def test_the_comparison_fails_if_a_stale_recording_is_used(no_kernels, monkeypatch):
     monkeypatch.setattr("rl_lightning.compiler.guards.Guards.hold", lambda self: True)
     with pytest.raises(AssertionError, match="Update 4 "):
         compare(6, ["global"], changes={4: ("global", 2.0)})

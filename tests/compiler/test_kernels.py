@@ -23,17 +23,17 @@ from rl_lightning.compiler.team import team_of
 pytestmark = pytest.mark.optimised
 
 
-def replayed(function, inputs, refill):
-    """Record on one set of values and replay on another. Returns both results and the replay."""
+def compile_and_run(function, inputs, refill):
+    """Record on one set of values and rerun on another. Returns both results and the program."""
     outputs = []
     recording = record(lambda: outputs.extend(function(*inputs)))
     assert recording.obstacle is None
-    replay = NativeProgram(recording)
+    program = NativeProgram(recording)
     with torch.no_grad():
         for tensor in inputs:
             tensor.copy_(refill(tensor))
-    replay()
-    return outputs, function(*inputs), recording, replay
+    program()
+    return outputs, function(*inputs), recording, program
 
 
 def every_operation(x, y, index):
@@ -100,8 +100,8 @@ def test_every_kernel_agrees_with_torch(layout):
         return values
 
     inputs = [x, torch.randn(4, 1), torch.randint(4, (3, 2, 19))]
-    ours, expected, recording, replay = replayed(every_operation, inputs, refill)
-    assert replay.left_to_torch == []
+    ours, expected, recording, program = compile_and_run(every_operation, inputs, refill)
+    assert program.left_to_torch == []
     listed = {*lowering._POINTWISE, *lowering._COMPARISONS, *lowering._STRUCTURED}
     assert listed - {call.name.removesuffix("_") for call in recording.calls} == set()
     for position, (got, wanted) in enumerate(zip(ours, expected, strict=True)):
@@ -113,7 +113,7 @@ def test_exp_and_tanh_are_accurate_over_their_whole_range():
     points = torch.cat(
         [torch.linspace(-86, 88.7, 50_000), tiny, -tiny, torch.tensor([200, math.inf, math.nan])]
     )
-    ours, _, _, _ = replayed(lambda x: [x.exp(), x.tanh()], [points * 0], lambda _: points)
+    ours, _, _, _ = compile_and_run(lambda x: [x.exp(), x.tanh()], [points * 0], lambda _: points)
     assert_close(ours[0], points.double().exp().float(), rtol=4e-7, atol=0, equal_nan=True)
     assert_close(ours[1], points.double().tanh().float(), rtol=4e-7, atol=0, equal_nan=True)
 
@@ -121,7 +121,9 @@ def test_exp_and_tanh_are_accurate_over_their_whole_range():
 def test_logarithms_are_accurate_over_their_whole_range():
     sizes = torch.cat([torch.logspace(-37, 38, 20_000), torch.linspace(0.5, 2, 20_001)])
     points = torch.cat([sizes, -sizes, torch.tensor([0, math.inf, -math.inf, math.nan])])
-    ours, _, _, _ = replayed(lambda x: [x.log(), x.log1p()], [torch.ones_like(points)], lambda _: points)
+    ours, _, _, _ = compile_and_run(
+        lambda x: [x.log(), x.log1p()], [torch.ones_like(points)], lambda _: points
+    )
     assert_close(ours[0], points.double().log().float(), rtol=4e-7, atol=0, equal_nan=True)
     assert_close(ours[1], points.double().log1p().float(), rtol=4e-7, atol=0, equal_nan=True)
 
@@ -139,10 +141,10 @@ def test_layer_norm_and_softmax_of_short_and_long_rows_with_their_gradients():
             )
         return results
 
-    ours, expected, _, replay = replayed(
+    ours, expected, _, program = compile_and_run(
         by_rows, [torch.randn(302, 1100, requires_grad=True)], torch.randn_like
     )
-    assert replay.left_to_torch == []
+    assert program.left_to_torch == []
     assert_close(ours, expected, atol=1e-4, rtol=1e-4)
 
 
@@ -161,8 +163,8 @@ def test_products_of_any_shape_and_layout(target, monkeypatch):
             ]
         return results
 
-    ours, expected, _, replay = replayed(products, [torch.randn(256, 256)], torch.randn_like)
-    assert replay.left_to_torch == []
+    ours, expected, _, program = compile_and_run(products, [torch.randn(256, 256)], torch.randn_like)
+    assert program.left_to_torch == []
     assert_close(ours, expected, atol=2e-5, rtol=1e-5)
 
 
@@ -186,8 +188,8 @@ def test_convolutions_and_their_gradients(memory_format, count, channels, side, 
     inputs = [
         each.requires_grad_() for each in (images, torch.randn(filters, channels, 3, 2), torch.randn(filters))
     ]
-    ours, expected, _, replay = replayed(convolutions, inputs, torch.randn_like)
-    assert replay.left_to_torch == []
+    ours, expected, _, program = compile_and_run(convolutions, inputs, torch.randn_like)
+    assert program.left_to_torch == []
     for got, wanted in zip(ours, expected, strict=True):
         assert_close(got, wanted, atol=1e-5 * float(wanted.detach().abs().max()), rtol=0)
 
@@ -195,13 +197,13 @@ def test_convolutions_and_their_gradients(memory_format, count, channels, side, 
 @pytest.mark.parametrize("size", [64, 20_000])
 def test_whole_rows_are_picked_and_their_indices_checked(size):
     inputs = [torch.randn(2, 7, size), torch.tensor([6, 0, 0, 3, 1])]
-    ours, expected, _, replay = replayed(
+    ours, expected, _, program = compile_and_run(
         lambda x, at: [x.index_select(1, at)], inputs, lambda old: old.flip(0)
     )
-    assert torch.equal(*ours, *expected) and replay.left_to_torch == []
+    assert torch.equal(*ours, *expected) and program.left_to_torch == []
     inputs[1][2] = 7
     with pytest.raises(IndexError):
-        replay()
+        program()
 
 
 def test_large_operations_stay_with_torch_where_its_threads_are_needed(monkeypatch):
@@ -222,8 +224,8 @@ def test_large_operations_stay_with_torch_where_its_threads_are_needed(monkeypat
         "cumprod",
     ]
     monkeypatch.setattr(torch, "get_num_threads", lambda: 32)
-    replay = NativeProgram(record(large))
-    assert replay.left_to_torch == ["relu", "mm", "convolution"] and replay.uses_torch_threads
+    program = NativeProgram(record(large))
+    assert program.left_to_torch == ["relu", "mm", "convolution"] and program.uses_torch_threads
 
 
 def test_large_results_share_memory_unless_something_still_needs_them():
@@ -233,9 +235,9 @@ def test_large_results_share_memory_unless_something_still_needs_them():
             values.append(values[-1].tanh() + step)
         return [values[1][3:], values[2].cumsum(0), values[3] * values[-1]]
 
-    ours, expected, _, replay = replayed(chain, [torch.randn(100, 100)], torch.randn_like)
+    ours, expected, _, program = compile_and_run(chain, [torch.randn(100, 100)], torch.randn_like)
     assert_close(ours, expected, atol=1e-4, rtol=1e-5)
-    assert sum(map(bool, replay._moves.values())) >= 15
+    assert sum(map(bool, program._moves.values())) >= 15
 
 
 def test_threads_change_no_bit_and_are_gone_afterwards():
@@ -245,15 +247,17 @@ def test_threads_change_no_bit_and_are_gone_afterwards():
         return [x]
 
     inputs = [torch.randn(301, 203), torch.randn(203, 203)]
-    (shared,), (expected,), _, replay = replayed(layers, inputs, lambda old: torch.randn_like(old) / 4)
+    (shared,), (expected,), _, program = compile_and_run(
+        layers, inputs, lambda old: torch.randn_like(old) / 4
+    )
     alone, threads = shared.clone(), threading.active_count()
     assert_close(alone, expected, atol=1e-4, rtol=1e-4)
-    assert replay.uses_team
+    assert program.uses_team
     with team_of(3):
         assert threading.active_count() == threads + 2
         for _ in range(200):
             shared.zero_()
-            replay()
+            program()
             assert torch.equal(shared, alone)
     assert threading.active_count() == threads
 
@@ -265,7 +269,7 @@ def test_weights_that_change_between_two_products_are_read_again():
         own[1].mul_(3)
         return [before, x @ own.T]
 
-    ours, expected, _, _ = replayed(function, [torch.randn(4, 5), torch.randn(3, 5)], torch.randn_like)
+    ours, expected, _, _ = compile_and_run(function, [torch.randn(4, 5), torch.randn(3, 5)], torch.randn_like)
     assert_close(ours, expected)
 
 
@@ -288,13 +292,13 @@ def test_stock_layers_and_their_gradients(make):
         return [output, *torch.autograd.grad(functional.smooth_l1_loss(output, output * 0 + 1), parameters)]
 
     inputs = [torch.randn(6, 4, 8), *network.parameters()]
-    ours, expected, _, _ = replayed(function, inputs, lambda tensor: torch.randn_like(tensor) / 2)
+    ours, expected, _, _ = compile_and_run(function, inputs, lambda tensor: torch.randn_like(tensor) / 2)
     assert_close(ours, expected, atol=2e-5, rtol=1e-4)
 
 
 def test_a_bad_index_is_an_error_and_not_a_stray_read():
     with pytest.raises(IndexError):
-        replayed(lambda x, i: [x.gather(0, i)], [torch.ones(3), torch.tensor([0])], lambda t: t + 3)
+        compile_and_run(lambda x, i: [x.gather(0, i)], [torch.ones(3), torch.tensor([0])], lambda t: t + 3)
 
 
 def test_recordings_that_differ_only_in_floats_share_one_library():
@@ -308,31 +312,31 @@ def test_recordings_that_differ_only_in_floats_share_one_library():
     libraries = set()
     for weight in [0.3, 1.0, 0.0, -0.0, -2.5, 1e-30, math.inf, -math.inf]:
         function = functools.partial(weighted, weight)
-        ours, expected, _, replay = replayed(function, [torch.randn(4, 9)], torch.randn_like)
+        ours, expected, _, program = compile_and_run(function, [torch.randn(4, 9)], torch.randn_like)
         assert_close(ours, expected, equal_nan=True)
-        assert replay.left_to_torch == []
-        libraries.add(replay._library)
+        assert program.left_to_torch == []
+        libraries.add(program._library)
     assert len(libraries) == 1
 
 
 def test_a_bound_of_nan_and_a_copied_number_are_left_to_torch():
-    ours, expected, _, replay = replayed(
+    ours, expected, _, program = compile_and_run(
         lambda x: [x.clamp(max=math.nan), x.byte().copy_(-2.5)], [torch.ones(3)], torch.randn_like
     )
     assert_close(ours, expected, equal_nan=True)
-    assert replay.left_to_torch == ["clamp", "copy_"]
+    assert program.left_to_torch == ["clamp", "copy_"]
 
 
-def test_a_dropped_replay_frees_its_memory_at_once():
+def test_a_dropped_program_frees_its_memory_at_once():
     x = torch.randn(100, 100)
     recording = record(lambda: (x @ x.T * 0.5).cumprod(0).sum())
-    replay = NativeProgram(recording)
-    replay()
+    program = NativeProgram(recording)
+    program()
     memories = [weakref.ref(call.results[0].untyped_storage()) for call in recording.calls]
     assert all(memory() is not None for memory in memories)
     gc.disable()
     try:
-        del recording, replay
+        del recording, program
         assert all(memory() is None for memory in memories)
     finally:
         gc.enable()
@@ -392,23 +396,23 @@ LONG_SUMS = {
 def test_long_sums_are_exact_to_rounding(case):
     function, shapes = LONG_SUMS[case]
     inputs = [torch.rand(shape, requires_grad=True) for shape in shapes]
-    ours, _, _, replay = replayed(function, inputs, lambda old: old)
-    assert replay.left_to_torch == []
+    ours, _, _, program = compile_and_run(function, inputs, lambda old: old)
+    assert program.left_to_torch == []
     # Equal terms are the worst case, since all of their rounding errors have one sign.
     for spread in (1e-6, 0.5):
         for tensor in inputs:
             tensor.detach().uniform_(87 / 255, 87 / 255 + spread)
-        replay()
+        program()
         exact = function(*(tensor.double() for tensor in inputs))
         for position, (got, wanted) in enumerate(zip(ours, exact, strict=True)):
             assert (got - wanted).abs().max() <= 1e-5 * wanted.abs().max(), (spread, position)
 
 
 def test_a_long_scatter_add_rounds_just_as_torchs_does():
-    ours, expected, _, replay = replayed(
+    ours, expected, _, program = compile_and_run(
         lambda x: [x[:2].scatter_add(0, (x > 0.4).long(), x)], [torch.rand(MANY)], torch.rand_like
     )
-    assert torch.equal(*ours, *expected) and replay.left_to_torch == []
+    assert torch.equal(*ours, *expected) and program.left_to_torch == []
 
 
 def random_reduction(rng):
@@ -431,19 +435,19 @@ def random_reduction(rng):
 def test_random_reductions_of_any_length_and_layout_are_exact_to_rounding(seed):
     rng = random.Random(seed)
     cases = [random_reduction(rng) for _ in range(24)]
-    ours, _, _, replay = replayed(lambda: [reduce(x) for _, x, reduce in cases], [], None)
-    assert replay.left_to_torch == []
+    ours, _, _, program = compile_and_run(lambda: [reduce(x) for _, x, reduce in cases], [], None)
+    assert program.left_to_torch == []
     for spread in (1e-6, 0.5):
         for _, x, _ in cases:
             x.uniform_(87 / 255, 87 / 255 + spread)
-        replay()
+        program()
         for got, (description, x, reduce) in zip(ours, cases, strict=True):
             assert (got / reduce(x.double()) - 1).abs().max() < 1e-5, (description, spread)
 
 
 def test_a_long_sum_of_doubles_keeps_their_precision():
     x = torch.full((MANY,), 0.1, dtype=torch.float64)
-    ours, _, _, _ = replayed(lambda x: [x.mean()], [x], lambda old: old)
+    ours, _, _, _ = compile_and_run(lambda x: [x.mean()], [x], lambda old: old)
     assert float(*ours) == pytest.approx(0.1, rel=1e-14, abs=0)
 
 
@@ -454,7 +458,7 @@ def test_weights_that_change_behind_the_schemas_back_are_read_again():
         functional.batch_norm(x[:, :3], own[0], own[1], training=True)
         return [before, x @ own]
 
-    ours, expected, _, _ = replayed(function, [torch.randn(4, 5), torch.rand(5, 3)], torch.rand_like)
+    ours, expected, _, _ = compile_and_run(function, [torch.randn(4, 5), torch.rand(5, 3)], torch.rand_like)
     assert_close(ours, expected)
 
 
@@ -467,7 +471,7 @@ def test_weights_that_change_through_another_storage_are_read_again():
 
     weight = torch.zeros(5, 3)
     last_row = torch.from_numpy(weight.numpy()[-1])
-    ours, expected, _, _ = replayed(function, [torch.randn(4, 5)], torch.randn_like)
+    ours, expected, _, _ = compile_and_run(function, [torch.randn(4, 5)], torch.randn_like)
     assert_close(ours, expected)
 
 
@@ -487,7 +491,7 @@ def test_in_place_operations_on_shared_memory(change):
         change(own := x.clone())
         return [own]
 
-    ours, expected, _, _ = replayed(function, [torch.randn(3, 40)], torch.randn_like)
+    ours, expected, _, _ = compile_and_run(function, [torch.randn(3, 40)], torch.randn_like)
     assert_close(ours, expected)
 
 
@@ -558,13 +562,13 @@ def test_random_operations_of_any_type_and_layout_agree_with_torch(seed):
         with contextlib.suppress(AttributeError, IndexError, OverflowError, RuntimeError, TypeError):
             if record(function).obstacle is None:  # PyTorch refuses many of them.
                 cases.append((description, function))
-    ours, _, _, replay = replayed(lambda: [function() for _, function in cases], [], None)
-    assert len(replay.left_to_torch) < len(cases) / 2
+    ours, _, _, program = compile_and_run(lambda: [function() for _, function in cases], [], None)
+    assert len(program.left_to_torch) < len(cases) / 2
     for _ in range(3):
         for (_, x, args, _), _ in cases:
             for tensor in tensors_in([x, args]):
                 fill_at_random(tensor)
-        replay()
+        program()
         for got, (description, function) in zip(ours, cases, strict=True):
             assert_close(
                 got, function(), equal_nan=True, msg=lambda text, case=description: f"{case}: {text}"
@@ -580,6 +584,6 @@ def test_corners_of_types_and_values():
             (x > 0).sum(dtype=torch.uint8),
         ]
 
-    ours, expected, _, replay = replayed(corners, [torch.randn(40)], torch.randn_like)
-    assert replay.left_to_torch == []
+    ours, expected, _, program = compile_and_run(corners, [torch.randn(40)], torch.randn_like)
+    assert program.left_to_torch == []
     assert_close(ours, expected, equal_nan=True, atol=0, rtol=1e-6)

@@ -1,4 +1,4 @@
-"""When a program replays, when it gives up, and what it says. `test_differential.py` compares results."""
+"""When a program compiles, when it gives up, and what it says. `test_differential.py` compares results."""
 
 import builtins
 import functools
@@ -13,7 +13,7 @@ from torch.testing import assert_close
 
 from rl_lightning import DQNModule
 from rl_lightning.compiler import program as program_module
-from rl_lightning.compiler.graphs import Rerun
+from rl_lightning.compiler.cuda_graphs import Rerun
 from rl_lightning.compiler.periods import disturb, undisturbed
 from rl_lightning.compiler.program import CompiledProgram
 from rl_lightning.compiler.recording import record
@@ -63,20 +63,20 @@ def rebind(owner):
         (rebind, "Owner.total"),
     ],
 )
-def test_what_cannot_be_replayed_runs_eagerly_and_says_why(function, reason):
+def test_what_cannot_be_compiled_runs_eagerly_and_says_why(function, reason):
     total, reasons, program = run(function, 10)
-    assert total == [10, 10] and program.replay is None
+    assert total == [10, 10] and program.executable is None
     assert len(reasons) == 1 and reason in reasons[0]
 
 
-def test_a_cache_that_the_first_call_fills_does_not_stop_a_replay():
+def test_a_cache_that_the_first_call_fills_does_not_stop_compiling():
     def function(owner):
         if not hasattr(owner, "table"):
             owner.table = torch.full((2,), 1 + 0 * random.random())
         owner.total.add_(owner.table)
 
     total, reasons, program = run(function, 5)
-    assert total == [5, 5] and program.replay is not None and not reasons
+    assert total == [5, 5] and program.executable is not None and not reasons
 
 
 def test_a_number_that_changes_at_every_call_pauses_recording_only_while_it_does():
@@ -86,7 +86,7 @@ def test_a_number_that_changes_at_every_call_pauses_recording_only_while_it_does
     total, reasons, program = run(lambda owner: owner.total.add_(owner.gain), 150, anneal)
     assert total == [sum(min(call, 30) for call in range(150))] * 2
     assert len(reasons) == 1 and "`Owner.gain` keeps changing" in reasons[0]
-    assert program.replay is not None
+    assert program.executable is not None
 
 
 @pytest.mark.parametrize(("needs_builds", "gives_up"), [(False, False), (True, True)])
@@ -104,12 +104,12 @@ def test_a_change_every_hundred_calls_repays_a_recording_but_not_a_build(needs_b
     assert total == [4500, 4500] and bool(reasons) == gives_up
 
 
-def test_an_equal_number_or_an_attribute_that_nothing_reads_keeps_the_replay():
+def test_an_equal_number_or_an_attribute_that_nothing_reads_keeps_the_recording():
     _, _, program = run(lambda owner: owner.total.add_(owner.gain), 2)
-    replay, owner = program.replay, program._function.__closure__[1].cell_contents
+    built, owner = program.executable, program._function.__closure__[1].cell_contents
     owner.gain, owner.calls, owner.other = float("1"), 5, []
     program()
-    assert replay is not None and program.replay is replay
+    assert built is not None and program.executable is built
 
 
 def test_code_of_the_users_within_an_undisturbed_block_has_the_layers_checked_again():

@@ -16,7 +16,7 @@ from rl_lightning.compiler import toolchain
 from tests.support.helpers import fit, small_data, small_ppo, tensors
 
 
-class Replayed(Callback):
+class CompiledSteps(Callback):
     def __init__(self, change=lambda module: None):
         self.steps, self.change = [], change
 
@@ -93,19 +93,19 @@ TERMS = {
 }
 
 
-def require_replays_that_agree(make, notices, change=lambda module: None, steps=96):
+def require_compiled_agrees(make, notices, change=lambda module: None, steps=96):
     runs = []
     for compiled in (False, True):
         torch.manual_seed(0)
-        runs.append(fit(make(compiled), small_data(total_steps=steps), replayed := Replayed(change)))
+        runs.append(fit(make(compiled), small_data(total_steps=steps), watch := CompiledSteps(change)))
     assert_close(*map(tensors, runs), atol=2e-5, rtol=1e-4)
-    assert replayed.steps[-1], notices
-    return replayed.steps
+    assert watch.steps[-1], notices
+    return watch.steps
 
 
 @pytest.mark.parametrize("name", ENCODERS)
 def test_an_encoder(name, notices, no_kernels):
-    require_replays_that_agree(lambda c: small_ppo(encoder=lambda _: ENCODERS[name](), compiled=c), notices)
+    require_compiled_agrees(lambda c: small_ppo(encoder=lambda _: ENCODERS[name](), compiled=c), notices)
 
 
 @pytest.mark.parametrize("name", TERMS)
@@ -114,7 +114,7 @@ def test_a_term_of_the_loss(name, notices, no_kernels):
         def losses(self, batch, outputs):
             return {**super().losses(batch, outputs), "own": 0.1 * TERMS[name](self, batch, outputs)}
 
-    require_replays_that_agree(lambda compiled: small_ppo(Extended, compiled=compiled), notices)
+    require_compiled_agrees(lambda compiled: small_ppo(Extended, compiled=compiled), notices)
 
 
 def test_a_weight_that_a_callback_anneals_stays_compiled_and_is_built_once(notices, monkeypatch):
@@ -123,7 +123,7 @@ def test_a_weight_that_a_callback_anneals_stays_compiled_and_is_built_once(notic
 
     sources, build = set(), toolchain.build
     monkeypatch.setattr(toolchain, "build", lambda source: sources.add(source) or build(source))
-    steps = require_replays_that_agree(
+    steps = require_compiled_agrees(
         lambda compiled: small_ppo(n_epochs=25, ent_coef=0.6, learning_rate=1e-5, compiled=compiled),
         notices,
         anneal,

@@ -17,7 +17,7 @@ from rl_lightning.envs.info import InfoTotals
 from rl_lightning.envs.macro_steps import MacroSteps
 from rl_lightning.envs.maker import EnvMaker
 from rl_lightning.envs.tasks import Counter
-from rl_lightning.training.lightning.info_columns import InfoColumns
+from rl_lightning.training.lightning.metrics import InfoColumns
 from tests.support.envs import AnySpaces
 from tests.support.helpers import MemoryLogger, fit, small_data, small_ppo, trainer
 

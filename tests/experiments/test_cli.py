@@ -13,8 +13,9 @@ import yaml
 from rl_lightning import A2CModule, load
 from rl_lightning.callbacks import AsyncThrottle
 from rl_lightning.experiments import presets
-from rl_lightning.experiments.cli import lightning_cli, main
-from rl_lightning.experiments.cli.progress_csv import ProgressCSV
+from rl_lightning.experiments.cli import main
+from rl_lightning.experiments.fit import lightning_cli
+from rl_lightning.experiments.run_folders.loggers import ProgressCSV
 from tests.support.cli import SHORT, cli, last, rows
 from tests.support.helpers import NormEncoder, are_identical
 

@@ -18,7 +18,7 @@ from pytorch_lightning.plugins import AsyncCheckpointIO
 from rl_lightning import DQNModule, PPOModule, load, read_runs
 from rl_lightning.callbacks import Evaluation, Snapshot
 from rl_lightning.envs.tasks import Counter
-from rl_lightning.experiments.cli.progress_csv import ProgressCSV
+from rl_lightning.experiments.run_folders.loggers import ProgressCSV
 from rl_lightning.experiments.sweeps.attempts import prepare
 from rl_lightning.experiments.sweeps.variants import Trial
 from tests.support.cli import cli, last, rows

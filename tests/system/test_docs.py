@@ -8,7 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from rl_lightning.experiments.cli import lightning_cli, main
+from rl_lightning.experiments.cli import main
+from rl_lightning.experiments.fit import lightning_cli
 from tests.support.cli import SHORT, cli
 from tests.support.helpers import fit
 from tests.support.runs import make_run, write

@@ -42,13 +42,15 @@ def test_an_epoch_has_each_column_once(width, size):
     assert columns.min() >= -width
 
 
-class Replays(Callback):
+class Executables(Callback):
     """What ran natively in the last training step."""
 
     def on_train_batch_end(self, trainer, module, *_):
         self.all_compiled = all(update.is_compiled for update in module.active_updates)
         programs = [each for update in module.active_updates for each in update._gradient_programs.values()]
-        self.left_to_torch = {name for each in programs if each.replay for name in each.replay.left_to_torch}
+        self.left_to_torch = {
+            name for each in programs if each.executable for name in each.executable.left_to_torch
+        }
 
 
 class Reconstruction(Addon):
@@ -97,11 +99,11 @@ CASES = {
 @pytest.mark.parametrize("case", CASES)
 def test_eager_and_compiled_runs_agree(case, notices):
     make, env, is_all_native = CASES[case]
-    replays, start = Replays(), fit(make(compiled=False), small_data(env, total_steps=32))
+    programs, start = Executables(), fit(make(compiled=False), small_data(env, total_steps=32))
     eager = fit(make(compiled=False), small_data(env, total_steps=192))
-    compiled = fit(make(compiled=True), small_data(env, total_steps=192), replays)
-    assert replays.all_compiled, notices
-    assert not (is_all_native and replays.left_to_torch)
+    compiled = fit(make(compiled=True), small_data(env, total_steps=192), programs)
+    assert programs.all_compiled, notices
+    assert not (is_all_native and programs.left_to_torch)
     assert_close(tensors(compiled), tensors(eager), atol=2e-5, rtol=1e-4)
     assert (eager.policy.mlp[0].weight - start.policy.mlp[0].weight).abs().max() > 5e-4
 
@@ -279,9 +281,9 @@ def test_auto_compiles_only_a_long_run_and_annealing_never_compiles_again(monkey
     monkeypatch.setattr(toolchain, "build", lambda source: builds.append(source) or build(source))
     fit(small_ppo(**ANNEALED))
     assert not builds and not notices
-    replays = Replays()
-    fit(small_ppo(n_epochs=100, **ANNEALED), small_data(total_steps=160), replays)
-    assert replays.all_compiled
+    programs = Executables()
+    fit(small_ppo(n_epochs=100, **ANNEALED), small_data(total_steps=160), programs)
+    assert programs.all_compiled
     assert len([source for source in builds if source]) == 3  # Policy, gradient and step.
     assert len(notices) == 1 and "Compiling" in notices[0]
 

@@ -62,11 +62,11 @@ def main(arguments: Sequence[str] | None = None) -> None:
 def _run(command: str, arguments: list[str]) -> None:
     """Each command imports only what it needs, since PyTorch and Lightning take seconds."""
     if command in ("fit", "validate", "test"):
-        from rl_lightning.experiments.cli.arguments import expand
+        from rl_lightning.experiments.fit.arguments import expand
 
         arguments = expand(arguments)
         with heavy_imports():
-            from rl_lightning.experiments.cli.lightning_cli import run
+            from rl_lightning.experiments.fit.lightning_cli import run
 
         run(command, arguments)
     else:

@@ -11,7 +11,7 @@ from rl_lightning.core import checks, configs
 from rl_lightning.core.files import find_checkpoint
 from rl_lightning.core.startup import heavy_imports
 from rl_lightning.experiments import presets as shipped
-from rl_lightning.experiments.cli.importing import import_named
+from rl_lightning.experiments.cli.user_imports import import_named
 
 
 class Parser(argparse.ArgumentParser):

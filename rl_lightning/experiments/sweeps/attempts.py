@@ -7,8 +7,7 @@ from typing import Any
 from rl_lightning.core import configs, redaction
 from rl_lightning.core.files import first_unused, replacing
 from rl_lightning.experiments.results import records
-from rl_lightning.experiments.sweeps.merging import overlaid
-from rl_lightning.experiments.sweeps.variants import Trial
+from rl_lightning.experiments.sweeps.variants import Trial, overlaid
 
 LOG = "output.log"
 _BUDGETS = re.compile(r"data\.total_steps|trainer\.max_(steps|epochs|time)")
@@ -54,11 +53,11 @@ def prepare(trial: Trial, affinity: str | None) -> list[str]:
         partial.write_text(json.dumps(record, indent=2) + "\n")
     records.write_status(folder, "starting")
     # A resumed run's config has the slot of its last attempt.
-    usual: dict[str, Any] = {
+    defaults: dict[str, Any] = {
         "data": {"affinity": "auto"},
         "trainer": {"accelerator": "auto", "devices": "auto", "enable_progress_bar": False},
     }
-    config = overlaid(overlaid(usual, trial.config), {"data.affinity": affinity} if affinity else {})
+    config = overlaid(overlaid(defaults, trial.config), {"data.affinity": affinity} if affinity else {})
     with replacing(folder / ".asked.yaml", is_private) as partial:
         partial.write_text(configs.dump(config), encoding="utf-8")
     return ["fit", f"--config={folder / '.asked.yaml'}", f"--run_dir={folder}", *["--resume"] * resumes]

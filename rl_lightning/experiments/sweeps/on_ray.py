@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from rl_lightning.experiments.results import records
-from rl_lightning.experiments.sweeps.child import Child
+from rl_lightning.experiments.sweeps.process import RunProcess
 from rl_lightning.experiments.sweeps.request import Request
 from rl_lightning.samplers import ray_cluster
 from rl_lightning.samplers.placement.claims import CpuClaims
@@ -29,21 +29,21 @@ class _Host:
             cpus.append(self._claims.take(free))
             free.remove(cpus[-1])
         # Ray has made this actor's own GPUs the visible ones, if it has any.
-        self._child = Child(arguments, log, paths, cpus or None, width, None if has_gpus else [])
+        self._process = RunProcess(arguments, log, paths, cpus or None, width, None if has_gpus else [])
         return None
 
     def poll(self) -> int | None:
-        return self._child.poll()
+        return self._process.poll()
 
     def stop(self) -> None:
-        self._child.stop()
+        self._process.stop()
 
     def kill(self) -> int:
-        return self._child.kill()
+        return self._process.kill()
 
 
-class RayChild:
-    """As `Child`. No call waits for the cluster, which may have no room for the run yet."""
+class RayProcess:
+    """As `RunProcess`. No call waits for the cluster, which may have no room for the run yet."""
 
     def __init__(self, ray: Any, actor: Any, started: Any) -> None:
         self._ray, self._actor, self._reply = ray, actor, started
@@ -97,9 +97,9 @@ class Cluster:
                 "less, or if the cluster can grow, set slots."
             )
 
-    def start(self, arguments: Sequence[str], log: Path, paths: Sequence[str]) -> RayChild:
+    def start(self, arguments: Sequence[str], log: Path, paths: Sequence[str]) -> RayProcess:
         actor = self._ray.remote(num_cpus=self._cpus, num_gpus=self._gpus)(_Host).remote()
-        return RayChild(
+        return RayProcess(
             self._ray,
             actor,
             actor.start.remote(arguments, log, paths, os.getcwd(), self._cpus, bool(self._gpus)),

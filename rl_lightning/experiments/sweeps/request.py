@@ -55,8 +55,8 @@ class Request:
         for axis in self.axes:
             count *= len(axis)
         _refuse_too_many(count)
-        usual = Path("runs", "sweep" if file is None else Path(file).stem)
-        self.folder = Path(_text(given, "folder") or usual).expanduser()
+        default = Path("runs", "sweep" if file is None else Path(file).stem)
+        self.folder = Path(_text(given, "folder") or default).expanduser()
         self.slots, self.cpus_per_run, self.gpus_per_run, self.runs_per_gpu = (
             checks.optional_count(name, given.get(name), least) for name, least in _COUNTS.items()
         )

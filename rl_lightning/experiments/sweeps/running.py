@@ -14,7 +14,7 @@ from rl_lightning.core.startup import heavy_imports
 from rl_lightning.experiments.results.run import Run
 from rl_lightning.experiments.results.runs import Runs
 from rl_lightning.experiments.sweeps import attempts
-from rl_lightning.experiments.sweeps.child import Child, import_paths
+from rl_lightning.experiments.sweeps.process import RunProcess, import_paths
 from rl_lightning.experiments.sweeps.progress import Progress
 from rl_lightning.experiments.sweeps.request import Request
 from rl_lightning.experiments.sweeps.scheduling import Schedule, Starter
@@ -62,7 +62,7 @@ def _checked_trials(request: Request, importing: contextlib.AbstractContextManag
     trials = variants.trials()
     # Seconds of imports, which the above does without.
     with importing:
-        from rl_lightning.experiments.cli.lightning_cli import check_names
+        from rl_lightning.experiments.fit.lightning_cli import check_names
 
     check_names(variants.samples())
     return trials
@@ -102,7 +102,7 @@ def _slots(request: Request, pending: list[Trial]) -> Iterator[tuple[list[Starte
         return
     with on_ray.joined(request, wants_gpu) as cluster:
 
-        def start(trial: Trial) -> on_ray.RayChild:
+        def start(trial: Trial) -> on_ray.RayProcess:
             return cluster.start(
                 attempts.prepare(trial, None), trial.folder.absolute() / attempts.LOG, import_paths()
             )
@@ -110,9 +110,11 @@ def _slots(request: Request, pending: list[Trial]) -> Iterator[tuple[list[Starte
         yield [start] * min(cluster.slots, len(pending)), f" Slots: {cluster.slots}, on Ray."
 
 
-def _start_here(slot: "Slot", trial: Trial) -> Child:
+def _start_here(slot: "Slot", trial: Trial) -> RunProcess:
     arguments = attempts.prepare(trial, slot.code)
-    return Child(arguments, trial.folder / attempts.LOG, import_paths(), slot.cpus, slot.threads, slot.gpus)
+    return RunProcess(
+        arguments, trial.folder / attempts.LOG, import_paths(), slot.cpus, slot.threads, slot.gpus
+    )
 
 
 def _remove_if_empty(request: Request) -> None:

@@ -39,8 +39,8 @@ def local_slots(request: Request, machine: Machine, runs: int, wants_gpu: bool) 
     of_cpus = f"this job has {busy} CPU{'s' * (busy > 1)}, and a run takes {width}"
     _require(request.slots or 1, busy // width, of_cpus)
     seats = _gpu_seats(request, wants_gpu)
-    usual = busy // width if request.cpus_per_run else min(len(machine.cores), busy)
-    count = min(request.slots or usual, runs, len(seats) or runs)
+    default = busy // width if request.cpus_per_run else min(len(machine.cores), busy)
+    count = min(request.slots or default, runs, len(seats) or runs)
     if request.cpus_per_run:
         blocks = _blocks_of(machine.cores, width, count)
     else:

@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 from rl_lightning.core import configs
 from rl_lightning.experiments import presets
 from rl_lightning.experiments.results.grouping import as_text, short_names
-from rl_lightning.experiments.sweeps.merging import overlaid
 from rl_lightning.experiments.sweeps.request import Request
 
 _LONGEST_NAME = 200  # Bytes. File systems take 255.
@@ -20,6 +19,7 @@ _LONGEST_NAME = 200  # Bytes. File systems take 255.
 _UNSAFE = re.compile(r'[/\\:*?"<>|%,=\x00-\x1f\x7f]|[. ]$|^\.')
 _SEED_KEYS = ("seed_everything", "data.seed", "seed")
 _PATH_KEYS = ("model.encoder", "model.encoder.path", "data.path", "data.prefill")
+_OF_A_CLASS = ("class_path", "init_args", "dict_kwargs")
 
 
 class Trial(NamedTuple):
@@ -136,3 +136,40 @@ def _names_a_folder(value: Any) -> bool:
     if isinstance(value, dict):
         return value.get("dirpath") is not None or _names_a_folder([*value.values()])
     return isinstance(value, list) and any(map(_names_a_folder, value))
+
+
+def overlaid(config: dict[str, Any], settings: dict[str, Any]) -> dict[str, Any]:
+    """The keys of `settings` may be dotted. Neither argument is changed."""
+    for key, value in sorted(settings.items(), key=lambda pair: str(pair[0]).count(".")):
+        config = _merged(config, _nested(str(key).split("."), value))
+    return config
+
+
+def _nested(path: list[str], value: Any) -> Any:
+    for part in reversed(path):
+        value = {part: value}
+    return value
+
+
+def _merged(old: Any, new: Any, key: str = "") -> Any:
+    is_model = key == ".model"
+    if is_model and isinstance(new, str):
+        new = {"class_path": new}
+    if isinstance(old, str) and isinstance(new, dict) and key == ".model.init_args.encoder":
+        old = {"path" if {"path", "frozen"} & set(new) else "class_path": old}
+    if not isinstance(new, dict):
+        return new
+    old = old if isinstance(old, dict) else {}
+    if is_model or "class_path" in old:
+        loose = {name: value for name, value in new.items() if name not in _OF_A_CLASS}
+        new = {name: new[name] for name in _OF_A_CLASS if new.get(name)}
+        if loose:
+            new["init_args"] = {**new.get("init_args", {}), **loose}
+        if not is_model and new.get("class_path", old["class_path"]) != old["class_path"]:
+            old = {}
+    merged = dict(old)
+    for name, value in new.items():
+        # Under `model` or `data`, a dot still separates. Deeper, it may be part of an env's own key.
+        head, *rest = name.split(".") if isinstance(name, str) and key.count(".") == 1 else [name]
+        merged[head] = _merged(merged.get(head), _nested(rest, value), f"{key}.{head}")
+    return merged

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from rl_lightning.training.lightning.other_package import describe_mix
+from rl_lightning.training.lightning.mixed_imports import describe_mix
 from rl_lightning.training.lightning.package import OTHER_PACKAGE, pl
 
 _BACKWARD_HOOKS = (
@@ -126,7 +126,7 @@ def _hook_problems(trainer: pl.Trainer, module: pl.LightningModule) -> Iterator[
         elif isinstance(callback, pl.callbacks.StochasticWeightAveraging):
             yield (
                 name,
-                "It replaces the learning rate and replays the data: use WeightAveraging, and a "
+                "It replaces the learning rate and goes through the data again: use WeightAveraging, and a "
                 "learning_rate schedule",
             )
         elif isinstance(callback, pl.callbacks.SpikeDetection):

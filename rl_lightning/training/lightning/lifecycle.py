@@ -18,10 +18,9 @@ from rl_lightning.training.lightning.monitors import Monitors
 from rl_lightning.training.lightning.package import pl
 from rl_lightning.training.lightning.pictures import Pictures
 from rl_lightning.training.lightning.progress_bar import StepsBar
-from rl_lightning.training.lightning.reporter import Reporter
+from rl_lightning.training.lightning.reporter import HeldOutLosses, Reporter
 from rl_lightning.training.lightning.signals import StopSignals
 from rl_lightning.training.lightning.stock_logging import StockLogging, set_aside_earlier_logs
-from rl_lightning.training.lightning.validation import HeldOutLosses
 
 _OPTIMIZERS_KEY = "optimizer_names"
 

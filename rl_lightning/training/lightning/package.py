@@ -10,7 +10,7 @@ import sys
 from typing import TYPE_CHECKING
 
 from rl_lightning.core import checks
-from rl_lightning.training.lightning.other_package import MixedImports
+from rl_lightning.training.lightning.mixed_imports import MixedImports
 
 _PACKAGES = ["pytorch_lightning", "lightning.pytorch"]
 

@@ -6,12 +6,15 @@ from urllib.parse import quote
 
 import numpy as np
 
+from rl_lightning.core.files import replacing
 from rl_lightning.core.notices import logger
 from rl_lightning.core.policy import acting_mode
 from rl_lightning.core.seeding import seeded_globals
-from rl_lightning.training.lightning.gif import write_gif
 from rl_lightning.training.lightning.package import pl
 from rl_lightning.training.lightning.run_directory import run_directory
+
+_LEAST_HEIGHT = 128
+_MILLISECONDS_A_FRAME = 250
 
 
 class Pictures(pl.Callback):
@@ -54,3 +57,13 @@ def _show(target: Any, name: str, frames: np.ndarray, path: Path, step: int) -> 
         target.experiment._get_file_writer().add_summary(summary, step)
     elif hasattr(target, "log_video"):
         target.log_video(name, [str(path)], step=step)
+
+
+def write_gif(path: Path, frames: np.ndarray) -> None:
+    """`frames` are `[T, height, width, 3]` bytes. Small ones are enlarged, without blurring."""
+    from PIL import Image
+
+    zoom = -(-_LEAST_HEIGHT // frames.shape[1])
+    first, *rest = (Image.fromarray(frame) for frame in frames.repeat(zoom, 1).repeat(zoom, 2))
+    with replacing(path) as partial:
+        first.save(partial, "GIF", save_all=True, append_images=rest, duration=_MILLISECONDS_A_FRAME, loop=0)

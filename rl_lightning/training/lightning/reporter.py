@@ -8,7 +8,7 @@ from typing import Any
 from rl_lightning.core.contracts import Statistics
 from rl_lightning.envs.scoring import differs
 from rl_lightning.training.lightning import metrics
-from rl_lightning.training.lightning.info_columns import InfoColumns
+from rl_lightning.training.lightning.metrics import InfoColumns
 from rl_lightning.training.lightning.package import pl
 
 
@@ -90,3 +90,26 @@ class Reporter(pl.Callback):
         self._start_row(module)
         metrics.offer_to_monitors(trainer, row)
         metrics.write(trainer, row, module.env_steps)
+
+
+class HeldOutLosses(pl.Callback):
+    """Averages what `validation_step` returns. Every rank has the same minibatches."""
+
+    def __init__(self) -> None:
+        self._rows: list[dict[str, float]] = []
+
+    def on_validation_batch_end(self, trainer: pl.Trainer, module: Any, outputs: Any, *_: Any) -> None:
+        if outputs and module.source.plan.validates:
+            self._rows.append(outputs)
+
+    def on_validation_epoch_end(self, trainer: pl.Trainer, module: Any) -> None:
+        rows, self._rows = self._rows, []
+        if not rows:
+            return
+        means = {name: fmean(row[name] for row in rows) for name in rows[0]}
+        losses = {f"val/loss/{name}": mean for name, mean in means.items() if "/" not in name}
+        others = {f"val/{name.partition('/')[2]}": mean for name, mean in means.items() if "/" in name}
+        metrics.report(trainer, module, {"val/loss": sum(losses.values()), **losses, **others})
+
+    on_test_batch_end: Any = on_validation_batch_end
+    on_test_epoch_end: Any = on_validation_epoch_end

@@ -61,20 +61,21 @@ class Update:
 
     @property
     def is_compiled(self) -> bool:
-        return any(program.replay is not None for program in self._gradient_programs.values())
+        return any(program.executable is not None for program in self._gradient_programs.values())
 
     @property
     def is_native(self) -> bool:
         """Whether it is compiled with nothing large left to PyTorch, and so has no use for its threads."""
-        replays = [program.replay for program in self._gradient_programs.values()]
-        return bool(replays) and all(
-            replay is not None and not replay.uses_torch_threads for replay in replays
+        executables = [program.executable for program in self._gradient_programs.values()]
+        return bool(executables) and all(
+            each is not None and not each.uses_torch_threads for each in executables
         )
 
     @property
     def uses_team(self) -> bool:
         return any(
-            program.replay and program.replay.uses_team for program in self._gradient_programs.values()
+            program.executable and program.executable.uses_team
+            for program in self._gradient_programs.values()
         )
 
     @property
@@ -145,7 +146,7 @@ class Update:
             self._batch = batch.clone().contiguous() if is_copied else batch
         if not self._compiled:
             self._batch = batch
-        elif is_copied:  # A replay reads fixed memory.
+        elif is_copied:  # A compiled program reads fixed memory.
             versions = [(id(each), each.is_inference() or each._version) for each in fields.values()]
             if versions != self._copied[:-1]:
                 for key, field in fields.items():

@@ -45,11 +45,11 @@ class MixedImports:
         self._explain_in(module)
 
     def _explain_in(self, checker: ModuleType) -> None:
-        usual = checker._check_mixed_imports
+        stock_check = checker._check_mixed_imports
 
         def check(instance: object) -> None:
             if any(each.__module__.startswith("rl_lightning.") for each in type(instance).__mro__):
                 raise TypeError(describe_mix("This Trainer", self._ours, self._other))
-            usual(instance)
+            stock_check(instance)
 
         vars(checker)["_check_mixed_imports"] = check

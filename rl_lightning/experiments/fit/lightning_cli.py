@@ -19,18 +19,18 @@ from rl_lightning.callbacks import Evaluation, Snapshot
 from rl_lightning.core import recipes, redaction
 from rl_lightning.core.files import holding
 from rl_lightning.core.notices import logger
-from rl_lightning.experiments.cli import affinity_flags, resuming
-from rl_lightning.experiments.cli.arguments import as_config, choose_data, take_option
-from rl_lightning.experiments.cli.misspellings import explain
-from rl_lightning.experiments.cli.progress_csv import ProgressCSV
-from rl_lightning.experiments.cli.run_folder import (
-    FolderTensorBoard,
+from rl_lightning.experiments.fit import affinity_flags, resuming
+from rl_lightning.experiments.fit.arguments import as_config, choose_data, take_option
+from rl_lightning.experiments.fit.parser_errors import explain
+from rl_lightning.experiments.run_folders.loggers import FolderTensorBoard, ProgressCSV
+from rl_lightning.experiments.run_folders.provenance import (
+    RunIdentity,
     RunRecord,
     claim_folder,
+    digest,
     discard_if_unused,
 )
-from rl_lightning.experiments.cli.run_identity import RunIdentity, digest
-from rl_lightning.experiments.cli.status import RunStatus
+from rl_lightning.experiments.run_folders.status import RunStatus
 from rl_lightning.training import records
 from rl_lightning.training.lightning.checkpoints import read_checkpoint
 from rl_lightning.training.lightning.package import pl

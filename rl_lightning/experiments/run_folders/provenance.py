@@ -1,23 +1,27 @@
 """A run's own folder, and the record of how the run was made."""
 
 import contextlib
+import dataclasses
+import hashlib
 import importlib.metadata
 import itertools
 import platform
 import shlex
 import shutil
 import subprocess
+import uuid
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from tensorboard.compat.proto.event_pb2 import Event, SessionLog
-
 from rl_lightning.core import configs, redaction
 from rl_lightning.core.files import first_unused, remove_partials, replacing
 from rl_lightning.core.notices import logger
-from rl_lightning.experiments.cli.run_identity import CHECKPOINT_KEY, RunIdentity
+from rl_lightning.experiments.results import records
 from rl_lightning.training.lightning.package import pl
+
+CHECKPOINT_KEY = "run"
+_IDENTITY = "run.json"
 
 
 def versions(root: Path) -> list[tuple[int, Path]]:
@@ -43,21 +47,32 @@ def discard_if_unused(folder: Path) -> None:
         shutil.rmtree(folder, ignore_errors=True)
 
 
-class FolderTensorBoard(pl.loggers.TensorBoardLogger):
-    """Writes into the very folder that it is given. The stock logger would expand a `$NAME` in its path."""
+@dataclasses.dataclass(frozen=True)
+class RunIdentity:
+    """`run.json`, by which a run knows its own checkpoints wherever they lie."""
 
-    def __init__(self, folder: Path) -> None:
-        super().__init__(folder, name="", version="", default_hp_metric=False)
+    id: str = dataclasses.field(default_factory=lambda: uuid.uuid4().hex)
+    origin: str | None = None
+    """The digest of the checkpoint that it started from."""
+    has_unmarked: bool = False
+    """Whether it began before checkpoints named their run."""
 
-    @property
-    def log_dir(self) -> str:
-        return self.save_dir
+    @classmethod
+    def read(cls, folder: Path) -> "RunIdentity":
+        if not (record := records.read(folder / _IDENTITY)):
+            return cls(has_unmarked=True)
+        return cls(str(record.get("id")), record.get("origin"), bool(record.get("has_unmarked")))
 
-    def go_on_after(self, step: int) -> None:
-        """Has TensorBoard hide what an earlier attempt logged after this step."""
-        if any(Path(self.log_dir).glob("events.out.*")):
-            restart = SessionLog(status=SessionLog.START)
-            self.experiment._get_file_writer().add_event(Event(session_log=restart), step + 1)
+    def write(self, folder: Path) -> None:
+        records.write(folder / _IDENTITY, dataclasses.asdict(self))
+
+    def marks(self, checkpoint: dict[str, Any]) -> bool:
+        return checkpoint.get(CHECKPOINT_KEY) == self.id
+
+
+def digest(path: str | Path) -> str | None:
+    """None for what is no local file."""
+    return hashlib.sha256(Path(path).read_bytes()).hexdigest() if Path(path).is_file() else None
 
 
 class RunRecord(pl.Callback):

@@ -1,4 +1,4 @@
-"""Replay on a GPU: the recorded operations are captured once, and then launched as one CUDA graph."""
+"""A recording on a GPU: its operations are captured once, and then launched as one CUDA graph."""
 
 from typing import Any, NamedTuple
 

@@ -11,10 +11,9 @@ import torch
 
 from rl_lightning.callbacks.snapshot_folder import LAST, MARKS_KEY
 from rl_lightning.core import configs
-from rl_lightning.experiments.cli import found_config
-from rl_lightning.experiments.cli.arguments import as_config
-from rl_lightning.experiments.cli.run_folder import versions
-from rl_lightning.experiments.cli.run_identity import CHECKPOINT_KEY, RunIdentity, digest
+from rl_lightning.experiments.fit.arguments import as_config
+from rl_lightning.experiments.fit.named_code import SECTIONS, named_code
+from rl_lightning.experiments.run_folders.provenance import CHECKPOINT_KEY, RunIdentity, digest, versions
 from rl_lightning.training import records
 from rl_lightning.training.lightning.checkpoints import read_checkpoint
 
@@ -132,14 +131,12 @@ class Search:
 
     def _trusted(self, run: EarlierRun) -> dict[str, Any]:
         """Its settings, less those that the command replaces whole. It may be a copy from anywhere."""
-        settings = {
-            name: copy.deepcopy(run.config[name]) for name in found_config.SECTIONS if name in run.config
-        }
+        settings = {name: copy.deepcopy(run.config[name]) for name in SECTIONS if name in run.config}
         for name in _WHOLE_LISTS:
             if self.asked["trainer"][name] is not None:
                 settings["trainer"].pop(name, None)
         settings["trainer"].pop("default_root_dir", None)  # It may have been moved.
-        if unasked := found_config.named_code(settings) - found_config.named_code(self.asked):
+        if unasked := named_code(settings) - named_code(self.asked):
             path, (name, value) = run.folder / "config.yaml", min(unasked)
             said = name if "env_kwargs" in name else f"{name}={value!r}"
             raise ValueError(

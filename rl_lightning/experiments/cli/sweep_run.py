@@ -8,7 +8,7 @@ import time
 import psutil
 
 from rl_lightning.experiments.cli import main
-from rl_lightning.experiments.sweeps.child import CPUS, GRACE_SECONDS
+from rl_lightning.experiments.sweeps.process import CPUS, GRACE_SECONDS
 
 
 def _await_word(lifeline: int) -> None:

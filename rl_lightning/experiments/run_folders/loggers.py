@@ -1,4 +1,4 @@
-"""`progress.csv`: one row per logged env step, one column per metric."""
+"""The loggers of a run's folder, which can go on from an earlier attempt's step."""
 
 import csv
 import io
@@ -8,6 +8,8 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+from tensorboard.compat.proto.event_pb2 import Event, SessionLog
+
 from rl_lightning.core.files import first_unused, replacing
 from rl_lightning.experiments.results.tables import FORMULA_STARTS
 from rl_lightning.training.lightning.package import pl
@@ -15,8 +17,25 @@ from rl_lightning.training.lightning.package import pl
 _STEP = "env_steps"
 
 
+class FolderTensorBoard(pl.loggers.TensorBoardLogger):
+    """Writes into the very folder that it is given. The stock logger would expand a `$NAME` in its path."""
+
+    def __init__(self, folder: Path) -> None:
+        super().__init__(folder, name="", version="", default_hp_metric=False)
+
+    @property
+    def log_dir(self) -> str:
+        return self.save_dir
+
+    def go_on_after(self, step: int) -> None:
+        """Has TensorBoard hide what an earlier attempt logged after this step."""
+        if any(Path(self.log_dir).glob("events.out.*")):
+            restart = SessionLog(status=SessionLog.START)
+            self.experiment._get_file_writer().add_event(Event(session_log=restart), step + 1)
+
+
 class ProgressCSV(pl.loggers.Logger):
-    """Every row is on disk at once. Metrics that arrive at the same step share a row."""
+    """`progress.csv`: a row per logged env step, and a column per metric. Every row is on disk at once."""
 
     def __init__(self, folder: Path) -> None:
         self._path = folder / "progress.csv"

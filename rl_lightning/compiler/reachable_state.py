@@ -27,7 +27,7 @@ _MODULE_INTERNALS = {*vars(nn.Module()), "_compiled_call_impl"} - {"training"}
 # Trusted code reads these: a TensorDict's contents, and what a decorator wraps.
 _READ_ON_TRUST = {"_tensordict", "_non_tensordict", "_batch_size", "__wrapped__"}
 _NAMELESS_ACCESS = {"__dict__", "__globals__", "__closure__", "__match_args__", "__subclasses__"}
-# Past these, checking costs more than a replay saves.
+# Past these, checking costs more than compiling saves.
 _MOST_OBJECTS = 20_000
 _MOST_ARRAY_BYTES = 2**20
 
@@ -80,7 +80,7 @@ class Walk:
             self.follow(each, topic, guards)
 
 
-class Reach(Walk):
+class ReachableState(Walk):
     """What `function` can get at, if it runs only the lines of `trace`.
 
     The guards come in two sets. `structure` has the networks' layers, hooks and tensors, and the code of
@@ -110,7 +110,7 @@ class Reach(Walk):
         self.finish()
         self._require_closures()
 
-    def is_like(self, other: "Reach") -> bool:
+    def is_like(self, other: "ReachableState") -> bool:
         """Whether both found the same objects and equal constants."""
         return (self.structure.facts, self.values.facts) == (other.structure.facts, other.values.facts)
 

@@ -1,4 +1,4 @@
-"""One run's process, seen from the sweep. `inside.py` is its other end."""
+"""One run's process, seen from the sweep. `cli/sweep_run.py` is its other end."""
 
 import contextlib
 import os
@@ -33,7 +33,7 @@ def import_paths() -> list[str]:
     return [str(path) for path in paths if not any(map(path.is_relative_to, standard))]
 
 
-class Child:
+class RunProcess:
     cause: str | None = None
     """Why it ended, where its log cannot tell."""
 
@@ -58,7 +58,7 @@ class Child:
         with log.open("ab", buffering=0) as output:
             output.write(os.fsencode(f"\n$ {shlex.join(['rl-lightning', *arguments])}\n"))
             self._process = subprocess.Popen(
-                [sys.executable, "-m", "rl_lightning.experiments.sweeps.inside", *arguments],
+                [sys.executable, "-m", "rl_lightning.experiments.cli.sweep_run", *arguments],
                 bufsize=0,
                 stdin=subprocess.PIPE,
                 stdout=output,

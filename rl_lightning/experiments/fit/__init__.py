@@ -1,0 +1,1 @@
+"""`fit`, `validate` and `test`: from flags and configs to a Trainer."""
