@@ -51,6 +51,7 @@ if TYPE_CHECKING:
     from rl_lightning.modules.td3.module import TD3Module
     from rl_lightning.modules.world_model.module import WorldModelModule
     from rl_lightning.nn.latents import LatentEncoder
+    from rl_lightning.samplers.custom import Sampler
     from rl_lightning.training.addon import Addon
     from rl_lightning.training.lightning.package import Trainer
     from rl_lightning.training.module import RLModule, load
@@ -97,6 +98,7 @@ __all__ = [
     "SACModule",
     "SACVModule",
     "SMMModule",
+    "Sampler",
     "SamplerDataModule",
     "StateInference",
     "TD3Module",
@@ -155,6 +157,7 @@ _HOMES = {
     "SACModule": "modules.sac.module",
     "SACVModule": "modules.sac.sac_v",
     "SMMModule": "modules.skills.smm",
+    "Sampler": "samplers.custom",
     "SamplerDataModule": "datamodules.sampler",
     "StateInference": "modules.addons.state_inference",
     "TD3Module": "modules.td3.module",

@@ -10,6 +10,7 @@ from rl_lightning.core.checks import Count
 from rl_lightning.core.seeding import Stream
 from rl_lightning.envs.maker import EnvLike, EnvMaker
 from rl_lightning.envs.scoring import differs
+from rl_lightning.envs.wrappers import WrappersLike
 from rl_lightning.samplers.episode_runner import EpisodeRunner, Seeds
 from rl_lightning.training.lightning import metrics
 from rl_lightning.training.lightning.flags import callbacks_of
@@ -31,6 +32,7 @@ class Evaluation(pl.Callback):
         num_envs: how many to play side by side. None is up to 10.
         env: the env to play in. None is the training env.
         env_kwargs: its arguments. Without `env`, they are laid over the training env's.
+        wrappers: None is those of training, also with another `env`. [] is none.
         name: logs under `eval/NAME/`, so that several sets can be told apart.
         max_episode_steps: cuts an episode short; `eval/capped` is the share that were. With None each
             is played to its end. It is then an error if one lasts 100,000 steps and twice its time limit.
@@ -48,15 +50,17 @@ class Evaluation(pl.Callback):
         num_envs: Count | None = None,
         env: EnvLike | None = None,
         env_kwargs: dict[str, Any] | None = None,
+        wrappers: WrappersLike | None = None,
         name: str | None = None,
         max_episode_steps: Count | None = None,
         deterministic: bool = True,
     ) -> None:
-        EnvMaker("" if env is None else env, env_kwargs)  # Refuses a wrong type now, not at `fit`.
+        EnvMaker("" if env is None else env, env_kwargs, wrappers)  # Refuses a wrong type now, not at `fit`.
         self.episodes = checks.count("episodes", episodes)
         self.num_envs = checks.optional_count("num_envs", num_envs)
         self.env = env
         self.env_kwargs = env_kwargs
+        self.wrappers = wrappers
         self.name = name
         self.max_episode_steps = checks.optional_count("max_episode_steps", max_episode_steps)
         self.deterministic = checks.flag("deterministic", deterministic)
@@ -77,9 +81,9 @@ class Evaluation(pl.Callback):
         if self.env is None and (tasks := module.source.maker.tasks) is not None:
             size = len(tasks.held_out)
             self._rounded = math.ceil(self.episodes / size) * size
-        self._runner = episode_runner_for(trainer, module, self.env, self.env_kwargs, size)
+        self._runner = episode_runner_for(trainer, module, self.env, self.env_kwargs, self.wrappers, size)
         # Another env is opened now, so that a mistake in it shows before training and not an epoch later.
-        if (self.env is not None or self.env_kwargs) and trainer.is_global_zero:
+        if (self.env is not None or self.env_kwargs or self.wrappers is not None) and trainer.is_global_zero:
             self._runner.open()
 
     def on_train_batch_end(
@@ -138,6 +142,7 @@ def episode_runner_for(
     module: Any,
     env: EnvLike | None,
     env_kwargs: dict[str, Any] | None,
+    wrappers: WrappersLike | None,
     size: int,
     draws: bool = False,
 ) -> EpisodeRunner:
@@ -148,6 +153,9 @@ def episode_runner_for(
         maker.tasks = training.tasks and training.tasks.for_evaluation()
     else:
         maker = EnvMaker(env, env_kwargs)
+        maker.inherit(training.wrappers)
+    if wrappers is not None:
+        maker.rewrap(wrappers)
     transfers = [each for each in callbacks_of(trainer) if isinstance(each, Transfer) and each.evaluation]
     calls = [(each.step, each.call) for each in transfers if env is None]
     return EpisodeRunner(

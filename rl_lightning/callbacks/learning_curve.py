@@ -59,7 +59,7 @@ class LearningCurve(pl.Callback):
         if not self._is_stale:
             return
         started, plan = time.monotonic(), module.source.plan
-        figure = charts.draw_returns(self._points, plan.task["env"] if plan.task else "", plan.horizon)
+        figure = charts.draw_returns(self._points, (plan.task or {}).get("env") or "", plan.horizon)
         if self._file is not None:
             charts.save(figure, self._file)
         with charts.style():

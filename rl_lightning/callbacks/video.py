@@ -14,6 +14,7 @@ from rl_lightning.core.files import make_writable_folder
 from rl_lightning.core.notices import logger
 from rl_lightning.core.seeding import Stream
 from rl_lightning.envs.maker import EnvLike, EnvMaker
+from rl_lightning.envs.wrappers import WrappersLike
 from rl_lightning.samplers.episode_runner import EpisodeRunner, Seeds
 from rl_lightning.training.lightning.package import pl
 from rl_lightning.training.lightning.run_directory import run_directory
@@ -36,6 +37,7 @@ class Video(pl.Callback):
         max_frames: the most pictures in a film, one for each env step.
         env: the env to play in. None is the training env.
         env_kwargs: its arguments. Without `env`, they are laid over the training env's.
+        wrappers: None is those of training, also with another `env`. [] is none.
         deterministic: take the most likely action, not a random draw.
         fps: pictures a second. None is the env's own pace.
     """
@@ -51,16 +53,18 @@ class Video(pl.Callback):
         max_frames: Count = 1000,
         env: EnvLike | None = None,
         env_kwargs: dict[str, Any] | None = None,
+        wrappers: WrappersLike | None = None,
         deterministic: bool = True,
         fps: float | None = None,
     ) -> None:
-        EnvMaker("" if env is None else env, env_kwargs)  # Refuses a wrong type now, not at `fit`.
+        EnvMaker("" if env is None else env, env_kwargs, wrappers)  # Refuses a wrong type now, not at `fit`.
         self.dirpath = dirpath
         self.gap = checks.count("gap", gap)
         self.episodes = checks.count("episodes", episodes)
         self.max_frames = checks.count("max_frames", max_frames)
         self.env = env
         self.env_kwargs = env_kwargs
+        self.wrappers = wrappers
         self.deterministic = checks.flag("deterministic", deterministic)
         self.fps = checks.optional_positive("fps", fps)
         self.latest_path: Path | None = None
@@ -71,7 +75,9 @@ class Video(pl.Callback):
             return
         # Whatever would go wrong should do so before training, not ten epochs into it.
         mp4.find_ffmpeg()
-        self._runner = episode_runner_for(trainer, module, self.env, self.env_kwargs, 1, draws=True)
+        self._runner = episode_runner_for(
+            trainer, module, self.env, self.env_kwargs, self.wrappers, 1, draws=True
+        )
         self._own_fps = self._runner.try_camera()
         self._folder = Path(self.dirpath or run_directory(trainer) / "videos").expanduser()
         self._cell = notebook_output.CellOutput()

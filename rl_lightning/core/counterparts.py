@@ -22,6 +22,7 @@ _RENAMED = {
     "n_sampled_goal": "data.hindsight",
     "vec_env_cls": "data.sampler",
     "env_id": "data.env",
+    **dict.fromkeys(("wrapper_class", "wrapper_kwargs", "env_wrapper"), "data.wrappers"),
     "net_arch": "model.hidden_sizes",
     "features_extractor_class": "model.encoder",
     "optimizer_class": "model.optimizer",
@@ -42,7 +43,7 @@ _RENAMED = {
     "save_replay_buffer": "snapshot.replay",
 }
 _MISPLACED = {
-    "data": "env env_kwargs seed num_envs rollout_steps total_steps replay_capacity warmup_steps",
+    "data": "env env_kwargs wrappers seed num_envs rollout_steps total_steps replay_capacity warmup_steps",
     "model": "learning_rate gamma batch_size n_epochs hidden_sizes",
 }
 _PLACES = _RENAMED | {

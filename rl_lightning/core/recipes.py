@@ -194,11 +194,8 @@ def resolve(stored: Any, instances_of: type | tuple[type, ...] = ()) -> Any:
     raise UnresolvedError("it was a lambda, a local definition or an object, which a checkpoint cannot hold")
 
 
-def find_imported(path: str) -> Any:
-    """A network or optimiser class, or a function of the user's own, from a module that is already loaded.
-
-    Being imported is not enough: `os.system` always is.
-    """
+def look_up(path: str) -> Any:
+    """Whatever has that name in a module that is already loaded. The caller judges whether to trust it."""
     module_name, _, qualified_name = path.partition(":")
     target: Any = sys.modules.get(module_name)
     package = sys.modules["rl_lightning"]
@@ -209,6 +206,15 @@ def find_imported(path: str) -> Any:
     target = _find_in_scripts(qualified_name) if is_scripts else _find_in(target, qualified_name)
     if target is None:
         raise UnresolvedError(f"{qualified_name} has not been imported from {module_name}")
+    return target
+
+
+def find_imported(path: str) -> Any:
+    """A network or optimiser class, or a function of the user's own, from a module that is already loaded.
+
+    Being imported is not enough: `os.system` always is.
+    """
+    target = look_up(path)
     if inspect.isclass(target) and issubclass(target, torch.nn.Module | torch.optim.Optimizer):
         return target
     if inspect.isfunction(target) and _is_users_own(target):

@@ -47,11 +47,16 @@ def redact(value: Any) -> Any:
     return value
 
 
+def may_hold_secrets(setting: str) -> bool:
+    """Whether it has the arguments of the user's own env, wrappers or sampler."""
+    return bool(re.search(r"env_kwargs|\b(wrappers|sampler)\b", setting))
+
+
 def redact_env_kwargs(config: Any) -> Any:
-    """A copy of a config in which every `env_kwargs`, however deep, is redacted."""
+    """A copy of a config in which every setting that `may_hold_secrets`, however deep, is redacted."""
     if isinstance(config, Mapping):
         return {
-            name: _redact_setting(name, part) if "env_kwargs" in str(name) else redact_env_kwargs(part)
+            name: _redact_setting(name, part) if may_hold_secrets(str(name)) else redact_env_kwargs(part)
             for name, part in config.items()
         }
     return [redact_env_kwargs(part) for part in config] if isinstance(config, list) else config
@@ -116,7 +121,7 @@ def _redact_setting(name: str, value: Any) -> Any:
 
 
 def _redact_word(flag: str, text: str) -> str:
-    if "env_kwargs" not in flag + text:
+    if not may_hold_secrets(f"{flag} {text}"):
         return text
     try:
         value = yaml.safe_load(text)

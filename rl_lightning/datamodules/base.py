@@ -7,10 +7,13 @@ from rl_lightning.core import checks
 from rl_lightning.core.checks import Count
 from rl_lightning.core.contracts import Learner
 from rl_lightning.core.settings import SET_UP, HasSettings
-from rl_lightning.envs.maker import EnvLike, EnvMaker
+from rl_lightning.envs.maker import EnvLike, EnvMaker, wrappers_in
+from rl_lightning.envs.wrappers import WrappersLike
 from rl_lightning.samplers.watchdog import Watchdog
+from rl_lightning.training.lightning.coming_checkpoint import coming_checkpoint
 from rl_lightning.training.lightning.flags import callbacks_of
 from rl_lightning.training.lightning.package import pl
+from rl_lightning.training.records import find_record
 
 Kind = TypeVar("Kind")
 
@@ -20,6 +23,7 @@ class RLDataModule(HasSettings, pl.LightningDataModule):
         self,
         env: EnvLike | None,
         env_kwargs: dict[str, Any] | None,
+        wrappers: WrappersLike | None,
         total_steps: Count | None,
         steps_per_epoch: Count | None,
         seed: int | None,
@@ -27,6 +31,7 @@ class RLDataModule(HasSettings, pl.LightningDataModule):
         super().__init__()
         self.env = self.changeable("env", env, checks.as_given, until=SET_UP)
         self.env_kwargs = self.changeable("env_kwargs", env_kwargs, checks.as_given, until=SET_UP)
+        self.wrappers = self.changeable("wrappers", wrappers, checks.as_given, until=SET_UP)
         self.total_steps = self.changeable("total_steps", total_steps, checks.optional_count, until=SET_UP)
         self.steps_per_epoch = self.changeable(
             "steps_per_epoch", steps_per_epoch, checks.optional_count, until=SET_UP
@@ -36,7 +41,8 @@ class RLDataModule(HasSettings, pl.LightningDataModule):
         self._watchdog: Watchdog | None = None
 
     def check_settings(self) -> None:
-        EnvMaker("" if self.env is None else self.env, self.env_kwargs)  # Refuses a wrong type before `fit`.
+        # Refuses a wrong type before `fit`.
+        EnvMaker("" if self.env is None else self.env, self.env_kwargs, self.wrappers)
 
     def state_dict(self) -> dict[str, Any]:
         return self.setting_history.record()
@@ -52,6 +58,18 @@ class RLDataModule(HasSettings, pl.LightningDataModule):
         if not isinstance(learner, Learner):
             raise TypeError(f"{name} needs a module of rl_lightning, not a {type(learner).__name__}.")
         return self.trainer, learner
+
+    def coming_record(self) -> dict[str, Any] | None:
+        """That of the checkpoint which the Trainer is about to restore."""
+        coming = coming_checkpoint(self.parties()[0])
+        return None if coming is None else find_record(*coming)
+
+    def trained_wrappers(self) -> list[Any]:
+        """The stored wrappers of the weights that are to act, unless the user has given others."""
+        if self.wrappers is not None:
+            return []
+        record = self.coming_record()
+        return wrappers_in(self.parties()[1].task if record is None else record["task"])
 
     def callbacks(self, kind: type[Kind]) -> list[Kind]:
         return [each for each in callbacks_of(self.parties()[0]) if isinstance(each, kind)]

@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -19,18 +18,18 @@ from rl_lightning.core.notices import logger
 from rl_lightning.core.seeding import Stream, derive_seed, fresh_seed, seeded_globals
 from rl_lightning.core.settings import SET_UP, Stage
 from rl_lightning.core.specs import Spec
-from rl_lightning.data.datasets.combined import CombinedDataset, Paths, as_paths
+from rl_lightning.data.datasets.combined import CombinedDataset, Paths, as_paths, task_of
 from rl_lightning.datamodules.base import RLDataModule
 from rl_lightning.datamodules.budget import Budget, settle_budget
 from rl_lightning.datamodules.offline_stream import OfflineStream, updates_per_training_step
 from rl_lightning.datamodules.replay_plan import ReplayArguments, ReplayPlan
 from rl_lightning.datamodules.stored_blocks import require_stored_data_suits, with_blanks
-from rl_lightning.envs.maker import EnvLike, EnvMaker, maker_of_task
+from rl_lightning.envs.maker import EnvLike, EnvMaker, maker_of_task, with_wrappers, wrappers_in
+from rl_lightning.envs.trust import names_a_file
+from rl_lightning.envs.wrappers import WrappersLike, describe_wrappers, read_wrappers
 from rl_lightning.samplers.reaper import reaping_env_processes
 from rl_lightning.training.batches import to_batch
-from rl_lightning.training.lightning.coming_checkpoint import coming_checkpoint
 from rl_lightning.training.lightning.flags import callbacks_of
-from rl_lightning.training.records import find_record
 
 _DEFAULT_VALIDATION = 0.1
 _DEFAULT_REPLAY_BYTES = 2**30
@@ -47,6 +46,8 @@ class OfflineDataModule(RLDataModule):
             or the run that saved it; or a list of any of these.
         env: gives the spaces, and is where `Evaluation` plays. None is the env that the data names, if any.
         env_kwargs: arguments for making it.
+        wrappers: go around each env, the first innermost: classes or functions of the env, partials, import
+            paths, or dicts of `class_path` and `init_args`. None is the data's, or else the module's.
         validation: the share of episodes that are held out. None is 0.1 for a module with validation losses.
         total_steps: the budget in updates. None is the module's recommended value.
         steps_per_epoch: updates between validations, evaluations and snapshots. None is 1,000, or 1% of a
@@ -63,6 +64,7 @@ class OfflineDataModule(RLDataModule):
         *,
         env: EnvLike | None = None,
         env_kwargs: dict[str, Any] | None = None,
+        wrappers: WrappersLike | None = None,
         validation: float | None = None,
         total_steps: Count | None = None,
         steps_per_epoch: Count | None = None,
@@ -71,7 +73,7 @@ class OfflineDataModule(RLDataModule):
         replay_ratio: float | None = None,
         worker_timeout: float | None = 60.0,
     ) -> None:
-        super().__init__(env, env_kwargs, total_steps, steps_per_epoch, seed)
+        super().__init__(env, env_kwargs, wrappers, total_steps, steps_per_epoch, seed)
         self.paths = self.changeable("path", path, as_paths, until=SET_UP, attribute="paths")
         self.validation = self.changeable(
             "validation", validation, checks.optional_number, 0, 0.99, until=SET_UP
@@ -84,6 +86,7 @@ class OfflineDataModule(RLDataModule):
             "worker_timeout", worker_timeout, checks.optional_positive, until=SET_UP
         )
         self._dataset: CombinedDataset | None = None
+        self._stored_wrappers: list[Any] = []
         self._stream: OfflineStream | None = None
         self._held_out_batches: list[Arrays] = []
         self._drawn_for: ReplayNeeds | None = None
@@ -93,15 +96,16 @@ class OfflineDataModule(RLDataModule):
 
     @property
     def maker(self) -> EnvMaker:
+        task = with_wrappers(self._dataset.task if self._dataset else None, self._stored_wrappers)
         if self.env is not None:
-            return EnvMaker(self.env, self.env_kwargs)
-        if self._dataset is None or self._dataset.task is None:
+            return maker_of_task(task, self.env_kwargs, self.env, self.wrappers)
+        if task is None or task["env"] is None:
             raise ValueError(
                 f"{self.paths[0]} does not name an env to play in. Pass one as the DataModule's env."
             )
-        maker = maker_of_task(self._dataset.task, self.env_kwargs)
+        maker = maker_of_task(task, self.env_kwargs, wrappers=self.wrappers)
         for name, value in maker.kwargs.items():
-            if name not in (self.env_kwargs or {}) and _names_a_file(value):
+            if name not in (self.env_kwargs or {}) and names_a_file(value):
                 raise ValueError(
                     f"{self.paths[0]} asks for an env with {name}={value!r}, but a data set may not choose "
                     f"files to read. If you trust it, pass that {name} in env_kwargs."
@@ -114,6 +118,7 @@ class OfflineDataModule(RLDataModule):
         self._refuse_callbacks()
         self.watch_envs(self.worker_timeout)
         seed = trainer.strategy.broadcast(fresh_seed() if self.seed is None else self.seed)
+        self._stored_wrappers = wrappers_in(task_of(self.paths[0])) or self.trained_wrappers()
         with seeded_globals(derive_seed(seed, Stream.PROBE)), reaping_env_processes():
             spec = None if self.env is None else self.maker.probe(1).spec
         self._dataset = dataset = CombinedDataset(self.paths, spec, self._trained_spec)
@@ -175,19 +180,17 @@ class OfflineDataModule(RLDataModule):
 
     def _trained_spec(self) -> Spec | None:
         """What the module's weights were learnt with, or those that are about to be restored."""
-        trainer, learner = self.parties()
-        if learner.spec is not None:
-            return learner.spec
-        if (coming := coming_checkpoint(trainer)) is None:
-            return None
-        plain = find_record(*coming)["spec"]
+        if (spec := self.parties()[1].spec) is not None:
+            return spec
+        plain = (self.coming_record() or {}).get("spec")
         return plain and Spec.from_plain(plain)
 
     def _task(self) -> dict[str, Any] | None:
         """Data is worth training on even if the env that it names may not be made."""
         with contextlib.suppress(*([ValueError] if self.env is None else [])):
             return self.maker.task()
-        return None
+        given = describe_wrappers(read_wrappers(self.wrappers))
+        return with_wrappers(None, self._stored_wrappers if self.wrappers is None else given)
 
     def _refuse_callbacks(self) -> None:
         for each in callbacks_of(self.parties()[0]):
@@ -220,13 +223,14 @@ class OfflineDataModule(RLDataModule):
         is_wanted = bool(unasked) or (stage != "fit" and not self.callbacks(Evaluation))
         can_play = is_wanted and not learner.acting_policy().is_random
         if can_play and self.env is None:
-            can_play = False
-            with contextlib.suppress(Exception), seeded_globals(derive_seed(self.plan.seed, Stream.PROBE)):
-                can_play = self.maker.probe(1).spec.fits(self.plan.spec)
+            can_play, mend = False, "For scores, pass an env."
+            try:
+                with seeded_globals(derive_seed(self.plan.seed, Stream.PROBE)):
+                    can_play = self.maker.probe(1).spec.fits(self.plan.spec)
+            except Exception as error:
+                mend = str(error) if self._stored_wrappers or self.wrappers else mend
             if not can_play:
-                logger.warning(
-                    f"{self.paths[0]} names no env that can be played in. For scores, pass an env."
-                )
+                logger.warning(f"{self.paths[0]} names no env that can be played in. {mend}")
         if can_play:
             self.evaluate_by_default(stage)
         else:
@@ -280,14 +284,6 @@ class OfflineDataModule(RLDataModule):
         assert replay is not None
         generator = np.random.default_rng(0)
         return (replay.sample(plan.batch_size, generator)[0] for _ in range(_VALIDATION_BATCHES))
-
-
-def _names_a_file(value: Any) -> bool:
-    if isinstance(value, dict | list | tuple):
-        return any(map(_names_a_file, value.values() if isinstance(value, dict) else value))
-    if not isinstance(value, str):
-        return False
-    return value.startswith(("/", "~", "./")) or "../" in value or "://" in value or os.path.isfile(value)
 
 
 def _check_ratio(name: str, value: Any) -> float:

@@ -9,14 +9,14 @@ from typing import Any, NamedTuple
 from rl_lightning.core.arrays import Arrays
 from rl_lightning.core.contracts import Learner, RunPlan, Statistics
 from rl_lightning.envs.calls import EnvCall
-from rl_lightning.samplers.base import Sampler
+from rl_lightning.samplers.base import SamplerLike
 from rl_lightning.training.batches import to_batch
 
 
 class SamplingSchedule(NamedTuple):
     """How a run gets its collections."""
 
-    start_sampler: Callable[[], Sampler]
+    start_sampler: Callable[[], SamplerLike]
     """Called at the first fetch, when a checkpoint's weights and counters are in place."""
     collection: int
     """The env steps of one, over all ranks."""
@@ -44,7 +44,7 @@ class RolloutStream:
         self._schedule = schedule
         self._most_batches = most_batches
         self._calls = deque(sorted(schedule.calls, key=lambda timed: timed[0]))
-        self._sampler: Sampler | None = None
+        self._sampler: SamplerLike | None = None
         self._versions: deque[int] = deque()  # The learner's updates at each request under way.
         self._statistics = Statistics()
         self._cut_envs: list[int] = []
@@ -96,7 +96,7 @@ class RolloutStream:
     def _next_start(self) -> int:
         return self._learner.env_steps + len(self._versions) * self._schedule.collection
 
-    def _request(self, sampler: Sampler) -> None:
+    def _request(self, sampler: SamplerLike) -> None:
         start = self._next_start()
         while self._calls and self._calls[0][0] <= start:
             sampler.call(self._calls.popleft()[1])

@@ -27,9 +27,11 @@ from rl_lightning.datamodules.sampling_arguments import SamplingArguments
 from rl_lightning.datamodules.sampling_plan import SamplingPlan
 from rl_lightning.datamodules.stored_blocks import Prefill, require_stored_data_suits
 from rl_lightning.envs.goals import GoalRules, require_goals
-from rl_lightning.envs.maker import EnvFacts, EnvLike, EnvMaker, maker_of_task
+from rl_lightning.envs.maker import EnvFacts, EnvLike, EnvMaker, maker_of_task, with_wrappers
 from rl_lightning.envs.running_statistics import refuse_running_statistics
-from rl_lightning.samplers.base import Sampler, SamplerConfig
+from rl_lightning.envs.wrappers import WrappersLike
+from rl_lightning.samplers.base import SamplerConfig, SamplerLike
+from rl_lightning.samplers.custom import SamplerChoice
 from rl_lightning.samplers.probing import find_missing_info, find_stacks, may_hold_stacks
 from rl_lightning.samplers.process import Found, probe_in_worker
 from rl_lightning.samplers.reaper import reaping_env_processes
@@ -43,6 +45,8 @@ class SamplerDataModule(RLDataModule):
     Args:
         env: a Gymnasium id, a class, a factory or its import path, of a single or a vector env.
         env_kwargs: arguments for making it.
+        wrappers: go around each env, the first innermost: classes or functions of the env, partials, import
+            paths, or dicts of `class_path` and `init_args`. None is those that the module was trained with.
         num_envs: envs per rank.
         rollout_steps: steps of each env per collection.
         total_steps: the budget in env steps, over all ranks. The Trainer's limits may end the run sooner.
@@ -50,7 +54,8 @@ class SamplerDataModule(RLDataModule):
         seed: of the envs, the weights and the learner. None follows `seed_everything`.
         sampler: "serial" collects in this process, "parallel" in workers, and "auto" picks one of those.
             With "batched" workers only step envs, and one policy acts for all. "alternating" does that for
-            two halves in turn. "ray" has its workers on a Ray cluster.
+            two halves in turn. "ray" has its workers on a Ray cluster. Or your own subclass of `Sampler`: the
+            class, an instance, a partial, its import path, or a dict of `class_path` and `init_args`.
         num_workers: worker processes per rank. 0 is serial.
         affinity: where processes are pinned: "auto", a list of CPUs, an rlpyt code, or None for nowhere.
         sampler_device: where a batched or alternating sampler's policy acts. None is the learner's device.
@@ -75,12 +80,13 @@ class SamplerDataModule(RLDataModule):
         env: EnvLike | None = None,
         *,
         env_kwargs: dict[str, Any] | None = None,
+        wrappers: WrappersLike | None = None,
         num_envs: Count | None = None,
         rollout_steps: Count | None = None,
         total_steps: Count | None = None,
         steps_per_epoch: Count | None = None,
         seed: int | None = None,
-        sampler: str = "auto",
+        sampler: SamplerChoice = "auto",
         num_workers: Count | None = None,
         affinity: list[int] | str | None = "auto",
         sampler_device: str | None = None,
@@ -97,7 +103,7 @@ class SamplerDataModule(RLDataModule):
         hindsight: bool | float | None = None,
         prefill: Paths | None = None,
     ) -> None:
-        super().__init__(env, env_kwargs, total_steps, steps_per_epoch, seed)
+        super().__init__(env, env_kwargs, wrappers, total_steps, steps_per_epoch, seed)
         self._given: dict[str, Any] = {}
         self.num_envs = self.changeable("num_envs", num_envs, checks.optional_count, until=SET_UP)
         self.rollout_steps = self.changeable(
@@ -135,6 +141,14 @@ class SamplerDataModule(RLDataModule):
             self._given[name] = value
             self.make_readable(name, value)
         return group(*values)
+
+    def check_settings(self) -> None:
+        super().check_settings()
+        if self.sampling_arguments.own_sampler and (self.wait_reset or self.max_decorrelation_steps):
+            raise ValueError(
+                "A sampler of your own decides when its envs step, so leave out wait_reset and "
+                "max_decorrelation_steps."
+            )
 
     def settings_stage(self) -> Stage:
         return Stage.NEW if self._sampling is None else SET_UP
@@ -251,11 +265,13 @@ class SamplerDataModule(RLDataModule):
             self._prefill = self._goal_rules = self._sampling = self._rollouts = self._replay_plan = None
 
     def _choose_env(self, learner: Learner, default: str) -> EnvMaker:
-        if self.env is not None:
-            return EnvMaker(self.env, self.env_kwargs)
-        if learner.task is None and not learner.env_steps:
-            return EnvMaker(default, self.env_kwargs)
-        return maker_of_task(learner.task, self.env_kwargs)
+        is_new = self.env is None and learner.task is None and not learner.env_steps
+        task = with_wrappers(learner.task, self.trained_wrappers())
+        maker = maker_of_task(task, self.env_kwargs, default if is_new else self.env, self.wrappers)
+        if self.env is not None and self.wrappers is None and maker.wrappers:
+            names = ", ".join(each.name for each in maker.wrappers)
+            logger.info(f"The env gets the wrappers of training: {names}. For none, pass wrappers=[].")
+        return maker
 
     def _recommend_envs(self, by_module: int) -> int:
         return by_module
@@ -335,7 +351,7 @@ class SamplerDataModule(RLDataModule):
             if transfer.step >= (self.plan.horizon or math.inf):
                 logger.warning(f"The run ends before the Transfer at step {transfer.step:,}.")
 
-    def _start_sampler(self) -> Sampler:
+    def _start_sampler(self) -> SamplerLike:
         trainer, learner = self.parties()
         assert self._sampling is not None
         config = SamplerConfig(
@@ -354,7 +370,7 @@ class SamplerDataModule(RLDataModule):
             ahead=self._ahead,
             device=self._sampling.device,
         )
-        return self._sampling.start(config, learner.acting_policy())
+        return self._sampling.start(config, learner.acting_policy(), learner.env_steps)
 
 
 def _names_in(group: type[Any]) -> list[str]:

@@ -2,6 +2,7 @@
 
 import math
 import os
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +11,7 @@ import torch
 from rl_lightning.core import checks
 from rl_lightning.core.contracts import RunPlan
 from rl_lightning.envs.maker import EnvFacts
+from rl_lightning.samplers.custom import Sampler, sampler_factory
 from rl_lightning.samplers.placement.codes import check_affinity
 from rl_lightning.samplers.worker_pool import FaultTolerance
 
@@ -23,11 +25,12 @@ _QUICK_STEPS_THAT_REPAY_STARTING = 500_000
 _STEPS_THAT_REPAY_MEETING = 16
 _QUICK_STEPS_THAT_REPAY_MEETING = 256
 _RESTARTS_PER_ACTOR = 3
+_OWN_IS_SERIAL = "A sampler of your own runs in the learner's process, on the CPU and with no workers"
 
 
 @dataclass
 class SamplingArguments:
-    sampler: str
+    sampler: Any
     num_workers: Any
     affinity: Any
     sampler_device: Any
@@ -35,7 +38,14 @@ class SamplingArguments:
     worker_restarts: Any
 
     def __post_init__(self) -> None:
-        self.sampler = checks.choice("sampler", self.sampler or "auto", SAMPLERS)
+        self.own_sampler: Callable[[], Sampler] | None = None
+        if self.sampler is None or (isinstance(self.sampler, str) and not set(self.sampler) & set(".:")):
+            self.sampler = checks.choice("sampler", self.sampler or "auto", SAMPLERS)
+        else:
+            self.own_sampler, self.sampler = sampler_factory(self.sampler), "serial"
+            for name in ("num_workers", "worker_restarts", "sampler_device"):
+                if getattr(self, name):
+                    raise ValueError(f"{_OWN_IS_SERIAL}, so leave out {name}.")
         self.num_workers = checks.optional_count("num_workers", self.num_workers, 0)
         self.affinity = check_affinity(self.affinity)
         self.worker_timeout = checks.optional_positive("worker_timeout", self.worker_timeout)
@@ -54,6 +64,8 @@ class SamplingArguments:
 
     def kind(self, is_async: bool) -> str:
         """The sampler, or "auto" if that depends on the env."""
+        if is_async and self.own_sampler:
+            raise ValueError(f"{_OWN_IS_SERIAL}, so it cannot overlap with learning. Drop AsyncThrottle.")
         if is_async and self.sampler == "serial":
             raise ValueError(
                 "AsyncThrottle needs workers, to sample while the learner trains. Drop it, or drop "

@@ -14,8 +14,9 @@ from rl_lightning.core.seeding import seeded_device
 from rl_lightning.datamodules.sampling_arguments import SERVED, SamplingArguments
 from rl_lightning.envs.maker import EnvFacts
 from rl_lightning.samplers import ray_cluster
-from rl_lightning.samplers.base import Sampler, SamplerConfig
+from rl_lightning.samplers.base import SamplerConfig, SamplerLike
 from rl_lightning.samplers.batched import BatchedCollector
+from rl_lightning.samplers.custom import CustomSamplerRunner
 from rl_lightning.samplers.parallel import ParallelSampler
 from rl_lightning.samplers.placement.claims import CpuClaims
 from rl_lightning.samplers.placement.codes import AffinityCode
@@ -62,8 +63,8 @@ class SamplingPlan:
             names = [f"Rank {rank}: " * (ranks.size > 1) for rank in range(ranks.size)]
             logger.info("\n".join(name + line for name, line in zip(names, lines, strict=True)))
 
-    def start(self, config: SamplerConfig, policy: Policy) -> Sampler:
-        sampler = self._make(config)
+    def start(self, config: SamplerConfig, policy: Policy, env_steps: int) -> SamplerLike:
+        sampler = self._make(config, env_steps)
         try:
             sampler.start(policy)
         except UnpicklableError as error:
@@ -76,7 +77,9 @@ class SamplingPlan:
         self._resources.enter_context(self.placement.applied())  # Only now, or Ray would inherit it.
         return sampler
 
-    def _make(self, config: SamplerConfig) -> Sampler:
+    def _make(self, config: SamplerConfig, env_steps: int) -> SamplerLike:
+        if self._given.own_sampler:
+            return CustomSamplerRunner(config, self._given.own_sampler(), self._plan.spec, env_steps)
         cpus, tolerance = self.placement.workers, self._given.tolerance(self.workers)
         if not self.workers:
             return SerialSampler(config)

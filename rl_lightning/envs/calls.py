@@ -13,6 +13,11 @@ from rl_lightning.envs.maker import EnvMaker
 from rl_lightning.envs.unwrapping import AnyEnv, wrapper_chain
 
 
+def as_env_call(function: Callable[[], Any]) -> Any:
+    """Call it from this folder, so that the watchdog takes it for an env's call, and notices if it hangs."""
+    return function()
+
+
 class EnvCall(NamedTuple):
     method: str
     args: tuple[Any, ...]

@@ -7,7 +7,7 @@ import inspect
 import os
 import re
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import cloudpickle
@@ -26,7 +26,15 @@ from rl_lightning.envs.suites.dm_control import choose_renderer
 from rl_lightning.envs.suites.pools import adopt_pool
 from rl_lightning.envs.task_sets import TaskSet
 from rl_lightning.envs.trust import import_env_factory, refuse_stored_code, refuse_stored_module
-from rl_lightning.envs.unwrapping import declared
+from rl_lightning.envs.unwrapping import AnyEnv, declared
+from rl_lightning.envs.wrappers import (
+    Wrapper,
+    WrappersLike,
+    describe_wrappers,
+    read_wrappers,
+    stored_wrappers,
+    wrap,
+)
 
 if TYPE_CHECKING:
     EnvLike: TypeAlias = str | Callable[..., Any]
@@ -59,7 +67,9 @@ class EnvFacts(NamedTuple):
 class EnvMaker:
     """Makes the env. It pickles together with the ids that the user has registered."""
 
-    def __init__(self, env: EnvLike, kwargs: Mapping[str, Any] | None = None) -> None:
+    def __init__(
+        self, env: EnvLike, kwargs: Mapping[str, Any] | None = None, wrappers: WrappersLike | None = None
+    ) -> None:
         if hasattr(env, "step") and not inspect.isclass(env):
             raise TypeError(
                 "env must be an id, a class or a function that makes the env, since several copies are "
@@ -72,6 +82,7 @@ class EnvMaker:
         is_path = isinstance(env, str) and _IMPORT_PATH.fullmatch(env) and env not in gymnasium.registry
         self.env: EnvLike = import_env_factory(str(env)) if is_path else env
         self.kwargs = dict(kwargs or {})
+        self.rewrap(wrappers)
         self.info: Mapping[str, str] = {}
         """As in `DataNeeds`."""
         self.info_packer: InfoPacker | None = None
@@ -91,7 +102,15 @@ class EnvMaker:
         task = {"env": self.env, "kwargs": redaction.redact(self.kwargs)}
         if self.tasks is not None:
             task["tasks"] = self.tasks.to_plain()
-        return task if _is_id(self.env) and recipes.is_plain(task) else None
+        is_named = _is_id(self.env) and recipes.is_plain(task)
+        return with_wrappers(task if is_named else None, describe_wrappers(self.wrappers))
+
+    def rewrap(self, wrappers: WrappersLike | None) -> None:
+        self.wrappers, self._may_have_wrappers = read_wrappers(wrappers), False
+
+    def inherit(self, wrappers: Sequence[Wrapper]) -> None:
+        """Take those of training, which a policy needs in whatever env it is given."""
+        self.wrappers, self._may_have_wrappers = list(wrappers), not isinstance(self.env, str)
 
     def changed(self, kwargs: Mapping[str, Any] | None) -> "EnvMaker":
         """A maker of the same env and tasks, with the user's arguments laid over these."""
@@ -118,16 +137,16 @@ class EnvMaker:
             refuse_stored_module(str(self.env))
             refuse_stored_code(self.stored)
 
-    def make(self, wanted: int, number: int = 0) -> gymnasium.Env | VectorEnv:
+    def make(self, wanted: int, number: int = 0) -> AnyEnv:
         """One env. A factory with a `num_envs` parameter is asked for `wanted` envs at once.
 
         Args:
             number: its place among the envs of its rank, which picks its task.
         """
-        env = self._make(wanted)
+        env = wrap(self._make(wanted), self.wrappers, self._may_have_wrappers)
         return env if self.tasks is None else self.tasks.assign(env, number)
 
-    def _make(self, wanted: int) -> gymnasium.Env | VectorEnv:
+    def _make(self, wanted: int) -> AnyEnv:
         self.check()
         self._restore_registrations()
         if isinstance(self.env, str):
@@ -173,7 +192,7 @@ class EnvMaker:
 
     def is_stock_or_unknown_id(self) -> bool:
         """Whether making the env is sure to run none of the user's code."""
-        if not isinstance(self.env, str):
+        if not (isinstance(self.env, str) and all(_is_stock(each.path) for each in self.wrappers)):
             return False
         module, name = split_id(self.env)
         if module and not is_known_package(module):
@@ -202,14 +221,39 @@ class EnvMaker:
                 gymnasium.registry.setdefault(name, cloudpickle.loads(pickled))
 
 
-def maker_of_task(task: Mapping[str, Any] | None, changes: Mapping[str, Any] | None) -> EnvMaker:
-    """Of the env that a checkpoint names."""
-    if task is None or not _is_id(task["env"]):
+def maker_of_task(
+    task: Mapping[str, Any] | None,
+    kwargs: Mapping[str, Any] | None,
+    env: EnvLike | None = None,
+    wrappers: WrappersLike | None = None,
+) -> EnvMaker:
+    """Of the env that a checkpoint or a data set names.
+
+    The user's `env` replaces the stored env and its arguments, and only `wrappers` the stored wrappers.
+    """
+    if env is not None:
+        maker = EnvMaker(env, kwargs, wrappers)
+    elif task is None or not _is_id(task["env"]):
         raise ValueError("The module was trained on an env that a checkpoint cannot name. Pass it as env.")
-    maker = EnvMaker(task["env"], task["kwargs"])
-    maker.stored = maker.kwargs
-    maker.tasks = TaskSet(**task["tasks"]).for_evaluation() if "tasks" in task else None
-    return maker.changed(changes)
+    else:
+        maker = EnvMaker(task["env"], task["kwargs"], wrappers)
+        maker.stored = maker.kwargs
+        maker.tasks = TaskSet(**task["tasks"]).for_evaluation() if "tasks" in task else None
+        maker = maker.changed(kwargs)
+    if wrappers is None:
+        maker.inherit(stored_wrappers(task))
+    return maker
+
+
+def with_wrappers(task: Mapping[str, Any] | None, described: list[Any]) -> dict[str, Any] | None:
+    """The task with these stored wrappers and no others. They are kept even where the env has no name."""
+    if not described:
+        return None if task is None else {key: task[key] for key in task if key != "wrappers"}
+    return {**(task or {"env": None, "kwargs": {}}), "wrappers": described}
+
+
+def wrappers_in(task: Mapping[str, Any] | None) -> list[Any]:
+    return (task or {}).get("wrappers") or []
 
 
 def _is_id(env: Any) -> bool:
@@ -221,7 +265,7 @@ def is_plain_id(env: Any) -> bool:
     return _is_id(env) and ":" not in env
 
 
-def spec_of(env: gymnasium.Env | VectorEnv) -> Spec:
+def spec_of(env: AnyEnv) -> Spec:
     if isinstance(env, VectorEnv):
         return Spec(env.single_observation_space, env.single_action_space)
     return Spec(env.observation_space, env.action_space)

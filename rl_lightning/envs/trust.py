@@ -1,4 +1,7 @@
-"""What a config, a checkpoint or a data set may name as an env. A file never chooses other code to run."""
+"""What a config, a checkpoint or a data set may name as an env or a wrapper.
+
+A file never chooses other code to run.
+"""
 
 import functools
 import importlib.util
@@ -9,11 +12,14 @@ import sys
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from rl_lightning.core import recipes
+import gymnasium
+
+from rl_lightning.core import checks, recipes
 from rl_lightning.envs.ids import is_known_package, split_id
 
 _ENV_PACKAGES = {"gymnasium", "gym", "envpool", "shimmy", "ale_py"}
 _FACTORY_NAME = re.compile(r"^(make|create|build)(_|$)|(^|_)envs?$")
+_PLACE_ON_DISK = re.compile(r"file|path|folder|(^|_)dir(ectory)?$")
 _NAME_IN_MODULE = re.compile(r"([^\W\d][\w.-]*):([^\W\d].*)|([^\W\d][\w.]*)\.([^\W\d]\w*)", re.DOTALL)
 
 
@@ -28,6 +34,52 @@ def import_env_factory(path: str) -> Callable[..., Any]:
     raise ValueError(
         f"env={path!r} is neither an env class nor a function that is known to make one, so it is not "
         "called. If it does make an env, call it from a function in a file of your own, and name that."
+    )
+
+
+def import_wrapper(path: str) -> Callable[..., Any]:
+    """A wrapper class, anything in the user's own files, or an installed function that takes an env."""
+    module, _, name = path.replace(":", ".").rpartition(".")
+    if module in ("", "gym.wrappers", "gymnasium.wrappers") and not hasattr(sys.modules.get(module), name):
+        stock = [f"gymnasium.wrappers.{each}" for each in gymnasium.wrappers.__all__]
+        if module != "gym.wrappers" or importlib.util.find_spec("gym") is None:
+            hint = checks.suggestion(f"gymnasium.wrappers.{name}", stock)
+            raise ValueError(f"Each of the wrappers needs an import path, and {path!r} leads to none.{hint}")
+    if module.partition(".")[0] not in sys.stdlib_module_names:
+        factory = target = recipes.import_factory("wrappers", path)
+        while isinstance(target, functools.partial):
+            target = target.func
+        if _is_env_class(target) or _is_users_own(target) or _takes_an_env(target):
+            return factory
+    raise ValueError(
+        f"{path!r}, of the wrappers, is neither a wrapper class nor a function that takes an env, so it is "
+        "not called. If it does wrap one, call it from a function in a file of your own, and name that."
+    )
+
+
+def find_stored_wrapper(path: str, kwargs: Mapping[str, Any]) -> Callable[..., Any]:
+    """One of Gymnasium's, a wrapper class that has been imported, or a function of the user's for envs."""
+    if "<" in path:
+        raise recipes.UnresolvedError("it was a lambda or a local definition")
+    try:
+        target = recipes.look_up(path)
+    except recipes.UnresolvedError as error:
+        raise recipes.UnresolvedError(f"{error}. If you trust it, import it first, or add --import") from None
+    kinds = gymnasium.Wrapper, gymnasium.vector.VectorWrapper
+    is_class = inspect.isclass(target) and issubclass(target, kinds)
+    if not (is_class or (_is_users_own(target) and (_is_env_class(target) or _takes_an_env(target)))):
+        raise recipes.UnresolvedError("it is neither a Gymnasium wrapper nor your own function of an `env`")
+    for name, value in kwargs.items():
+        for key, text in _texts(name, value):
+            if _names_code(key, text) or names_a_file(text) or _PLACE_ON_DISK.search(str(key)):
+                raise recipes.UnresolvedError(f"its {name} has {text!r}, which names code or a file")
+    return target
+
+
+def names_a_file(value: Any) -> bool:
+    return any(
+        text.startswith(("/", "~", "./")) or "../" in text or "://" in text or os.path.isfile(text)
+        for _, text in _texts(None, value)
     )
 
 
@@ -79,6 +131,12 @@ def _names_code(key: Any, text: str) -> bool:
 
 def _is_env_class(target: Any) -> bool:
     return inspect.isclass(target) and hasattr(target, "step") and hasattr(target, "reset")
+
+
+def _takes_an_env(target: Any) -> bool:
+    if not inspect.isfunction(target) or _package_of(target) in sys.stdlib_module_names:
+        return False
+    return next(iter(inspect.signature(target).parameters), "") in ("env", "envs", "environment")
 
 
 def _package_of(value: Any) -> str:

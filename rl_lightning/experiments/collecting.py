@@ -16,7 +16,8 @@ from rl_lightning.core.checks import Count
 from rl_lightning.core.notices import logger
 from rl_lightning.core.seeding import Stream, derive_seed, fresh_seed, seeded_globals
 from rl_lightning.data.datasets.minari_writing import MinariWriter
-from rl_lightning.envs.maker import EnvLike, EnvMaker, maker_of_task
+from rl_lightning.envs.maker import EnvLike, maker_of_task
+from rl_lightning.envs.wrappers import WrappersLike
 from rl_lightning.nn.policies.uniform import UniformPolicy
 from rl_lightning.samplers.base import SamplerConfig
 from rl_lightning.samplers.serial import SerialSampler
@@ -31,6 +32,7 @@ def collect(
     *,
     env: EnvLike | None = None,
     env_kwargs: dict[str, Any] | None = None,
+    wrappers: WrappersLike | None = None,
     steps: Count | None = None,
     episodes: Count | None = None,
     num_envs: Count | None = None,
@@ -45,6 +47,7 @@ def collect(
         module: whose policy acts. None takes uniformly random actions.
         env: None is the env that the module was trained on.
         env_kwargs: its arguments. Without `env`, they are laid over those of training.
+        wrappers: None is those of training, also with another `env`. [] is none.
         steps: how many to keep. Episodes under way at the end are truncated. 100,000 by default.
         episodes: how many whole ones to keep, in place of `steps`.
         num_envs: how many play side by side, each with its episode in memory. None is one.
@@ -60,7 +63,7 @@ def collect(
     if module is None and (env is None or deterministic):
         raise ValueError("With no checkpoint, actions are random: give an env, and leave out deterministic.")
     spec = None if module is None else module.built_spec()
-    maker = maker_of_task(module.task, env_kwargs) if env is None else EnvMaker(env, env_kwargs)
+    maker = maker_of_task(None if module is None else module.task, env_kwargs, env, wrappers)
     seed = derive_seed(fresh_seed() if seed is None else checks.count("seed", seed, 0), Stream.COLLECT)
     with seeded_globals(seed), contextlib.ExitStack() as stack:
         facts = maker.probe(width := checks.optional_count("num_envs", num_envs) or 1)

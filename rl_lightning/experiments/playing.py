@@ -25,7 +25,7 @@ def play(module: Any, options: Namespace) -> None:
         if not hasattr(module, "choose_skill"):
             raise ValueError(f"{type(module).__name__} has no skills. Leave out --skill.")
         module.choose_skill(options.skill)
-    maker = _choose_env(module.task, options.env, options.env_kwargs)
+    maker = _choose_env(module.task, options)
     draws = bool(options.video or options.window)
     episodes = options.episodes or (1 if draws else 10)
     seeds = Seeds(module.evaluation_seed if options.seed is None else options.seed, Stream.TEST, episodes)
@@ -47,14 +47,13 @@ def play(module: Any, options: Namespace) -> None:
         print(f"Wrote {options.video}")
 
 
-def _choose_env(task: dict[str, Any] | None, env: str | None, kwargs: dict[str, Any]) -> EnvMaker:
-    if env is not None and env != (task or {}).get("env"):
-        return EnvMaker(env, kwargs)
-    if task is None:
+def _choose_env(task: dict[str, Any] | None, options: Namespace) -> EnvMaker:
+    env, stored = options.env, (task or {}).get("env")
+    if env is None and stored is None:
         raise ValueError("A checkpoint cannot name this run's env. Pass it, as in --env my_file.MyEnv.")
-    if env is not None:
+    if env == stored:
         load_id(env)  # The user has named its module, which the checkpoint alone may not import.
-    return maker_of_task(task, kwargs)
+    return maker_of_task(task, options.env_kwargs, None if env == stored else env, options.wrappers)
 
 
 def _report(outcomes: list[Outcome]) -> None:

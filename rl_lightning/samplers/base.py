@@ -63,7 +63,7 @@ class CollectorLike(Protocol):
 OpenCollector = Callable[[SamplerConfig, range, Policy], CollectorLike]
 
 
-class Sampler(Protocol):
+class SamplerLike(Protocol):
     """`follow` and `call` take effect from the next request on, and not in those under way."""
 
     def start(self, policy: Policy) -> None:

@@ -128,6 +128,14 @@ class Collector:
         if self._config.wait_reset:
             envs.wake()
 
+    def act_once(self) -> Block:
+        """For a caller that steps the envs itself: the fields that are known before a step, as `[B, ...]`."""
+        state = {key: row.copy() for key, row in (self._at_start | self._before_acting).items()}
+        self._acting.noise[...] = self._draw_noise(1)[0]
+        with self._acting.threads():
+            self._acting.act()
+        return state | self._before_step
+
     def take_statistics(self) -> Statistics:
         statistics = self._envs.take_statistics()
         statistics.cut_envs, self._cut_envs = self._cut_envs, []

@@ -304,6 +304,11 @@ class TestRay:
             fit(subject.module(), subject.data(sampler="ray", num_workers=1), AsyncThrottle()).updates == 13
         )
 
+    def test_actors_wrap_their_envs(self, ray):
+        wrappers = [{"gymnasium.wrappers.ClipReward": {"max_reward": 0.5}}]
+        fit(None, small_data(wrappers=wrappers, sampler="ray", num_workers=1), seen := Batches())
+        assert (seen.batches[0]["reward"] == 0.5).all()
+
     def test_an_error_fails_the_run(self, ray):
         data = small_data(Faulty, env_kwargs={"fault": "raise"}, sampler="ray", num_workers=1)
         with pytest.raises(WorkerError, match=r"(?s)Worker 0 .* failed.*the simulator broke.*go_wrong"):

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import json
 import os
 import zipfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -14,7 +15,7 @@ from rl_lightning.core.arrays import Arrays, Key
 from rl_lightning.core.specs import Spec
 from rl_lightning.data.datasets.base import BadDataError, Dataset
 from rl_lightning.data.datasets.flat import FlatDataset
-from rl_lightning.data.datasets.minari_reading import METADATA, MinariDataset
+from rl_lightning.data.datasets.minari_reading import METADATA, OWN_KEY, MinariDataset
 from rl_lightning.data.datasets.read_spaces import read_spec
 from rl_lightning.data.datasets.saved_replay import ReplayDataset
 from rl_lightning.data.replay import files
@@ -34,6 +35,16 @@ def as_paths(name: str, paths: object) -> list[Path]:
     if not (listed and all(isinstance(path, str | os.PathLike) and os.fspath(path) for path in listed)):
         raise TypeError(f"{name} must be the path of a data set, or a list of such, not {paths!r}.")
     return [Path(path).expanduser() for path in listed]
+
+
+def task_of(path: Path) -> dict[str, Any] | None:
+    """The env that we have noted in a data set, without reading its episodes."""
+    place = _places(path)[0]
+    with contextlib.suppress(OSError, LookupError, TypeError, ValueError):  # Opening it reports any damage.
+        if place.is_dir():
+            return json.loads((place / METADATA).read_bytes())[OWN_KEY]["task"]
+        return files.read_index(place).header["task"]
+    return None
 
 
 class CombinedDataset:

@@ -110,7 +110,12 @@ def _compression(values: np.ndarray) -> dict[str, Any]:
 
 def _env_spec(task: dict[str, Any] | None) -> dict[str, str]:
     """For Minari's `recover_environment`, where Gymnasium alone makes the same env."""
-    if task is None or is_provided(task["env"]) or task["env"] not in gymnasium.registry:
+    if (
+        task is None
+        or "wrappers" in task
+        or is_provided(task["env"])
+        or task["env"] not in gymnasium.registry
+    ):
         return {}
     registered, kwargs = gymnasium.registry[task["env"]], dict(task["kwargs"])
     if not isinstance(registered.entry_point, str):

@@ -108,9 +108,11 @@ def play(parser: Parser, arguments: list[str]) -> None:
     if options.video is not None:
         checks.choice("A video's suffix", Path(options.video).suffix.lower(), [".mp4"])
     module = _load(options)
+    from rl_lightning.core.recipes import standing_in_for_script
     from rl_lightning.experiments import playing
 
-    playing.play(module, options)
+    with standing_in_for_script(options.imported):  # For its wrappers.
+        playing.play(module, options)
 
 
 def export(parser: Parser, arguments: list[str]) -> None:
@@ -144,20 +146,22 @@ def collect(parser: Parser, arguments: list[str]) -> None:
     options = _read_with_env(parser, arguments)
     module = None if options.checkpoint is None else _load(options)
     if module is None:
-        import_named(options.imports)
+        options.imported = import_named(options.imports)
     elif options.env is not None and options.env == (module.task or {}).get("env"):
         from rl_lightning.envs.ids import load_id
 
         load_id(options.env)  # The user has named its module, which the checkpoint alone may not import.
         options.env = None
+    from rl_lightning.core.recipes import standing_in_for_script
     from rl_lightning.experiments import collecting
 
-    names = ("env", "env_kwargs", "steps", "episodes", "num_envs", "deterministic")
+    names = ("env", "env_kwargs", "wrappers", "steps", "episodes", "num_envs", "deterministic")
     seed = secrets.randbits(31) if options.seed is None else options.seed
     try:
-        folder = collecting.collect(
-            options.out, module, seed=seed, **{name: vars(options)[name] for name in names}
-        )
+        with standing_in_for_script(options.imported):
+            folder = collecting.collect(
+                options.out, module, seed=seed, **{name: vars(options)[name] for name in names}
+            )
     except KeyboardInterrupt:
         sys.exit(130)
     print(f"Wrote {folder}")
@@ -167,6 +171,9 @@ def _read_with_env(parser: Parser, arguments: list[str]) -> argparse.Namespace:
     parser.add_argument("--env", help="an id or an import path; the training env by default")
     parser.add_argument(
         "--env_kwargs", type=_yaml, action="append", default=[], help="as '{g: 3}', or as --env_kwargs.g 3"
+    )
+    parser.add_argument(
+        "--wrappers", type=_yaml, help="as '[my_file.MyWrapper]', or '[]'; those of training by default"
     )
     options = parser.read(_gather_env_kwargs(arguments))
     if wrong := [each for each in options.env_kwargs if not isinstance(each, dict)]:
@@ -185,18 +192,18 @@ def _add_checkpoint(parser: Parser, count: Any = None, note: str = "") -> None:
         metavar="MODULE",
         action="append",
         default=[],
-        help="a module or script that defines the checkpoint's encoder, addon or class, or registers its env",
+        help="a module or script with the checkpoint's encoder, addon, wrapper, class or registered env",
     )
 
 
 def _load(options: argparse.Namespace) -> Any:
     options.checkpoint = str(find_checkpoint(options.checkpoint))
-    imported = import_named(options.imports)
+    options.imported = import_named(options.imports)
     with heavy_imports():
         from rl_lightning.core.recipes import standing_in_for_script
         from rl_lightning.training.module import load
 
-    with standing_in_for_script(imported):
+    with standing_in_for_script(options.imported):
         return load(options.checkpoint)
 
 

@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from rl_lightning.core import checks, configs
+from rl_lightning.core import checks, configs, redaction
 from rl_lightning.experiments import presets
 
 _TEXT_OPTIONS = ("dir", "path", "name", ".env", ".monitor")
@@ -69,12 +69,12 @@ def _plain(option: str, value: str) -> str:
 
 
 def _is_widths(name: str) -> bool:
-    return name.endswith("hidden_sizes") and "env_kwargs" not in name
+    return name.endswith("hidden_sizes") and not redaction.may_hold_secrets(name)
 
 
 def _tidied(name: str, value: Any) -> Any:
     """With `64,64` as the list that is meant. It checks a seed, which Lightning would not name."""
-    if "env_kwargs" in name:
+    if redaction.may_hold_secrets(name):  # They are passed on as they are.
         return value
     if isinstance(value, dict):
         return {key: _tidied(str(key), part) for key, part in value.items()}

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from rl_lightning.callbacks.snapshot_folder import LAST, MARKS_KEY
-from rl_lightning.core import configs
+from rl_lightning.core import configs, redaction
 from rl_lightning.experiments.fit.arguments import as_config
 from rl_lightning.experiments.fit.named_code import SECTIONS, named_code
 from rl_lightning.experiments.run_folders.provenance import CHECKPOINT_KEY, RunIdentity, digest, versions
@@ -20,7 +20,7 @@ from rl_lightning.training.lightning.checkpoints import read_checkpoint
 # How long a run lasts, where it runs and how it is watched. Any other setting tells two runs apart.
 _FREE = re.compile(
     r"(trainer|evaluation|snapshot)\..*|model\.compiled|seed_everything|ckpt_path|weights_only"
-    r"|data\.(total_steps|steps_per_epoch|affinity|num_workers|worker_.*|sampler|sampler_device)"
+    r"|data\.(total_steps|steps_per_epoch|affinity|num_workers|worker_.*|sampler_device)"
 )
 # A run's config has the values that these came to, and None asks for no others.
 _RESOLVED = re.compile(r"data\.(env|env_kwargs(\..*)?|num_envs|rollout_steps)")
@@ -118,6 +118,9 @@ class Search:
         wanted = configs.flatten(self._resolve([self.settings_of(run), *self._given]))
         if self.asked["trainer"]["callbacks"] is not None:
             own["callbacks"], wanted["callbacks"] = map(_steering_callbacks, (run.config, self.asked))
+        for settings in (own, wanted):  # Our samplers only say where envs run.
+            if str(settings.get("data.sampler")).isalpha():
+                settings.pop("data.sampler", None)
         names = [
             name
             for name in sorted(own.keys() | wanted.keys())
@@ -125,7 +128,9 @@ class Search:
             and not (_FREE.fullmatch(name) or (wanted.get(name) is None and _RESOLVED.fullmatch(name)))
         ]
         return " and ".join(
-            f"another {name}" if "env_kwargs" in name else f"{name}={own.get(name)}, not {wanted.get(name)}"
+            f"another {name}"
+            if redaction.may_hold_secrets(name)
+            else f"{name}={own.get(name)}, not {wanted.get(name)}"
             for name in names  # An env's argument may be a secret.
         )
 
@@ -138,7 +143,7 @@ class Search:
         settings["trainer"].pop("default_root_dir", None)  # It may have been moved.
         if unasked := named_code(settings) - named_code(self.asked):
             path, (name, value) = run.folder / "config.yaml", min(unasked)
-            said = name if "env_kwargs" in name else f"{name}={value!r}"
+            said = name if redaction.may_hold_secrets(name) else f"{name}={value!r}"
             raise ValueError(
                 f"{path} may name code to run, in {said}, and --resume runs only code that the command "
                 f"names. Repeat the run's own command, or add --config {path} if you trust that file. For a "
