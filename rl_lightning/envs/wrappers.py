@@ -47,7 +47,7 @@ class Wrapper(NamedTuple):
         self._require_same_kind(env)
         try:
             wrapped = self.factory(env, **self.kwargs)
-        except (AssertionError, TypeError, ValueError) as error:
+        except (AssertionError, TypeError, ValueError, gymnasium.error.Error) as error:
             raise ValueError(f"{self.name}, of the wrappers, cannot wrap {env}: {error!r}") from error
         if not (hasattr(wrapped, "step") and hasattr(wrapped, "reset")):
             raise TypeError(f"{self.name}, of the wrappers, gave {wrapped!r}. It must return the env.")

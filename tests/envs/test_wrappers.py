@@ -117,6 +117,7 @@ def test_a_bad_entry_is_refused_at_once(wrappers, message):
     [
         (ENV, lambda env: None, "gave None. It must return the env"),
         (ENV, gymnasium.wrappers.GrayscaleObservation, "GrayscaleObservation, of the wrappers, cannot wrap"),
+        (ENV, ClipReward, "ClipReward, of the wrappers, cannot wrap.*cannot be None"),
         (ENV, vector.ClipReward, "is a single env.*use gymnasium.wrappers.ClipReward"),
         ("rl_lightning/POMDP-v0", ClipReward, "is a vector env.*use gymnasium.wrappers.vector.ClipReward"),
         ("rl_lightning/POMDP-v0", vector.FlattenObservation, "cannot wrap POMDP.*SAME_STEP"),
