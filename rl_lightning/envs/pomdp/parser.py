@@ -26,7 +26,6 @@ class Tables(NamedTuple):
     """`[action, next state, observation]`."""
     rewards: np.ndarray
     """`[action, state, next state, observation]`. An axis that the file never tells apart takes no memory."""
-    discount: float | None
 
 
 class _Entry(NamedTuple):
@@ -48,7 +47,6 @@ class _Reader:
         self._names: dict[str, dict[str, int]] = {}
         self._entries: list[_Entry] = []
         self._start: tuple[str, list[str], int] = ("", ["uniform"], 1)
-        self._discount: float | None = None
         self._sign = 1
         self._seen: dict[str, int] = {}
 
@@ -88,7 +86,6 @@ class _Reader:
                 raise self._tokens.error(
                     f"discount: takes one number from 0 to 1, not {' '.join(given[:3])!r}."
                 )
-            self._discount = float(given[0])
         elif heading == "values":
             if given not in (["reward"], ["rewards"], ["cost"], ["costs"]):
                 raise self._tokens.error(f"values: is reward or cost, not {' '.join(given[:3])!r}.")
@@ -169,7 +166,7 @@ class _Reader:
         for table in "TO":
             self._normalize(table, tables[table], lines[table])
         rewards = np.broadcast_to(self._sign * tables["R"], shapes["R"])
-        return Tables(start, tables["T"], tables["O"], rewards, self._discount)
+        return Tables(start, tables["T"], tables["O"], rewards)
 
     def _normalize(self, table: str, chances: np.ndarray, lines: np.ndarray) -> None:
         sums = chances.sum(-1)
