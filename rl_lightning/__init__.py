@@ -4,7 +4,8 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from rl_lightning.core.contracts import DataNeeds
+    from rl_lightning.core.contracts import DataNeeds, ReplayNeeds, SequenceShape, TaskShape
+    from rl_lightning.core.declarations import setting
     from rl_lightning.core.policy import Policy
     from rl_lightning.datamodules.multi_task import MultiTaskDataModule
     from rl_lightning.datamodules.offline import OfflineDataModule
@@ -33,6 +34,7 @@ if TYPE_CHECKING:
     from rl_lightning.modules.ppo.constrained import ConstrainedPPOModule
     from rl_lightning.modules.ppo.module import PPOModule
     from rl_lightning.modules.preqn.module import PreQNModule
+    from rl_lightning.modules.pretraining.atc import ATCModule, ATSModule
     from rl_lightning.modules.pretraining.attentive_vae import AttentiveVAEModule
     from rl_lightning.modules.pretraining.base import PretrainingModule
     from rl_lightning.modules.pretraining.bigan import BiGANModule
@@ -40,21 +42,22 @@ if TYPE_CHECKING:
     from rl_lightning.modules.pretraining.dynamics import DynamicsModule
     from rl_lightning.modules.pretraining.inverse import InverseModelModule
     from rl_lightning.modules.pretraining.pixel_control import PixelControlModule
-    from rl_lightning.modules.pretraining.temporal import ATCModule, ATSModule
     from rl_lightning.modules.pretraining.vae import VAEModule
     from rl_lightning.modules.sac.discrete import DiscreteSACModule
     from rl_lightning.modules.sac.module import SACModule
     from rl_lightning.modules.sac.sac_v import SACVModule, VIRELModule
     from rl_lightning.modules.skills.diayn import DIAYNModule
     from rl_lightning.modules.skills.smm import SMMModule
-    from rl_lightning.modules.td3.ddpg import DDPGModule
-    from rl_lightning.modules.td3.module import TD3Module
+    from rl_lightning.modules.td3.module import DDPGModule, TD3Module
     from rl_lightning.modules.world_model.module import WorldModelModule
     from rl_lightning.nn.latents import LatentEncoder
     from rl_lightning.samplers.custom import Sampler
-    from rl_lightning.training.addon import Addon
+    from rl_lightning.training.actor_critic_module import ActorCriticModule
+    from rl_lightning.training.addon import Addon, AddonHost
     from rl_lightning.training.lightning.package import Trainer
     from rl_lightning.training.module import RLModule, load
+    from rl_lightning.training.replay_module import ReplayModule
+    from rl_lightning.training.rollout_module import RolloutModule
 
 __all__ = [
     "ATC",
@@ -62,7 +65,9 @@ __all__ = [
     "A2CModule",
     "ATCModule",
     "ATSModule",
+    "ActorCriticModule",
     "Addon",
+    "AddonHost",
     "AttentiveVAEModule",
     "Augmentation",
     "Autoencoder",
@@ -95,13 +100,18 @@ __all__ = [
     "PretrainingModule",
     "R2D1Module",
     "RLModule",
+    "ReplayModule",
+    "ReplayNeeds",
+    "RolloutModule",
     "SACModule",
     "SACVModule",
     "SMMModule",
     "Sampler",
     "SamplerDataModule",
+    "SequenceShape",
     "StateInference",
     "TD3Module",
+    "TaskShape",
     "Trainer",
     "TwoViewVAE",
     "VAEModule",
@@ -111,6 +121,7 @@ __all__ = [
     "export",
     "load",
     "read_runs",
+    "setting",
     "sweep",
 ]
 
@@ -118,9 +129,11 @@ __all__ = [
 _HOMES = {
     "A2CModule": "modules.ppo.a2c",
     "ATC": "modules.addons.atc",
-    "ATCModule": "modules.pretraining.temporal",
-    "ATSModule": "modules.pretraining.temporal",
+    "ATCModule": "modules.pretraining.atc",
+    "ATSModule": "modules.pretraining.atc",
+    "ActorCriticModule": "training.actor_critic_module",
     "Addon": "training.addon",
+    "AddonHost": "training.addon",
     "AttentiveVAEModule": "modules.pretraining.attentive_vae",
     "Augmentation": "modules.addons.augmentation",
     "Autoencoder": "modules.addons.reconstruction",
@@ -129,7 +142,7 @@ _HOMES = {
     "CPCModule": "modules.pretraining.cpc",
     "CategoricalDQNModule": "modules.dqn.categorical",
     "ConstrainedPPOModule": "modules.ppo.constrained",
-    "DDPGModule": "modules.td3.ddpg",
+    "DDPGModule": "modules.td3.module",
     "DIAYNModule": "modules.skills.diayn",
     "DQNModule": "modules.dqn.module",
     "DataNeeds": "core.contracts",
@@ -154,13 +167,18 @@ _HOMES = {
     "R2D1Module": "modules.dqn.r2d1",
     "RLModule": "training.module",
     "RND": "modules.addons.rnd",
+    "ReplayModule": "training.replay_module",
+    "ReplayNeeds": "core.contracts",
+    "RolloutModule": "training.rollout_module",
     "SACModule": "modules.sac.module",
     "SACVModule": "modules.sac.sac_v",
     "SMMModule": "modules.skills.smm",
     "Sampler": "samplers.custom",
     "SamplerDataModule": "datamodules.sampler",
+    "SequenceShape": "core.contracts",
     "StateInference": "modules.addons.state_inference",
     "TD3Module": "modules.td3.module",
+    "TaskShape": "core.contracts",
     "Trainer": "training.lightning.package",
     "TwoViewVAE": "modules.addons.reconstruction",
     "VAEModule": "modules.pretraining.vae",
@@ -170,11 +188,14 @@ _HOMES = {
     "export": "experiments.exporting.writing",
     "load": "training.module",
     "read_runs": "experiments.results.runs",
+    "setting": "core.declarations",
     "sweep": "experiments.sweeps.running",
 }
 
 
 def __getattr__(name: str) -> Any:
+    if name in ("callbacks", "nn", "testing"):
+        return import_module(f"{__name__}.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)

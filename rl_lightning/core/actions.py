@@ -44,12 +44,12 @@ def box_scale(leaf: Leaf) -> BoxScale:
     return BoxScale(low, high, (scale_high + scale_low) / 2, (scale_high - scale_low) / 2)
 
 
-def encode_actions(layout: Layout, actions: Any) -> list[np.ndarray]:
+def encode_actions(layout: Layout, actions: Any, is_batch: bool = True) -> list[np.ndarray]:
     """The other way: from a batch in the env's own space to each leaf on a policy's scale."""
     leaves = []
     for leaf in layout.leaves:
         try:
-            values = np.asarray(leaf.pick(actions), np.float64)
+            values = np.asarray(leaf.pick(actions) if is_batch else [leaf.pick(actions)], np.float64)
         except (LookupError, TypeError, ValueError) as error:
             raise ValueError(f"{leaf.label} cannot be read as a batch from {leaf.space}.") from error
         if values.shape[1:] != leaf.shape or not values.ndim:

@@ -19,10 +19,11 @@ def _as_float(value: Any) -> float:
         return math.nan
 
 
-def count(name: str, value: Any, minimum: int = 1) -> int:
+def count(name: str, value: Any, minimum: int = 1, maximum: float = math.inf) -> int:
     parsed = _as_float(value)
-    if not (parsed.is_integer() and parsed >= minimum):
-        raise ValueError(f"{name} must be a whole number of at least {minimum}, not {value!r}.")
+    if not (parsed.is_integer() and minimum <= parsed <= maximum):
+        bounds = f"from {minimum} to {maximum:g}" if math.isfinite(maximum) else f"of at least {minimum}"
+        raise ValueError(f"{name} must be a whole number {bounds}, not {value!r}.")
     return value if isinstance(value, int) else int(parsed)
 
 
@@ -63,19 +64,15 @@ def flag(name: str, value: Any) -> bool:
     return bool(value)
 
 
-def memory_size(recurrent: Any) -> int:
+def memory_size(name: str, value: Any) -> int:
     """The size of an LSTM, or 0 for none."""
-    return 64 * recurrent if isinstance(recurrent, bool) else count("recurrent", recurrent, 0)
+    return 64 * value if isinstance(value, bool) else count(name, value, 0)
 
 
 def sizes(name: str, value: Any) -> tuple[int, ...]:
     if isinstance(value, str) or not isinstance(value, Iterable):
         raise ValueError(f"{name} must be a list of layer widths such as [64, 64], not {value!r}.")
     return tuple(count(f"Each of {name}", size) for size in value)
-
-
-def optional_sizes(name: str, value: Any) -> tuple[int, ...] | None:
-    return None if value is None else sizes(name, value)
 
 
 def as_given(name: str, value: Option) -> Option:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -36,6 +36,15 @@ class Step(NamedTuple):
     """A row of `Policy.draw_noise` per env."""
     place: Tensor
     """Each env's place among those of all ranks, from 0 to 1, so that they can explore differently."""
+
+
+class Distribution(Protocol):
+    """Over the actions of B envs, on a policy's scale."""
+
+    def log_prob(self, action: Tree) -> Tensor: ...
+
+    def choice_probabilities(self) -> list[Tensor]:
+        """Of each discrete part's options, in the order of an action mask."""
 
 
 class Policy(nn.Module):
@@ -80,6 +89,10 @@ class Policy(nn.Module):
     def act(self, step: Step, state: State, explore: bool) -> tuple[Tree, State, dict[str, Tensor]]:
         """The actions, the next state, and extras to store in the batch. Resets `state` on `step.first`."""
         raise NotImplementedError
+
+    def action_distribution(self, step: Step, state: State) -> Distribution:
+        """For `action_probabilities`: what `act` draws from when it explores."""
+        raise NotImplementedError(f"A {type(self).__name__} has no probabilities for its actions.")
 
     def assess(self, state: State, next_observation: Tree) -> dict[str, Tensor]:
         """In evaluation: numbers per env about the step just taken, whose means are logged by name."""

@@ -7,7 +7,7 @@ import inspect
 import os
 import sys
 import sysconfig
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from types import ModuleType
 from typing import Any, TypeVar
 
@@ -49,7 +49,6 @@ def _remembering(owner: type, init: Callable[..., None]) -> Callable[..., None]:
 
     @functools.wraps(init)
     def remember(self: Any, *args: Any, **kwargs: Any) -> None:
-        refuse_unknown(owner, args, kwargs)
         if "init_arguments" not in vars(self):  # The outermost call is the user's.
             # Defaults are stored too, so that a later change of default leaves old checkpoints as they were.
             defaults = _defaults(owner)
@@ -61,11 +60,7 @@ def _remembering(owner: type, init: Callable[..., None]) -> Callable[..., None]:
 
 
 def parameters_of(owner: Any, all_inherited: bool = False) -> dict[str, inspect.Parameter]:
-    """Those of its constructor, with those that `**settings` hands on.
-
-    Our own variants hand them to their parent. What a user's class does with them is unknown, unless
-    `all_inherited` says to suppose the same.
-    """
+    """Those of its constructor. With `all_inherited`, suppose that `**settings` go to the parent's."""
     if owner is object or not inspect.isclass(owner):
         return {}
     parameters = dict(inspect.signature(owner.__init__).parameters)
@@ -78,7 +73,7 @@ def _defaults(owner: type) -> dict[str, Any]:
     return {name: each.default for name, each in parameters_of(owner).items() if is_plain(each.default)}
 
 
-def refuse_unknown(owner: type, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+def refuse_unknown(owner: type, args: Sequence[Any], kwargs: Iterable[str]) -> None:
     """Arguments that the constructor does not take, with what to write in their place."""
     known = parameters_of(owner)
     takes_args = any(each.kind < each.KEYWORD_ONLY for each in list(known.values())[1:])
@@ -163,6 +158,10 @@ def describe(value: Any) -> Any:
     if (inspect.isclass(value) or inspect.isfunction(value)) and "<" not in value.__qualname__:
         return {_TAG: "name", "path": import_path(value)}
     return dict(_MISSING)
+
+
+def is_missing(described: Any) -> bool:
+    return described == _MISSING
 
 
 def describe_assigned(owner: RemembersArguments) -> dict[str, Any]:

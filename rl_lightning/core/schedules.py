@@ -1,5 +1,6 @@
 """Settings that change over a run."""
 
+import math
 from collections.abc import Callable
 
 from rl_lightning.core import checks
@@ -9,21 +10,21 @@ ScheduleLike = float | str | Callable[[float], float]
 
 
 class Schedule:
-    """A non-negative setting as a function of the share of the run that remains."""
+    """A setting as a function of the share of the run that remains."""
 
-    def __init__(self, name: str, setting: ScheduleLike) -> None:
-        self.name, self.setting = name, setting
+    def __init__(self, name: str, setting: ScheduleLike, low: float = 0, high: float = math.inf) -> None:
+        self.name, self.setting, self._bounds = name, setting, (low, high)
         self._function = setting if callable(setting) else None
         self._start = self._end = 0.0
         if self._function is None:
             ends = self._split(setting) if isinstance(setting, str) else [setting, setting]
-            self._start, self._end = (checks.number(name, end, low=0) for end in ends)
+            self._start, self._end = (checks.number(name, end, low, high) for end in ends)
         self.is_constant = self._function is None and self._start == self._end
 
     def __call__(self, remaining: float) -> float:
         if self._function is None:
             return self._end + (self._start - self._end) * remaining
-        return checks.number(f"{self.name}({remaining:g})", self._function(remaining), low=0)
+        return checks.number(f"{self.name}({remaining:g})", self._function(remaining), *self._bounds)
 
     def require_horizon(self, horizon: int | None) -> None:
         if horizon is None and not self.is_constant:
@@ -41,3 +42,10 @@ class Schedule:
                 f"the share of the run that remains, not {text!r}."
             ) from None
         return [text, text]
+
+
+def number_or_schedule(
+    name: str, value: ScheduleLike, low: float = 0, high: float = math.inf
+) -> float | Schedule:
+    schedule = Schedule(name, value, low, high)
+    return schedule(1.0) if schedule.is_constant else schedule

@@ -1,39 +1,22 @@
-"""Constructor arguments that are assigned later: each takes effect, or is refused."""
+"""Objects with declared settings. One that is assigned later takes effect, or is refused."""
 
-import enum
 import functools
-from collections.abc import Callable, Iterator, Mapping
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, ClassVar
 
+import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from rl_lightning.core import recipes
+from rl_lightning.core import declarations, recipes
+from rl_lightning.core.declarations import Setting, Stage
 from rl_lightning.core.notices import logger
 from rl_lightning.core.schedules import Schedule
 from rl_lightning.core.setting_history import Record, SettingHistory
 
-Checked = TypeVar("Checked")
-
-
-class Stage(enum.IntEnum):
-    """How far an object has come. When a run ends it falls back, but what is built stays so."""
-
-    NEW = 0
-    BUILT = 1
-    SET_UP = 2
-    TRAINING = 3
-
-
-BUILT, SET_UP, TRAINING = Stage.BUILT, Stage.SET_UP, Stage.TRAINING
-
-
-class Setting(NamedTuple):
-    check: Callable[..., Any]
-    limits: tuple[Any, ...]
-    until: Stage | None
-    attribute: str
+SET_UP = Stage.SET_UP
 
 
 def _is_ours(owner: type) -> bool:
@@ -41,25 +24,58 @@ def _is_ours(owner: type) -> bool:
 
 
 class HasSettings:
-    """Refuses an assignment to an argument of the library's constructors, unless that is `changeable`.
+    """Gets its constructor from the settings that it declares, and checks each assignment to one.
 
     Values stay plain attributes, since the compiler guards those by name. The arguments and attributes that a
-    user's subclass adds are left alone.
+    user's own constructor adds are left alone.
     """
 
+    omits: ClassVar[Sequence[str]] = ()
+    """Inherited settings that the class has no use for. They are refused, and keep their defaults."""
+    declared_settings: ClassVar[dict[str, Setting]] = {}
+    omitted_settings: ClassVar[frozenset[str]] = frozenset()
+    """What it and its parents omit."""
     argument_mend = "Pass {name}=... to the constructor."
-    _argument_names: frozenset[str] = frozenset()
+    _declarations: ClassVar[dict[str, dict[str, Any]]]
+    _all_settings: ClassVar[dict[str, Setting]] = {}
+    _argument_names: ClassVar[frozenset[str]] = frozenset()
     _settings: dict[str, Setting]
     _users_names: set[str]
+    _followed: dict[str, tuple[Schedule, Tensor]]
     _writer: type | None = None
     """The class whose constructor, or whose building of networks, is under way."""
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
+        cls._declarations = declarations.take_declarations(cls)
+        cls._all_settings, cls.omitted_settings = declarations.inherit(cls)
+        cls.declared_settings = {
+            name: each for name, each in cls._all_settings.items() if name not in cls.omitted_settings
+        }
+        is_inherited = "__init__" not in vars(cls)
+        if is_inherited and (cls.__init__ is HasSettings.__init__ or hasattr(cls.__init__, "is_generated")):
+            cls.__init__ = _constructor(cls)  # type: ignore[method-assign]
+            cls.__doc__ = declarations.with_arguments(cls.__doc__, cls.declared_settings)
         super().__init_subclass__(**kwargs)
-        ours = [each for each in cls.__mro__ if _is_ours(each) and "__init__" in vars(each)]
-        cls._argument_names = frozenset(name for each in ours for name in recipes.parameters_of(each))
+        ours = [each for each in cls.__mro__[:-1] if _is_ours(each) and "__init__" in vars(each)]
+        names = frozenset(name for each in ours for name in recipes.parameters_of(each))
+        cls._argument_names = names | cls._all_settings.keys()
         if "__init__" in vars(cls):
             cls.__init__ = _constructing(cls, cls.__init__)  # type: ignore[method-assign]
+
+    def __init__(self, *by_place: Any, **given: Any) -> None:
+        super().__init__()
+        for name, each in self._all_settings.items():
+            value, attribute = given.get(name, each.default), each.attribute or name
+            checked = each.checked(name, value)
+            if name in self.declared_settings:
+                self._settings[name] = each
+                self._users_names.discard(name)
+                if each.until is None:
+                    self.setting_history.start(name, _as_plain(value))
+            if not isinstance(getattr(type(self), attribute, None), property):  # A subclass's own.
+                self._store({attribute: checked})
+        with self.writing_attributes(HasSettings):
+            self.after_settings()
 
     @functools.cached_property
     def setting_history(self) -> SettingHistory:
@@ -70,18 +86,18 @@ class HasSettings:
         self,
         name: str,
         value: Any,
-        check: Callable[..., Checked],
+        check: Callable[..., Any],
         *limits: Any,
         until: Stage | None = None,
         attribute: str | None = None,
-    ) -> Checked:
-        """Declare that an argument may be assigned later, and return `check(name, value, *limits)`.
-
-        Args:
-            until: the stage from which it is refused.
-            attribute: where it is kept, if not under its name.
-        """
-        self._settings[name] = Setting(check, limits, until, attribute or name)
+    ) -> Any:
+        """Declare an argument of a hand-written constructor, and return `check(name, value, *limits)`."""
+        self._settings[name] = Setting(
+            None,
+            check=functools.partial(_check_within, check, limits),
+            until=None if until is None else until.name.lower(),
+            attribute=attribute,
+        )
         self._users_names.discard(name)
         if until is None:
             self.setting_history.start(name, _as_plain(value))
@@ -92,12 +108,10 @@ class HasSettings:
         if name not in vars(self) and not hasattr(type(self), name):
             setattr(self, name, value)
 
-    def restrict(self, name: str, until: Stage) -> None:
-        """For a setting that a parent class can change for longer."""
-        self._settings[name] = self._settings[name]._replace(until=until)
-        self.setting_history.drop(name)
-
     # What a class with settings defines.
+
+    def after_settings(self) -> None:
+        """The rest of the constructor."""
 
     def settings_stage(self) -> Stage:
         raise NotImplementedError
@@ -110,6 +124,29 @@ class HasSettings:
 
     def remember_setting(self, name: str, value: Any) -> None:
         """After an assignment that has taken effect."""
+
+    # Schedules.
+
+    def schedules(self) -> list[Schedule]:
+        """Those that it follows, which need a run of known length."""
+        waiting = (vars(self).get(name) for name in self._settings)
+        followed = [schedule for schedule, _ in self._followed.values()]
+        return followed + [each for each in waiting if isinstance(each, Schedule)]
+
+    def start_schedules(self, device: torch.device) -> None:
+        """Put a tensor in the place of each, whose value may change without compiling anything again."""
+        for name in self._settings:
+            if isinstance(schedule := vars(self).get(name), Schedule):
+                vars(self)[name] = torch.zeros((), device=device)
+                self._followed[name] = schedule, vars(self)[name]
+
+    def follow_schedules(self, remaining: float) -> None:
+        for schedule, present in self._followed.values():
+            present.fill_(schedule(remaining))
+
+    def end_schedules(self) -> None:
+        vars(self).update({name: schedule for name, (schedule, _) in self._followed.items()})
+        self._followed.clear()
 
     # Assignment.
 
@@ -137,6 +174,8 @@ class HasSettings:
         except Exception:
             self._store(before)
             raise
+        for name in values:
+            self._followed.pop(name, None)
         if is_made:
             for name, value in values.items():
                 self.setting_history.add(name, _as_plain(value))
@@ -153,7 +192,7 @@ class HasSettings:
     def __setattr__(self, name: str, value: Any) -> None:
         if name not in self._argument_names or (self._writer is not None and _is_ours(self._writer)):
             super().__setattr__(name, value)
-        elif self._writer is not None and name not in self._settings:
+        elif self._writer is not None and not (name in self._settings and self._settings[name].is_assignable):
             self._users_names.add(name)
             super().__setattr__(name, value)
         elif name in self._users_names or self._is_a_part(name, value):
@@ -171,41 +210,56 @@ class HasSettings:
     def _checked(self, name: str, value: Any) -> tuple[str, Any]:
         """The attribute that keeps a setting, and what it is to hold."""
         subject, mend = f"{type(self).__name__}.{name}", self.argument_mend.format(name=name)
-        if (setting := self._settings.get(name)) is None:
+        if name in self.omitted_settings:
+            raise AttributeError(_unused(type(self), name))
+        if (setting := self._settings.get(name)) is None or not setting.is_assignable:
             raise AttributeError(f"{subject} cannot be assigned. {mend}")
-        checked = setting.check(name, value, *setting.limits)
-        is_fixed = setting.until is not None and self.settings_stage() >= setting.until
-        if is_fixed and self._writer is None and checked != getattr(self, setting.attribute):
-            if setting.until is BUILT:
+        checked, attribute = setting.checked(name, value), setting.attribute or name
+        is_fixed = setting.fixed_from is not None and self.settings_stage() >= setting.fixed_from
+        if is_fixed and self._writer is None and checked != getattr(self, attribute):
+            if setting.fixed_from is Stage.BUILT:
                 raise AttributeError(f"{subject} cannot change once the networks are built. {mend}")
             raise AttributeError(f"{subject} cannot change during a run. Assign it before or after `fit`.")
         # Its owner may go on to change a tensor in place.
-        return setting.attribute, value if isinstance(value, Tensor) and type(checked) is float else checked
+        return attribute, value if isinstance(value, Tensor) and type(checked) is float else checked
 
     def _store(self, attributes: Mapping[str, Any]) -> None:
         for attribute, value in attributes.items():
             super().__setattr__(attribute, value)
 
 
-class RemembersSettings(HasSettings, recipes.RemembersArguments):
-    """A checkpoint makes it again with the values that have been assigned."""
+def _constructor(owner: type[HasSettings]) -> Callable[..., None]:
+    signature = declarations.signature_of(owner.declared_settings)
+    by_place = [name for name, each in owner.declared_settings.items() if each.positional]
 
-    argument_mend = "Pass {name}=... to the constructor, or use load(path, {name}=...) if the weights fit it."
+    def __init__(self: HasSettings, *args: Any, **given: Any) -> None:
+        # Python's own errors, for one that is missing, given twice or not to be given by place.
+        signature.bind(self, *args, **{name: given[name] for name in by_place if name in given})
+        HasSettings.__init__(self, **dict(zip(by_place, args, strict=False)), **given)
 
-    def remember_setting(self, name: str, value: Any) -> None:
-        # A user's constructor may do anything with an argument, so there the assignment is repeated.
-        if name in self.init_arguments and _is_ours(type(self)):
-            self.init_arguments[name] = value
-        else:
-            self.assigned_settings = {**self.assigned_settings, name: value}
+    vars(__init__).update(__signature__=signature, is_generated=True)
+    __init__.__annotations__ = {name: each.annotation for name, each in owner.declared_settings.items()}
+    __init__.__module__, __init__.__qualname__ = owner.__module__, f"{owner.__qualname__}.__init__"
+    return __init__
+
+
+def _check_within(check: Callable[..., Any], limits: tuple[Any, ...], name: str, value: Any) -> Any:
+    return check(name, value, *limits)
+
+
+def _unused(owner: type, name: str) -> str:
+    return f"{owner.__name__} has no use for {name}, which would do nothing. Leave it out."
 
 
 def _constructing(owner: type, init: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(init)
     def construct(self: HasSettings, *args: Any, **kwargs: Any) -> None:
-        recipes.refuse_unknown(owner, args, kwargs)
-        vars(self).setdefault("_settings", {})
-        vars(self).setdefault("_users_names", set())
+        if hasattr(init, "is_generated") and (unused := self.omitted_settings & kwargs.keys()):
+            raise TypeError(_unused(type(self), min(unused)))
+        # A subclass's constructor may hand on settings that only the subclass declares.
+        own = self.declared_settings if hasattr(init, "is_generated") else ()
+        recipes.refuse_unknown(owner, args, [name for name in kwargs if name not in own])
+        vars(self).update({"_settings": {}, "_users_names": set(), "_followed": {}} | vars(self))
         with self.writing_attributes(owner):
             init(self, *args, **kwargs)
         if self._writer is None:
@@ -221,3 +275,26 @@ def _as_plain(value: Any) -> Any:
 def _as_argument(value: Any) -> Any:
     """A schedule that was read from a module may be assigned back."""
     return value.setting if isinstance(value, Schedule) else value
+
+
+class RemembersSettings(HasSettings, recipes.RemembersArguments):
+    """A checkpoint makes it again with the values that have been assigned."""
+
+    argument_mend = "Pass {name}=... to the constructor, or use load(path, {name}=...) if the weights fit it."
+
+    def after_settings(self) -> None:
+        # A name is stored as what it named, since `load` never imports on a file's word.
+        for name, each in self.declared_settings.items():
+            given, checked = self.init_arguments.get(name), vars(self).get(each.attribute or name)
+            is_name = each.names_code and isinstance(given, str | os.PathLike | Mapping)
+            if is_name or (
+                each.must_match and given is not None and hasattr(type(self).__init__, "is_generated")
+            ):
+                self.init_arguments[name] = checked
+
+    def remember_setting(self, name: str, value: Any) -> None:
+        # A user's constructor may do anything with an argument, so there the assignment is repeated.
+        if name in self.init_arguments and hasattr(type(self).__init__, "is_generated"):
+            self.init_arguments[name] = value
+        else:
+            self.assigned_settings = {**self.assigned_settings, name: value}

@@ -92,7 +92,7 @@ class OfflineDataModule(RLDataModule):
         self._drawn_for: ReplayNeeds | None = None
 
     def settings_stage(self) -> Stage:
-        return Stage.NEW if self._dataset is None else SET_UP
+        return Stage.CONSTRUCTED if self._dataset is None else SET_UP
 
     @property
     def maker(self) -> EnvMaker:

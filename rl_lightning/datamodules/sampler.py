@@ -151,7 +151,7 @@ class SamplerDataModule(RLDataModule):
             )
 
     def settings_stage(self) -> Stage:
-        return Stage.NEW if self._sampling is None else SET_UP
+        return Stage.CONSTRUCTED if self._sampling is None else SET_UP
 
     def apply_setting(self, name: str, value: Any) -> None:
         if name not in self._given:

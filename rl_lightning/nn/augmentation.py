@@ -1,32 +1,30 @@
 """Random views of the pictures in an observation."""
 
 import math
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from rl_lightning.core import checks
-from rl_lightning.core.checks import Count
 from rl_lightning.core.spaces import Layout, Leaf, Tree
 from rl_lightning.nn.encoders import is_image
 from rl_lightning.nn.functional.augmentations import cut_out, jitter_colors, shift_and_crop
 from rl_lightning.nn.maps import Grid
 
 
-class Views:
-    """The arguments are those of `Augmentation`."""
+class Views(NamedTuple):
+    """The fields are the arguments of `Augmentation`."""
 
-    def __init__(self, shift: Count = 0, crop: float = 1.0, cutout: float = 0.0, color: float = 0.0) -> None:
-        self._shift = checks.count("shift", shift, 0)
-        self._crop = checks.number("crop", crop, 0.01, 1)
-        self._cutout = checks.number("cutout", cutout, 0, 1)
-        self._color = checks.number("color", color, 0, 1)
+    shift: int = 0
+    crop: float = 1.0
+    cutout: float = 0.0
+    color: float = 0.0
 
     def require_pictures(self, owner: object, layout: Layout) -> None:
         pictures = [leaf for leaf in layout.leaves if is_image(leaf)]
-        if not pictures or (self._color and not any(leaf.dtype == "uint8" for leaf in pictures)):
+        if not pictures or (self.color and not any(leaf.dtype == "uint8" for leaf in pictures)):
             raise ValueError(
-                f"{type(owner).__name__} changes pictures{' of bytes' * bool(self._color)}, but the env has "
+                f"{type(owner).__name__} changes pictures{' of bytes' * bool(self.color)}, but the env has "
                 f"{layout.space}. Leave it out, or observe pixels."
             )
 
@@ -44,10 +42,10 @@ class Views:
             )
 
         maps = grid.to_maps(values.flatten(0, 1))
-        if self._shift or self._crop < 1:
-            maps = shift_and_crop(maps, draws(4), self._shift, self._crop)
-        if self._color and values.dtype == torch.uint8:
-            maps = jitter_colors(maps, draws(2, grid.colours), self._color)
-        if self._cutout:
-            maps = cut_out(maps, draws(2), self._cutout)
+        if self.shift or self.crop < 1:
+            maps = shift_and_crop(maps, draws(4), self.shift, self.crop)
+        if self.color and values.dtype == torch.uint8:
+            maps = jitter_colors(maps, draws(2, grid.colours), self.color)
+        if self.cutout:
+            maps = cut_out(maps, draws(2), self.cutout)
         return grid.from_maps(maps).reshape(values.shape)

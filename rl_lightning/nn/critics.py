@@ -5,8 +5,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
+from rl_lightning.core.policy import acting_mode
+from rl_lightning.core.spaces import Tree
 from rl_lightning.nn.atoms import move_atoms
-from rl_lightning.nn.layers import relu_mlp
+from rl_lightning.nn.layers import Activation, mlp
 from rl_lightning.nn.observations import ObservationEncoder
 
 
@@ -27,11 +29,12 @@ class QHead(nn.Module):
         options: int,
         dueling: bool,
         support: Tensor | None = None,
+        activation: Activation | None = None,
     ) -> None:
         super().__init__()
         self._shape = (options, 1 if support is None else len(support))
-        self.per_action = relu_mlp(inputs, hidden_sizes, options * self._shape[1])
-        self.per_state = relu_mlp(inputs, hidden_sizes, self._shape[1]) if dueling else None
+        self.per_action = mlp(inputs, hidden_sizes, options * self._shape[1], activation)
+        self.per_state = mlp(inputs, hidden_sizes, self._shape[1], activation) if dueling else None
         self.register_buffer("support", support, persistent=False)
 
     def forward(self, features: Tensor) -> Tensor:
@@ -61,11 +64,18 @@ class Critics(nn.Module):
     """Several estimates of a continuous action's value, on one encoder."""
 
     def __init__(
-        self, encoder: ObservationEncoder, action_size: int, hidden_sizes: Sequence[int], count: int
+        self,
+        encoder: ObservationEncoder,
+        action_size: int,
+        hidden_sizes: Sequence[int],
+        count: int,
+        activation: Activation | None = None,
     ) -> None:
         super().__init__()
         self.encoder = encoder
-        self.mlps = nn.ModuleList(relu_mlp(encoder.size + action_size, hidden_sizes, 1) for _ in range(count))
+        self.mlps = nn.ModuleList(
+            mlp(encoder.size + action_size, hidden_sizes, 1, activation) for _ in range(count)
+        )
 
     def forward(self, features: Tensor, action: Tensor, count: int | None = None) -> list[Tensor]:
         """The estimates, or the first `count` of them, each with the leading shape of `features`."""
@@ -83,11 +93,38 @@ class DiscreteCritics(nn.Module):
     """Several estimates of every discrete action's value, on one encoder."""
 
     def __init__(
-        self, encoder: ObservationEncoder, options: int, hidden_sizes: Sequence[int], count: int
+        self,
+        encoder: ObservationEncoder,
+        options: int,
+        hidden_sizes: Sequence[int],
+        count: int,
+        activation: Activation | None = None,
     ) -> None:
         super().__init__()
         self.encoder = encoder
-        self.mlps = nn.ModuleList(relu_mlp(encoder.size, hidden_sizes, options) for _ in range(count))
+        self.mlps = nn.ModuleList(mlp(encoder.size, hidden_sizes, options, activation) for _ in range(count))
 
     def forward(self, features: Tensor) -> list[Tensor]:
         return [mlp(features).float() for mlp in self.mlps]
+
+
+def features_for_critics(
+    actors: ObservationEncoder, critics: ObservationEncoder, observation: Tree, features: Tensor
+) -> Tensor:
+    """What the critics' encoder makes of an observation, with no gradient, given the actor's `features`."""
+    if critics is actors:
+        return features.detach()
+    with acting_mode(critics):
+        return critics(observation)
+
+
+def critic_terms(values: list[Tensor], target: Tensor, weight: Tensor, scale: float) -> dict[str, Tensor]:
+    """`scale` times the sum of the critics' squared errors. The priority is their mean absolute error."""
+    errors = [value - target for value in values]
+    squares = sum((error.square() for error in errors[1:]), errors[0].square())
+    sizes = sum((error.detach().abs() for error in errors[1:]), errors[0].detach().abs())
+    return {
+        "critic": scale * (weight * squares).mean(),
+        "train/value": values[0].detach().mean(),
+        "priority": sizes / len(errors),
+    }

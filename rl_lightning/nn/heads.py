@@ -132,6 +132,10 @@ class ActionDistribution:
         first, *rest = (part.log_prob(piece) for part, piece in zip(self.parts, pieces, strict=True))
         return sum(rest, first)
 
+    def choice_probabilities(self) -> list[Tensor]:
+        """Of each discrete part's options, in the order of an action mask."""
+        return [part.log_probs.exp().flatten(-2) for part in self.parts if isinstance(part, Categorical)]
+
     def entropy(self) -> Tensor:
         first, *rest = (part.entropy() for part in self.parts)
         return sum(rest, first)

@@ -2,12 +2,21 @@
 
 import copy
 import math
-from collections.abc import Sequence
-from typing import TypeVar
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+
+from rl_lightning.core import checks
+
+Activation = str | Callable[[], nn.Module]
+"""The name of one of torch's, or whatever makes a layer."""
+_STOCK_ACTIVATIONS = (
+    *("CELU", "ELU", "GELU", "Hardswish", "Hardtanh", "Identity", "LeakyReLU", "Mish", "PReLU", "ReLU"),
+    *("ReLU6", "SELU", "SiLU", "Sigmoid", "Softplus", "Softsign", "Tanh"),
+)
 
 Layer = TypeVar("Layer", nn.Linear, nn.Conv2d)
 Network = TypeVar("Network", bound=nn.Module)
@@ -20,22 +29,48 @@ def orthogonal(layer: Layer, gain: float = math.sqrt(2)) -> Layer:
     return layer
 
 
-def mlp(inputs: int, hidden_sizes: Sequence[int], outputs: int, output_gain: float) -> nn.Sequential:
-    """With tanh and orthogonal weights, as is usual for policy gradients."""
-    layers: list[nn.Module] = []
-    for size in hidden_sizes:
-        layers += [orthogonal(nn.Linear(inputs, size)), nn.Tanh()]
-        inputs = size
-    return nn.Sequential(*layers, orthogonal(nn.Linear(inputs, outputs), output_gain))
+def check_activation(name: str, value: Any) -> Activation | None:
+    """One of torch's own becomes its name, which any file can hold."""
+    if isinstance(value, str):
+        names = {each.lower(): each for each in _STOCK_ACTIVATIONS}
+        plain = value.removeprefix("torch.").removeprefix("nn.").replace("_", "").lower()
+        return names[checks.choice(f"{name}, if not a class,", plain, list(names))]
+    if value is not None and (isinstance(value, nn.Module) or not callable(value)):
+        raise TypeError(f"{name} must be a name such as 'relu' or a class such as nn.ReLU, not {value!r}.")
+    return next((each for each in _STOCK_ACTIVATIONS if getattr(nn, each) is value), value)
 
 
-def relu_mlp(inputs: int, hidden_sizes: Sequence[int], outputs: int) -> nn.Sequential:
-    """With PyTorch's own initialisation, as is usual for off-policy methods."""
+def _activation_layer(activation: Activation) -> nn.Module:
+    layer = (getattr(nn, activation) if isinstance(activation, str) else activation)()
+    if not isinstance(layer, nn.Module):
+        raise TypeError(f"activation_fn must make an nn.Module, not a {type(layer).__name__}.")
+    return layer
+
+
+def mlp(
+    inputs: int, hidden_sizes: Sequence[int], outputs: int, activation: Activation | None = None
+) -> nn.Sequential:
+    """With PyTorch's own initialisation and by default ReLU, as is usual for off-policy methods."""
     layers: list[nn.Module] = []
     for size in hidden_sizes:
-        layers += [nn.Linear(inputs, size), nn.ReLU()]
+        layers += [nn.Linear(inputs, size), _activation_layer(activation or nn.ReLU)]
         inputs = size
     return nn.Sequential(*layers, nn.Linear(inputs, outputs))
+
+
+def orthogonal_mlp(
+    inputs: int,
+    hidden_sizes: Sequence[int],
+    outputs: int,
+    output_gain: float,
+    activation: Activation | None = None,
+) -> nn.Sequential:
+    """With orthogonal weights and by default tanh, as is usual for policy gradients."""
+    layers: list[nn.Module] = []
+    for size in hidden_sizes:
+        layers += [orthogonal(nn.Linear(inputs, size)), _activation_layer(activation or nn.Tanh)]
+        inputs = size
+    return nn.Sequential(*layers, orthogonal(nn.Linear(inputs, outputs), output_gain))
 
 
 def normed(layer: nn.Linear | nn.Conv2d) -> nn.Sequential:

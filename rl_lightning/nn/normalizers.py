@@ -143,3 +143,45 @@ class RunningSpread(nn.Module):
         ordered = torch.where(valid, values, torch.inf).flatten().sort().values
         low, high = ordered.index_select(0, (self.levels * (valid.sum() - 1) + 0.5).long()).unbind()
         return self.spread.lerp_(high - low, self._rate)
+
+
+class BatchRenorm(nn.Module):
+    """Batch renormalisation of the last dimension (Ioffe 2017, arXiv:1702.03275).
+
+    In training it is batch normalisation, corrected towards the running statistics, which acting uses.
+
+    Args:
+        momentum: how far a batch moves those.
+        warmup_steps: the batches before the correction starts.
+    """
+
+    running_mean: Tensor
+    running_variance: Tensor
+    steps: Tensor
+
+    def __init__(
+        self, size: int, momentum: float = 0.01, warmup_steps: int = 100_000, eps: float = 1e-3
+    ) -> None:
+        super().__init__()
+        self.momentum, self.warmup_steps, self.eps = momentum, warmup_steps, eps
+        self.weight, self.bias = nn.Parameter(torch.ones(size)), nn.Parameter(torch.zeros(size))
+        self.register_buffer("running_mean", torch.zeros(size))
+        self.register_buffer("running_variance", torch.ones(size))
+        self.register_buffer("steps", torch.zeros(()))
+
+    def forward(self, values: Tensor) -> Tensor:
+        running_deviation = (self.running_variance + self.eps).sqrt()
+        if not self.training:
+            return (values - self.running_mean) * (self.weight / running_deviation) + self.bias
+        rows = values.float().reshape(-1, values.shape[-1])
+        centred = rows - (mean := rows.mean(0))
+        deviation = ((variance := centred.square().mean(0)) + self.eps).sqrt()
+        with torch.no_grad():
+            is_warm = self.steps >= self.warmup_steps
+            ratio = torch.where(is_warm, (deviation / running_deviation).clamp(1 / 3, 3), 1.0)
+            offset = ((mean - self.running_mean) / running_deviation).clamp(-5, 5) * is_warm
+            self.running_mean.lerp_(mean, self.momentum)
+            self.running_variance.lerp_(variance, self.momentum)
+            self.steps.add_(1)
+        scale, shift = self.weight * ratio / deviation, self.weight * offset + self.bias
+        return (centred * scale + shift).view(values.shape)

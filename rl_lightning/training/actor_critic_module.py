@@ -1,90 +1,113 @@
-"""What the actor-critics have in common."""
+"""The base class for an actor and critics that learn from replay, each with an optimiser of its own."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from tensordict import TensorDict
-from torch import Tensor, nn
+from torch import Tensor
 from torch.optim import Optimizer
 
-from rl_lightning.core.policy import acting_mode
-from rl_lightning.core.specs import Spec
-from rl_lightning.nn.observations import ObservationEncoder
-from rl_lightning.training.module import RLModule
-from rl_lightning.training.replay_loop import FeatureLosses
+from rl_lightning.core.declarations import setting
+from rl_lightning.nn import Critics, FlatActions, Spec, State, Step, Temperature, features_for_critics
+from rl_lightning.training.replay_module import ReplayModule
+from rl_lightning.training.shared_settings import ActorAndCriticLayers
 
 
-def add_updates(
-    module: RLModule,
-    critics: Any,
-    critic_losses: FeatureLosses,
-    actor_losses: FeatureLosses,
-    actors: list[Tensor] | None = None,
-) -> None:
-    """The critics' update and then the actor's, unless either would move the other's parameters.
+class ActorCriticModule(ActorAndCriticLayers, ReplayModule):
+    """Updates the critics on each minibatch, and the actor and the targets on every `policy_delay`-th.
 
-    Args:
-        actors: the actor's parameters, if they are not all of the policy's own.
+    An algorithm defines `critic_losses`, `actor_losses`, and `build_networks`, which makes `policy` and
+    `critics`. Each of those has an `encoder`.
     """
-    policy: Any = module.policy
-    optimizers = module.trainer.optimizers
-    if (
-        len(optimizers) != 2
-        or _holds_any(optimizers[0], actors or actor_parameters(policy, critics))
-        or _holds_any(optimizers[1], critics.parameters())
-    ):
-        raise ValueError(
-            f"configure_optimizers of {type(module).__name__} must return two optimisers: first one for "
-            "`critics` and the addons, then one for `policy`."
-        )
-    temperature = getattr(module, "log_temperature", None)
-    if temperature is not None and not _holds(optimizers[1], temperature):
-        raise ValueError(
-            "configure_optimizers must give `log_temperature` to the policy's optimiser, or fix ent_coef."
-        )
-    loop = module.replay_loop
-    loop.add_update(critic_losses, lambda batch: critics.encoder(batch["observation"]), optimizers[0])
-    loop.add_update(
-        actor_losses, lambda batch: policy.encoder(batch["observation"]), optimizers[1], is_main=False
+
+    n_critics: int = setting(
+        2, "how many critics there are. A target takes the lowest of their values.", until="built"
     )
+    policy_delay: int = setting(1, "critic updates per update of the actor and the targets.")
+    encoder = setting(
+        None,
+        "makes a network that reads observations, from their space. Actor and critics get one each. Or a "
+        "checkpoint's path, for its encoder.",
+    )
+    addons = setting((), "parts that change the batch or add losses. They get the critics' features.")
 
+    policy: Any
+    critics: Any
 
-def critics_encoder(module: RLModule, spec: Spec) -> ObservationEncoder:
-    """The policy's own if an addon trains that, or if it is frozen. Otherwise another like it."""
-    own = module.policy_encoder()
-    is_shared = own.is_frozen or any(addon.trains_encoder for addon in module.addons)
-    return own if is_shared else module.make_encoder(spec)
+    def critic_losses(self, batch: TensorDict, features: Tensor) -> dict[str, Tensor]:
+        """Named scalars for one minibatch, and a `priority` for each column. `features` are the critics'."""
+        raise NotImplementedError
 
+    def actor_losses(self, batch: TensorDict, features: Tensor) -> dict[str, Tensor]:
+        """The same for the actor and any temperature. `features` are the actor's."""
+        raise NotImplementedError
 
-def actor_parameters(policy: nn.Module, critics: nn.Module) -> list[Tensor]:
-    """A shared encoder belongs to the critics."""
-    taken = set(critics.parameters())
-    return [parameter for parameter in policy.parameters() if parameter not in taken]
+    def make_critics(self, spec: Spec, actor_sizes: Sequence[int], latent_size: int = 0) -> Critics:
+        """Those of the settings, for Box actions. They read `latent_size` numbers beside the features."""
+        inputs, sizes = latent_size + FlatActions(spec.actions).size, self.critic_sizes(actor_sizes)
+        return Critics(self.make_critics_encoder(spec), inputs, sizes, self.n_critics, self.activation_fn)
 
+    def seen_by_critics(self, batch: TensorDict, features: Tensor) -> Tensor:
+        """The critics' features, with no gradient, given the actor's."""
+        return features_for_critics(self.policy.encoder, self.critics.encoder, batch["observation"], features)
 
-def seen_by_critics(policy: Any, critics: Any, batch: TensorDict, features: Tensor) -> Tensor:
-    """The critics' features, with no gradient, given the actor's."""
-    if critics.encoder is policy.encoder:
-        return features.detach()
-    with acting_mode(critics):
-        return critics.encoder(batch["observation"])
+    def actor_parameters(self) -> list[Tensor]:
+        """The policy's and any `Temperature`'s. A shared encoder belongs to the critics."""
+        parts = [self.policy, *(each for each in self.children() if isinstance(each, Temperature))]
+        taken = set(self.critics.parameters())
+        return [weight for part in parts for weight in part.parameters() if weight not in taken]
+
+    def critic_parameters(self) -> list[Tensor]:
+        """All the others, but for the targets'."""
+        targets = (weight for target in self.target_networks() for weight in target.parameters())
+        others = {*self.actor_parameters(), *targets}
+        return [weight for weight in self.parameters() if weight not in others]
+
+    def configure_optimizers(self) -> Any:
+        return [self.optimization.make(each) for each in (self.critic_parameters(), self.actor_parameters())]
+
+    def make_updates(self) -> None:
+        for_critics, for_actor = self._checked_optimizers()
+        self.add_update(self.critic_losses, for_critics, self.encode)
+        self.add_update(self.actor_losses, for_actor, lambda batch: self.policy.encoder(batch["observation"]))
+
+    def encode(self, batch: TensorDict) -> Tensor:
+        return self.critics.encoder(batch["observation"])
+
+    def learn(self, batch: TensorDict) -> None:
+        critic_update, actor_update = self.active_updates
+        critic_update.step()
+        if (self.updates + 1) % self.policy_delay == 0:
+            actor_update.step()
+            self.update_targets()
+
+    def state_value(self, step: Step, state: State) -> Tensor:
+        """The lowest critic's value of the actor's likeliest action."""
+        if state:  # It acts on more than the observation.
+            return super().state_value(step, state)
+        action = self.policy(self.policy.encoder(step.observation))
+        return self.critics.lowest(self.critics.encoder(step.observation), action)
+
+    def _checked_optimizers(self) -> list[Optimizer]:
+        """Neither update may move the other's parameters."""
+        optimizers = self.trainer.optimizers
+        if (
+            len(optimizers) != 2
+            or _holds_any(optimizers[0], self.actor_parameters())
+            or _holds_any(optimizers[1], self.critics.parameters())
+        ):
+            raise ValueError(
+                f"configure_optimizers of {type(self).__name__} must return two optimisers: first one for "
+                "`critics` and the addons, then one for `policy` and any `log_temperature`."
+            )
+        for part in self.children():
+            if isinstance(part, Temperature) and not _holds_any(optimizers[1], part.parameters()):
+                raise ValueError(
+                    "configure_optimizers must give `log_temperature` to the policy's optimiser, or fix "
+                    "ent_coef."
+                )
+        return optimizers
 
 
 def _holds_any(optimizer: Optimizer, parameters: Iterable[Tensor]) -> bool:
-    return any(_holds(optimizer, parameter) for parameter in parameters)
-
-
-def _holds(optimizer: Optimizer, parameter: Tensor) -> bool:
-    return any(parameter is each for group in optimizer.param_groups for each in group["params"])
-
-
-def critic_terms(values: list[Tensor], target: Tensor, weight: Tensor, scale: float) -> dict[str, Tensor]:
-    """`scale` times the sum of the critics' squared errors. The priority is their mean absolute error."""
-    errors = [value - target for value in values]
-    squares = sum((error.square() for error in errors[1:]), errors[0].square())
-    sizes = sum((error.detach().abs() for error in errors[1:]), errors[0].detach().abs())
-    return {
-        "critic": scale * (weight * squares).mean(),
-        "train/value": values[0].detach().mean(),
-        "priority": sizes / len(errors),
-    }
+    return not {each for group in optimizer.param_groups for each in group["params"]}.isdisjoint(parameters)

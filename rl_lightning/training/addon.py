@@ -1,17 +1,67 @@
 """The contract for addons."""
 
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, Protocol, runtime_checkable
 
+import torch
 from tensordict import TensorDict
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
-from rl_lightning.core.schedules import Schedule
-from rl_lightning.core.settings import BUILT, RemembersSettings, Stage
-from rl_lightning.core.specs import Spec
+from rl_lightning.core.contracts import DataNeeds, Source
+from rl_lightning.core.declarations import Setting, Stage
+from rl_lightning.core.settings import RemembersSettings
+from rl_lightning.nn import Informant, ObservationEncoder, Spec
+from rl_lightning.training.updates.ranks import Ranks
+from rl_lightning.training.updates.update import Losses, Update
 
-if TYPE_CHECKING:
-    from rl_lightning.nn.policies.encoding import Informant
-    from rl_lightning.training.module import RLModule
+
+class AddonHost(Protocol):
+    """A module, as its addons see it."""
+
+    declared_settings: ClassVar[dict[str, Setting]]
+    gamma: float
+    env_steps: int
+    step_metrics: dict[str, float]
+    informants: list[Informant]
+
+    @property
+    def source(self) -> Source: ...
+
+    @property
+    def ranks(self) -> Ranks: ...
+
+    @property
+    def compiles(self) -> bool: ...
+
+    @property
+    def remaining(self) -> float: ...
+
+    @property
+    def reads_rewards(self) -> bool: ...
+
+    @property
+    def device(self) -> torch.device: ...
+
+    def data_needs(self) -> DataNeeds: ...
+
+    def make_encoder(self, spec: Spec) -> ObservationEncoder: ...
+
+    def policy_encoder(self) -> ObservationEncoder: ...
+
+    def add_side_update(self, losses: Losses, optimizer: Optimizer) -> Update: ...
+
+    def sum_over_ranks(self, *counts: int) -> list[int]: ...
+
+
+@runtime_checkable
+class AdvantageEstimator(Protocol):
+    """A module that honours a rollout's `discount`, in place of gamma, and adds its `extra_advantage`."""
+
+    gae_lambda: float
+
+    def rollout_values(self, critic: Callable[[Tensor], Tensor], batch: TensorDict) -> tuple[Tensor, Tensor]:
+        """What a critic of the policy's features makes of each step of a rollout, and of what follows it."""
 
 
 class Addon(RemembersSettings, nn.Module):
@@ -23,50 +73,43 @@ class Addon(RemembersSettings, nn.Module):
     trains_encoder = False
     """An actor-critic then has one encoder, which its actor reads without training it."""
     has_memory = False
-    """It reads episodes in order, so PPO's minibatches must be sequences."""
+    """It reads episodes in order, so minibatches of a rollout must be sequences."""
     info: dict[str, str] = {}  # noqa: RUF012
     """Numbers that each step's `info` must hold, with what each means. Batches have them under `info`."""
     is_attached = False
     argument_mend = "Pass {name}=... to the constructor of a new addon."
 
     def settings_stage(self) -> Stage:
-        return BUILT if self.is_attached else Stage.NEW
+        return Stage.BUILT if self.is_attached else Stage.CONSTRUCTED
+
+    def informant(self, module: AddonHost, spec: Spec) -> Informant | None:
+        """Before the module builds: a network whose outputs its policy is to read beside its features."""
+        return None
 
     def build(self, spec: Spec, feature_size: int) -> None:
         """Make any networks, once `spec.observation_space` and `spec.action_space` are known."""
 
-    def attach(self, module: "RLModule") -> None:
+    def attach(self, module: AddonHost) -> None:
         """After `build`, for one that needs more of its module, such as `policy_encoder()`."""
 
-    def follow_settings(self, module: "RLModule") -> None:
+    def follow_settings(self, module: AddonHost) -> None:
         """After a setting of the module has been assigned. An error refuses the assignment."""
 
-    def begin(self, module: "RLModule") -> None:
+    def begin(self, module: AddonHost) -> None:
         """At the start of training: the place to call `module.add_side_update`."""
 
     def end(self) -> None:
         """Drop what belongs to one run."""
 
-    def schedules(self) -> list[Schedule]:
-        """Those that it follows, which need a run of known length."""
-        return []
-
-    def is_ready(self) -> bool:
-        """Until it is, PPO only collects. With replay, `warmup_steps` does that."""
+    def is_ready(self, module: AddonHost) -> bool:
+        """Until it is, the module only collects."""
         return True
 
-    def informant(self, module: "RLModule", spec: Spec) -> "Informant | None":
-        """Before `build`: a network whose outputs the policy of PPO is to read beside its features."""
-        return None
-
-    def learn(self, module: "RLModule") -> None:
+    def learn(self, module: AddonHost) -> None:
         """After the module has learned from a collection: the place to step an update of its own."""
 
     def transform_collection(self, batch: TensorDict) -> TensorDict:
-        """Change fresh `[T, B]` experience before targets are computed: the place for a reward bonus.
-
-        PPO honours two more fields: a `discount` per step in place of gamma, and an `extra_advantage`.
-        """
+        """Change fresh `[T, B]` experience before targets are computed: the place for a reward bonus."""
         return batch
 
     def transform_minibatch(self, batch: TensorDict) -> TensorDict:
@@ -76,3 +119,9 @@ class Addon(RemembersSettings, nn.Module):
     def losses(self, batch: TensorDict, features: Tensor) -> dict[str, Tensor]:
         """Named scalars to add to the loss, given the `[T, B, feature_size]` features of the policy."""
         return {}
+
+
+def check_addons(name: str, addons: Any) -> nn.ModuleList:
+    if not (isinstance(addons, Sequence) and all(isinstance(addon, Addon) for addon in addons)):
+        raise TypeError(f"{name} must be a list of instances of rl_lightning.Addon, not {addons!r}.")
+    return nn.ModuleList(addons)

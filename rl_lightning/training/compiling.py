@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import TYPE_CHECKING
 
 import torch
 
@@ -13,10 +12,8 @@ from rl_lightning.compiler.team import team_of
 from rl_lightning.compiler.toolchain import compiler_problem
 from rl_lightning.core.notices import logger
 from rl_lightning.core.threads import one_thread
+from rl_lightning.training.algorithm import Algorithm
 from rl_lightning.training.updates.update import Update
-
-if TYPE_CHECKING:
-    from rl_lightning.training.module import RLModule
 
 # Building takes a second or two, and saves a few milliseconds an update, or tens on large images.
 _UPDATES_THAT_REPAY_COMPILING = 1000
@@ -24,10 +21,10 @@ _ATARI_UPDATES_THAT_REPAY_COMPILING = 100
 _ATARI_SIZE = 84 * 84
 # By the replay loop, between its updates.
 _CALLED_ON_A_MODULE = ("acting_policy", "anneal", "learn", "sum_over_ranks")
-_CALLED_ON_AN_ADDON = ("learn", "transform_collection")
+_CALLED_ON_AN_ADDON = ("is_ready", "learn", "transform_collection")
 
 
-def decide_on_compiling(module: "RLModule") -> bool:
+def decide_on_compiling(module: Algorithm) -> bool:
     """From the configuration alone, never from a clock, so that a seed stays reproducible."""
     setting, trainer, device = module.compiled, module.trainer, module.device
     is_large = sum(leaf.size for leaf in module.source.plan.spec.observations.leaves) >= _ATARI_SIZE
@@ -47,7 +44,7 @@ def decide_on_compiling(module: "RLModule") -> bool:
     return problem is None
 
 
-def _planned_updates(module: "RLModule") -> float:
+def _planned_updates(module: Algorithm) -> float:
     plan, ranks = module.source.plan, module.ranks.size
     if plan.horizon is None:
         return math.inf
@@ -76,7 +73,7 @@ def threads_for_updates(updates: Sequence[Update]) -> Iterator[None]:
         yield
 
 
-def period_of_replay(module: "RLModule") -> AbstractContextManager[None]:
+def period_of_replay(module: Algorithm) -> AbstractContextManager[None]:
     """For the rounds of one `training_step`: undisturbed, unless a user's method may run in them."""
     is_ours = not purity.may_run_users_code(module, _CALLED_ON_A_MODULE) and not any(
         purity.may_run_users_code(addon, _CALLED_ON_AN_ADDON) for addon in module.addons

@@ -3,14 +3,11 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import pairwise
-from typing import TYPE_CHECKING
 
 from torch import nn
 
 from rl_lightning.core import memory
-
-if TYPE_CHECKING:
-    from rl_lightning.training.module import RLModule
+from rl_lightning.training.algorithm import Algorithm
 
 _BYTES_IN_TRAINING = 16  # A weight, its gradient and Adam's two moments.
 _BYTES_PER_UNIT = 8  # A layer's output, and that of its activation.
@@ -50,7 +47,7 @@ def weights_that_fit(hidden_sizes: Sequence[int] | None, ranks: int | None) -> I
             ) from error
 
 
-def require_room_for_minibatches(module: "RLModule") -> None:
+def require_room_for_minibatches(module: Algorithm) -> None:
     plan, replay = module.source.plan, module.data_needs().replay
     if replay is None:
         setting, steps = getattr(module, "batch_size", None), plan.num_envs * plan.rollout_steps

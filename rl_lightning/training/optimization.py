@@ -20,17 +20,17 @@ class Optimization:
 
     def __init__(
         self,
-        optimizer: recipes.FactoryLike,
+        factory: Callable[..., Optimizer],
         kwargs: Mapping[str, Any] | None,
         learning_rate: ScheduleLike,
         default_eps: float,
     ) -> None:
-        self.factory = _find_optimizer(optimizer)
+        self.factory = factory
         self.learning_rate = Schedule("learning_rate", learning_rate)
         if "lr" in (kwargs or {}):
             raise ValueError("optimizer_kwargs must not hold lr. Set learning_rate instead.")
-        usual = {"eps": default_eps} if self.factory in (torch.optim.Adam, torch.optim.RMSprop) else {}
-        self._kwargs = {**usual, **(kwargs or {})}
+        defaults = {"eps": default_eps} if self.factory in (torch.optim.Adam, torch.optim.RMSprop) else {}
+        self._kwargs = {**defaults, **(kwargs or {})}
         self.release()
 
     def make(self, parameters: Iterable[Tensor]) -> Optimizer:
@@ -96,14 +96,20 @@ class Optimization:
         self.release()
 
 
-def _find_optimizer(optimizer: recipes.FactoryLike) -> Callable[..., Optimizer]:
+def check_learning_rate(name: str, value: ScheduleLike) -> ScheduleLike:
+    """A constant one reads back as a number, so that `module.learning_rate /= 2` works."""
+    schedule = Schedule(name, value)
+    return schedule(1.0) if schedule.is_constant else value
+
+
+def find_optimizer(name: str, optimizer: recipes.FactoryLike) -> Callable[..., Optimizer]:
     if isinstance(optimizer, str) and "." not in optimizer and ":" not in optimizer:
         stock = {
             name.lower(): value
             for name, value in vars(torch.optim).items()
             if inspect.isclass(value) and issubclass(value, Optimizer) and value is not Optimizer
         }
-        optimizer = stock[checks.choice("optimizer", optimizer.lower(), sorted(stock))]
+        optimizer = stock[checks.choice(name, optimizer.lower(), sorted(stock))]
     if optimizer is torch.optim.SparseAdam:
         raise ValueError("SparseAdam needs sparse gradients, and ours are dense. Use Adam.")
-    return recipes.import_factory("optimizer", optimizer)
+    return recipes.import_factory(name, optimizer)

@@ -2,38 +2,36 @@
 
 import inspect
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 import rl_lightning
 from rl_lightning.core import recipes
 from rl_lightning.core.contracts import RunPlan
+from rl_lightning.core.declarations import Setting
 from rl_lightning.core.seeding import seeded_globals
 from rl_lightning.core.specs import Spec
+from rl_lightning.training import migrations
 from rl_lightning.training.addon import Addon
+from rl_lightning.training.algorithm import Algorithm
 from rl_lightning.training.lightning.checkpoints import CheckpointSource, read_checkpoint
 from rl_lightning.training.saved_encoder import SavedEncoder
 
-if TYPE_CHECKING:
-    from rl_lightning.training.module import RLModule
-
-FORMAT_VERSION = 2
 RECORD_KEY = "_extra_state"  # Where `state_dict` puts what `get_extra_state` returns.
 
-# Acting does not need these, so a checkpoint that cannot hold them still loads.
-_ONLY_FOR_TRAINING = ("learning_rate", "clip_range", "exploration_noise", "temperature", "optimizer")
 _FLAG = " (play and export take --import MODULE)"
 
 
-def record_of(module: "RLModule") -> dict[str, Any]:
+def record_of(module: Algorithm) -> dict[str, Any]:
     histories = [part.setting_history.record() for part in (module, *module.addons)]
     return {
-        "version": FORMAT_VERSION,
+        "version": migrations.FORMAT_VERSION,
         "class": recipes.import_path(type(module)),
         "arguments": recipes.describe(module.init_arguments),
         **recipes.describe_assigned(module),
         **({"histories": histories} if any(histories) else {}),
+        "must_match": _settings_that_must_match(module),
         "spec": module.spec and module.spec.to_plain(),
         "task": module.task,
         "evaluation_seed": module.evaluation_seed,
@@ -43,14 +41,15 @@ def record_of(module: "RLModule") -> dict[str, Any]:
     }
 
 
-def restore(module: "RLModule", record: Mapping[str, Any], plan: RunPlan | None) -> None:
+def restore(module: Algorithm, record: Mapping[str, Any], plan: RunPlan | None) -> None:
     """Builds the networks, since neither `load` nor the parent of spawned ranks has seen an env.
 
     Args:
         plan: of the run that the module is in, if any.
     """
-    check_version(record)
+    migrations.check_version(record)
     if record["spec"] is not None:
+        _require_matching_settings(module, record)
         spec = Spec.from_plain(record["spec"])
         if module.spec is None:
             with seeded_globals(0):  # The weights are about to be replaced: leave the user's stream be.
@@ -67,9 +66,25 @@ def restore(module: "RLModule", record: Mapping[str, Any], plan: RunPlan | None)
         module.evaluation_seed = record["evaluation_seed"]
 
 
-def resume_settings(module: "RLModule", record: Mapping[str, Any]) -> None:
+def _settings_that_must_match(module: Algorithm) -> dict[str, Any]:
+    """Those that have another value than None, which is what they had before they were settings."""
+    names = (name for name, each in module.declared_settings.items() if each.must_match)
+    return {name: recipes.describe(value) for name in names if (value := vars(module).get(name)) is not None}
+
+
+def _require_matching_settings(module: Algorithm, record: Mapping[str, Any]) -> None:
+    own, stored = _settings_that_must_match(module), record.get("must_match", {})
+    for name in own.keys() | stored.keys():
+        if own.get(name) != stored.get(name) and not (name in own and recipes.is_missing(stored.get(name))):
+            raise ValueError(
+                f"The checkpoint was trained with {name}={stored.get(name)!r}, and its weights mean nothing "
+                f"with {own.get(name)!r}. Pass the {name} that it was trained with."
+            )
+
+
+def resume_settings(module: Algorithm, record: Mapping[str, Any]) -> None:
     """Ahead of the weights, since an assignment may restart one, such as SAC's temperature."""
-    check_version(record)
+    migrations.check_version(record)
     for part, history in zip((module, *module.addons), record.get("histories", ()), strict=False):
         part.resume_settings(history)
 
@@ -77,19 +92,23 @@ def resume_settings(module: "RLModule", record: Mapping[str, Any]) -> None:
 def load(
     path: CheckpointSource,
     overrides: Mapping[str, Any],
-    base: type,
-    module_class: type | None = None,
+    base: type[Algorithm],
+    module_class: type[Algorithm] | None = None,
     map_location: Any = None,
 ) -> Any:
     """With no `module_class`, the record names one, which must derive from `base`."""
     is_rule = callable(map_location) or isinstance(map_location, Mapping)  # Else it is a device.
     checkpoint = read_checkpoint(path, map_location if is_rule else "cpu")
     record = find_record(checkpoint, path)
+    module_class = module_class or find_class(record, base)
+    # A user's own constructor may have an argument of such a name.
+    unused = module_class.omitted_settings - recipes.parameters_of(module_class).keys()
+    record, declared = migrations.without_settings(record, unused), module_class.declared_settings
     assigned = record.get("assigned", {})
     for_assigning = {name: value for name, value in overrides.items() if name in assigned}
     for_constructing = {name: value for name, value in overrides.items() if name not in assigned}
-    module = (module_class or find_class(record, base))(**find_arguments(record, for_constructing))
-    module.assign_settings(find_arguments({"arguments": assigned}, for_assigning))
+    module = module_class(**find_arguments(record["arguments"], for_constructing, declared))
+    module.assign_settings(find_arguments(assigned, for_assigning, declared))
     module.setting_history.take_over(record.get("histories", [{}])[0])
     for name, value in overrides.items():  # So that they prevail over the checkpoint, also on resuming.
         module.setting_history.add(name, value)
@@ -101,20 +120,12 @@ def load(
     return module if map_location is None else module.to(map_location)
 
 
-def check_version(record: Mapping[str, Any]) -> None:
-    if record["version"] > FORMAT_VERSION:
-        raise ValueError(
-            f"This checkpoint has format version {record['version']}, and this rl_lightning reads up to "
-            f"version {FORMAT_VERSION}. Upgrade rl_lightning."
-        )
-
-
 def find_record(checkpoint: Any, path: CheckpointSource) -> dict[str, Any]:
     record = checkpoint.get("state_dict", {}).get(RECORD_KEY) if isinstance(checkpoint, dict) else None
     if not (isinstance(record, dict) and "version" in record):
         raise ValueError(f"{path} is not a checkpoint of an rl_lightning module.")
-    check_version(record)
-    return record
+    migrations.check_version(record)
+    return record | {"arguments": migrations.with_present_paths(record["arguments"])}
 
 
 def class_name(record: Mapping[str, Any]) -> str:
@@ -128,7 +139,7 @@ def public_class(record: Mapping[str, Any]) -> type | None:
     return getattr(rl_lightning, name) if is_ours and name.endswith("Module") else None
 
 
-def find_class(record: Mapping[str, Any], base: type) -> type:
+def find_class(record: Mapping[str, Any], base: type[Algorithm]) -> type[Algorithm]:
     """The module's class: one of ours, or one that the user has imported."""
     path, name, found = record["class"], class_name(record), public_class(record)
     if found is None:
@@ -144,25 +155,28 @@ def find_class(record: Mapping[str, Any], base: type) -> type:
     return found
 
 
-def find_arguments(record: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+def find_arguments(
+    described: Mapping[str, Any], overrides: Mapping[str, Any], declared: Mapping[str, Setting]
+) -> dict[str, Any]:
     arguments = dict(overrides)
-    for name, stored in record["arguments"].items():
+    for name, stored in described.items():
         if name not in overrides:
+            setting = declared.get(name, Setting(None))
             try:
-                arguments[name] = _resolve(name, stored)
+                arguments[name] = _resolve(stored, setting)
             except recipes.UnresolvedError as error:
                 mend = f"Import it first{_FLAG}, or pass" if "not been imported" in str(error) else "Pass"
                 message = f"The checkpoint's {name} cannot be restored: {error}. {mend} {name}=... to `load`."
-                if name not in _ONLY_FOR_TRAINING:
+                if not (setting.for_training or setting.scheduled):
                     raise ValueError(message) from None
                 arguments[name] = Unavailable(message)
     return arguments
 
 
-def _resolve(name: str, stored: Any) -> Any:
+def _resolve(stored: Any, setting: Setting) -> Any:
     value = recipes.resolve(stored, (Addon, SavedEncoder))
     # A constructor imports what a string or a class_path names. We never write those, so this file is forged.
-    if name in ("encoder", "optimizer") and isinstance(value, str | Mapping):
+    if setting.names_code and isinstance(value, str | Mapping):
         raise recipes.UnresolvedError("it asks for an import")
     return value
 

@@ -1,85 +1,61 @@
 """Augmented temporal contrast beside reinforcement learning (Stooke et al. 2021, arXiv:2009.08319)."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from tensordict import TensorDict
 from torch import Tensor
 
-from rl_lightning.core import checks
-from rl_lightning.core.checks import Count
-from rl_lightning.core.schedules import Schedule, ScheduleLike
-from rl_lightning.core.settings import TRAINING, Stage
+from rl_lightning.core.declarations import Stage, setting
 from rl_lightning.modules.addons.encoding import EncoderAddon
-from rl_lightning.modules.addons.views import changeable_views, follow_views
-from rl_lightning.nn.latents import TemporalContrast
+from rl_lightning.nn import TemporalContrast, Views
+from rl_lightning.training.addon import AddonHost
 from rl_lightning.training.updates.targets import TargetUpdate
-
-if TYPE_CHECKING:
-    from rl_lightning.training.module import RLModule
 
 _HIDDEN_SIZES = (128,)
 _EPISODE = 2**32
 
 
 class ATC(EncoderAddon):
-    """Trains the agent's encoder as `ATCModule` does, with an optimiser, recent frames and a pace of its own.
+    """Trains the agent's encoder as `ATCModule` does, with its own optimiser, recent frames and pace."""
 
-    Args:
-        updates_per_step: its updates for each env step. A number or a schedule.
-        stop_gradient: only this trains the encoder, and no loss of the agent's does.
-        learning_rate: Adam's.
-        batch_size: pairs in a minibatch, per rank.
-        replay_capacity: the most observations that it keeps, per rank. A resumed run starts with none.
-        delta: the steps between a pair's frames, which are always of one episode.
-        shift: the most pixels by which each picture is moved at random.
-        tau: how far each update moves the momentum encoder.
-    """
+    updates_per_step: float = setting(
+        0.02, "its updates for each env step. A number or a schedule.", low=0, scheduled=True
+    )
+    learning_rate: float = setting(1e-3, "Adam's.", low=0)
+    batch_size: int = setting(128, "pairs in a minibatch, per rank.", low=2)
+    replay_capacity: int = setting(
+        10_000,
+        "the most observations that it keeps, per rank. A resumed run starts with none.",
+        until="training",
+    )
+    delta: int = setting(
+        3, "the steps between a pair's frames, which are always of one episode.", until="training"
+    )
+    shift: int = setting(4, "the most pixels by which each picture is moved at random.", low=0)
+    tau: float = setting(0.01, "how far each update moves the momentum encoder.", low=0, high=1)
 
-    def __init__(
-        self,
-        *,
-        updates_per_step: ScheduleLike = 0.02,
-        stop_gradient: bool = False,
-        learning_rate: float = 1e-3,
-        batch_size: Count = 128,
-        replay_capacity: Count = 10_000,
-        delta: Count = 3,
-        shift: Count = 4,
-        tau: float = 0.01,
-    ) -> None:
-        super().__init__(stop_gradient)
-        self.updates_per_step = self.changeable("updates_per_step", updates_per_step, Schedule)
-        self.learning_rate = self.changeable("learning_rate", learning_rate, checks.number, 0)
-        self.batch_size = self.changeable("batch_size", batch_size, checks.count, 2)
-        self.replay_capacity = self.changeable(
-            "replay_capacity", replay_capacity, checks.count, until=TRAINING
-        )
-        self.delta = self.changeable("delta", delta, checks.count, until=TRAINING)
-        self.views = changeable_views(self, shift=shift)
-        self.tau = self.changeable("tau", tau, checks.number, 0, 1)
+    def after_settings(self) -> None:
+        super().after_settings()
         self.updates = 0
         self._optimizer_state: dict[str, Any] | None = None
         self._run: _Run | None = None
 
     def settings_stage(self) -> Stage:
-        return super().settings_stage() if self._run is None else TRAINING
+        return super().settings_stage() if self._run is None else Stage.TRAINING
 
     def apply_setting(self, name: str, value: Any) -> None:
         super().apply_setting(name, value)
-        follow_views(self, name)
         if (run := self._run) is not None:
-            self.updates_per_step.require_horizon(run.horizon)
+            for schedule in self.schedules():
+                schedule.require_horizon(run.horizon)
             run.optimizer.param_groups[0]["lr"], run.follow.tau = self.learning_rate, self.tau
 
-    def attach(self, module: "RLModule") -> None:
+    def attach(self, module: AddonHost) -> None:
         super().attach(module)
         self.contrast = TemporalContrast(self.encoder, _HIDDEN_SIZES)
 
-    def schedules(self) -> list[Schedule]:
-        return [self.updates_per_step]
-
-    def begin(self, module: "RLModule") -> None:
+    def begin(self, module: AddonHost) -> None:
         self._run = _Run(self, module, self.get_extra_state()["optimizer"])
 
     def end(self) -> None:
@@ -90,10 +66,10 @@ class ATC(EncoderAddon):
         self._run.frames.add(batch)
         return batch
 
-    def learn(self, module: "RLModule") -> None:
+    def learn(self, module: AddonHost) -> None:
         run = self._run
         assert run is not None
-        run.owed += (module.env_steps - run.env_steps) * self.updates_per_step(module.remaining)
+        run.owed += (module.env_steps - run.env_steps) * float(self.updates_per_step)
         run.env_steps = module.env_steps
         if run.owed < 1 or module.sum_over_ranks(not len(starts := run.frames.starts()))[0]:
             return
@@ -107,7 +83,9 @@ class ATC(EncoderAddon):
         run.owed %= 1
 
     def pair_losses(self, pairs: TensorDict) -> dict[str, Tensor]:
-        earlier, later = (self.views(self.encoder.layout, pairs[name]) for name in ("earlier", "later"))
+        earlier, later = (
+            Views(self.shift)(self.encoder.layout, pairs[name]) for name in ("earlier", "later")
+        )
         terms = self.contrast(self.encoder.trainable_features(earlier), later)
         return {"atc": terms["contrast"], "train/atc_accuracy": terms["train/accuracy"]}
 
@@ -126,7 +104,7 @@ class ATC(EncoderAddon):
 
 
 class _Run:
-    def __init__(self, addon: ATC, module: "RLModule", state: dict[str, Any] | None) -> None:
+    def __init__(self, addon: ATC, module: AddonHost, state: dict[str, Any] | None) -> None:
         self.optimizer = torch.optim.Adam(
             [*addon.encoder.parameters(), *addon.parameters()], addon.learning_rate
         )

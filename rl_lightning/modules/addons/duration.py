@@ -1,13 +1,8 @@
 """Discounting for steps that take unequal times (Sutton et al. 1999, "Between MDPs and semi-MDPs")."""
 
-from typing import TYPE_CHECKING
-
 from tensordict import TensorDict
 
-from rl_lightning.training.addon import Addon
-
-if TYPE_CHECKING:
-    from rl_lightning.training.module import RLModule
+from rl_lightning.training.addon import Addon, AddonHost, AdvantageEstimator
 
 
 class DurationDiscount(Addon):
@@ -18,10 +13,21 @@ class DurationDiscount(Addon):
 
     info = {"duration": "how many primitive steps it took, which the wrapper MacroSteps gives"}  # noqa: RUF012
 
-    def attach(self, module: "RLModule") -> None:
+    def attach(self, module: AddonHost) -> None:
         self.follow_settings(module)
 
-    def follow_settings(self, module: "RLModule") -> None:
+    def begin(self, module: AddonHost) -> None:
+        if not (
+            "gamma" in module.declared_settings
+            if self._is_replayed
+            else isinstance(module, AdvantageEstimator)
+        ):
+            raise ValueError(
+                f"{type(module).__name__} takes no discount for each step, so DurationDiscount would do "
+                f"nothing."
+            )
+
+    def follow_settings(self, module: AddonHost) -> None:
         replay = module.data_needs().replay
         if replay is not None and (replay.sequences or replay.n_step != 1):
             raise ValueError(

@@ -1,24 +1,18 @@
 """What the addons that train an agent's encoder share."""
 
-from typing import TYPE_CHECKING
-
-from rl_lightning.core import checks
-from rl_lightning.core.settings import BUILT
-from rl_lightning.nn.observations import ObservationEncoder
-from rl_lightning.training.addon import Addon
-
-if TYPE_CHECKING:
-    from rl_lightning.training.module import RLModule
+from rl_lightning.core.declarations import setting
+from rl_lightning.nn import ObservationEncoder
+from rl_lightning.training.addon import Addon, AddonHost
 
 
 class EncoderAddon(Addon):
+    stop_gradient: bool = setting(
+        False, "only this trains the encoder, and no loss of the agent's does.", until="built"
+    )
+
     trains_encoder = True
 
-    def __init__(self, stop_gradient: bool) -> None:
-        super().__init__()
-        self.stop_gradient = self.changeable("stop_gradient", stop_gradient, checks.flag, until=BUILT)
-
-    def attach(self, module: "RLModule") -> None:
+    def attach(self, module: AddonHost) -> None:
         self._encoder = (module.policy_encoder(),)  # In a tuple, its weights do not count as this addon's.
         if not any(weight.requires_grad for weight in self.encoder.parameters()):
             raise ValueError(

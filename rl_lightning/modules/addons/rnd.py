@@ -1,59 +1,50 @@
 """Random network distillation (Burda et al. 2019, arXiv:1810.12894)."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from tensordict import TensorDict
 from torch import Tensor, nn
 
-from rl_lightning.core import checks
-from rl_lightning.core.checks import Count
-from rl_lightning.core.settings import BUILT
-from rl_lightning.core.spaces import Tree
-from rl_lightning.core.specs import Spec
-from rl_lightning.modules.ppo.module import PPOModule
-from rl_lightning.nn.functional.masked import masked_mean
-from rl_lightning.nn.functional.returns import generalized_advantages
-from rl_lightning.nn.layers import mlp, orthogonal, relu_mlp
-from rl_lightning.nn.normalizers import RewardNormalizer
-from rl_lightning.nn.policies.unrolling import rollout_values
-from rl_lightning.nn.whitening import Whitener
-from rl_lightning.training.addon import Addon
-
-if TYPE_CHECKING:
-    from rl_lightning.training.module import RLModule
+from rl_lightning.core.declarations import setting
+from rl_lightning.nn import (
+    RewardNormalizer,
+    Spec,
+    Tree,
+    Whitener,
+    generalized_advantages,
+    masked_mean,
+    mlp,
+    orthogonal,
+    orthogonal_mlp,
+)
+from rl_lightning.training.addon import Addon, AddonHost, AdvantageEstimator
 
 
 class RND(Addon):
     """A bonus for observations on which a predictor fails to copy a frozen random network.
 
-    With PPO the bonus has a value head of its own, whose returns run on through the ends of episodes. With
-    replay it is added to the reward of each sample, as it is when that is drawn.
-
-    Args:
-        coef: the weight of the bonus, which is divided by the spread of its discounted return.
-        gamma: the discount of that return.
-        warmup_steps: PPO's untrained policy first takes this many steps, to whiten observations by.
-        hidden_sizes: the layers of the predictor's MLP, and of the value head. The target has the first one.
-        latent_size: of the outputs of the target and the predictor.
+    With PPO and its relatives the bonus has a value head of its own, whose returns run on through the ends of
+    episodes. Other modules get it added to the reward: with replay, as it is when the sample is drawn.
     """
 
-    def __init__(
-        self,
-        *,
-        coef: float = 1.0,
-        gamma: float = 0.99,
-        warmup_steps: Count = 1000,
-        hidden_sizes: Sequence[int] = (64, 64),
-        latent_size: Count = 32,
-    ) -> None:
-        super().__init__()
-        self.coef = self.changeable("coef", coef, checks.number, 0)
-        self.gamma = self.changeable("gamma", gamma, checks.number, 0, 1)
-        self.warmup_steps = self.changeable("warmup_steps", warmup_steps, checks.count, 0)
-        self.hidden_sizes = self.changeable("hidden_sizes", hidden_sizes, checks.sizes, until=BUILT)
-        self.latent_size = self.changeable("latent_size", latent_size, checks.count, until=BUILT)
+    coef: float = setting(
+        1.0, "the weight of the bonus, which is divided by the spread of its discounted return.", low=0
+    )
+    gamma: float = setting(0.99, "the discount of that return.", low=0, high=1)
+    warmup_steps: int = setting(
+        1000, "the untrained policy first takes this many steps, to whiten observations by.", low=0
+    )
+    hidden_sizes: tuple[int, ...] = setting(
+        (64, 64),
+        "the layers of the predictor's MLP, and of the value head. The target has the first one.",
+        until="built",
+    )
+    latent_size: int = setting(32, "of the outputs of the target and the predictor.", until="built")
+
+    def after_settings(self) -> None:
+        super().after_settings()
         self.scaler = RewardNormalizer()
         self.end()
 
@@ -63,21 +54,24 @@ class RND(Addon):
         self.target = self._network(self.hidden_sizes[:1]).requires_grad_(False)
         self.predictor = self._network(self.hidden_sizes)
 
-    def attach(self, module: "RLModule") -> None:
+    def attach(self, module: AddonHost) -> None:
         self._is_replayed = module.data_needs().replay is not None
-        if isinstance(module, PPOModule):
-            self.critic = mlp(self._feature_size, self.hidden_sizes, 1, output_gain=0.1)
-        elif not self._is_replayed:
-            raise ValueError(f"{type(module).__name__} reads no rewards, so RND would do nothing.")
+        self._has_critic = isinstance(module, AdvantageEstimator)
+        if self._has_critic:
+            self.critic = orthogonal_mlp(self._feature_size, self.hidden_sizes, 1, output_gain=0.1)
 
-    def begin(self, module: "RLModule") -> None:
-        self._module: Any = (module,)  # In a tuple, its weights do not count as this addon's.
+    def begin(self, module: AddonHost) -> None:
+        if not module.reads_rewards:
+            raise ValueError(f"{type(module).__name__} reads no rewards, so RND would do nothing.")
+        self._module: tuple[AddonHost, ...] = (
+            module,
+        )  # In a tuple, its weights do not count as this addon's.
 
     def end(self) -> None:
         self._module = ()
 
-    def is_ready(self) -> bool:
-        return self._module[0].env_steps >= self.warmup_steps
+    def is_ready(self, module: AddonHost) -> bool:
+        return module.env_steps >= self.warmup_steps or module.source.plan.is_offline
 
     def novelty(self, observation: Tree, leading: torch.Size) -> Tensor:
         whitened = self.whitener(observation)
@@ -89,15 +83,15 @@ class RND(Addon):
         novelty = self.novelty(batch["next_observation"], batch.shape) * valid
         bonus = self.scaler(novelty, never, valid, self.gamma, module.ranks.sum)
         module.step_metrics["train/bonus"] = float(masked_mean(bonus, valid))
-        if not self._is_replayed:
-            value, next_value = rollout_values(
-                module.actor, self.critic, batch.copy().set("truncated", never)
-            )
+        if isinstance(module, AdvantageEstimator):
+            value, next_value = module.rollout_values(self.critic, batch.copy().set("truncated", never))
             advantage = generalized_advantages(
                 bonus, value, next_value, never, never, self.gamma, module.gae_lambda
             )
             batch["bonus_target"] = advantage + value
             batch["extra_advantage"] = batch.get("extra_advantage", 0) + self.coef * advantage
+        elif not self._is_replayed:
+            batch["reward"] = batch["reward"] + self.coef * bonus
         return batch
 
     def transform_minibatch(self, batch: TensorDict) -> TensorDict:
@@ -109,7 +103,7 @@ class RND(Addon):
 
     def losses(self, batch: TensorDict, features: Tensor) -> dict[str, Tensor]:
         terms = {"rnd": masked_mean(self._novelty_of_successors(batch), batch["valid"])}
-        if not self._is_replayed:
+        if self._has_critic:
             error = self.critic(features).squeeze(-1) - batch["bonus_target"]
             terms["bonus_value"] = 0.5 * masked_mean(error.square(), batch["valid"])
         return terms
@@ -122,7 +116,7 @@ class RND(Addon):
 
     def _network(self, sizes: Sequence[int]) -> nn.Module:
         reader = self.whitener.reader()
-        head = relu_mlp(reader.size, sizes, self.latent_size)
+        head = mlp(reader.size, sizes, self.latent_size)
         for layer in head:
             if isinstance(layer, nn.Linear):
                 orthogonal(layer)

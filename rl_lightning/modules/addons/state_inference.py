@@ -1,24 +1,12 @@
 """A classifier of what the env hides, whose belief the policy reads."""
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
-
 from tensordict import TensorDict
 from torch import Tensor
 
 from rl_lightning.core import checks
-from rl_lightning.core.checks import Count
-from rl_lightning.core.policy import unprefixed
-from rl_lightning.core.settings import BUILT
-from rl_lightning.core.specs import Spec
-from rl_lightning.nn.functional.masked import masked_mean
-from rl_lightning.nn.functional.values import value_of
-from rl_lightning.nn.policies.encoding import Informant
-from rl_lightning.nn.policies.unrolling import first_state, steps_of
-from rl_lightning.training.addon import Addon
-
-if TYPE_CHECKING:
-    from rl_lightning.training.module import RLModule
+from rl_lightning.core.declarations import setting
+from rl_lightning.nn import Informant, Spec, first_state, masked_mean, steps_of, unprefixed, value_of
+from rl_lightning.training.addon import Addon, AddonHost
 
 
 class StateInference(Addon):
@@ -26,54 +14,39 @@ class StateInference(Addon):
 
     The belief that an action was chosen on is trained against the `info` of the step that the action makes.
     Rewards do not train the classifier, and a trained policy needs no label.
-
-    Args:
-        classes: how many values the label has, counting from 0.
-        label: its key in `info`.
-        recurrent: it has an LSTM over observations and actions, and over rewards if the module's
-            `reads_reward` says so: True for 64 units, or a size.
-        hidden_sizes: the layers of its MLP.
-        coef: the weight of its cross-entropy.
     """
 
-    def __init__(
-        self,
-        *,
-        classes: Count = 2,
-        label: str = "label",
-        recurrent: bool | int = True,
-        hidden_sizes: Sequence[int] = (64,),
-        coef: float = 1.0,
-    ) -> None:
-        super().__init__()
-        self.classes = self.changeable("classes", classes, checks.count, 2, until=BUILT)
-        self.label = self.changeable("label", label, checks.as_given, until=BUILT)
-        self.memory_size = checks.memory_size(recurrent)
-        self.hidden_sizes = self.changeable("hidden_sizes", hidden_sizes, checks.sizes, until=BUILT)
-        self.coef = self.changeable("coef", coef, checks.number, 0)
-        self.has_memory = bool(self.memory_size)
-        self._describe_label()
-        self._classifier: tuple[Informant, ...] = ()  # In a tuple, since its weights are the policy's.
+    classes: int = setting(2, "how many values the label has, counting from 0.", low=2, until="built")
+    label: str = setting("label", "its key in `info`.", until="built")
+    recurrent: bool | int = setting(
+        True,
+        "it has an LSTM over observations and actions, and over rewards if the module's `reads_reward` says "
+        "so: True for 64 units, or a size.",
+        until="constructed",
+        check=checks.memory_size,
+        attribute="memory_size",
+    )
+    hidden_sizes: tuple[int, ...] = setting((64,), "the layers of its MLP.", until="built")
+    coef: float = setting(1.0, "the weight of its cross-entropy.", low=0)
 
-    def apply_setting(self, name: str, value: Any) -> None:
-        super().apply_setting(name, value)
-        self._describe_label()
+    memory_size: int
 
-    def _describe_label(self) -> None:
-        self.info = {self.label: f"the hidden label, a whole number from 0 to {self.classes - 1}"}
+    @property
+    def has_memory(self) -> bool:  # type: ignore[override]
+        return bool(self.memory_size)
 
-    def informant(self, module: "RLModule", spec: Spec) -> Informant:
+    @property
+    def info(self) -> dict[str, str]:  # type: ignore[override]
+        return {self.label: f"the hidden label, a whole number from 0 to {self.classes - 1}"}
+
+    def informant(self, module: AddonHost, spec: Spec) -> Informant:
         encoder = module.make_encoder(spec)
+        # In a tuple, since its weights are the policy's.
         self._classifier = (Informant(spec, encoder, self.memory_size, self.hidden_sizes, self.classes),)
         return self._classifier[0]
 
-    def attach(self, module: "RLModule") -> None:
-        if not self._classifier:
-            raise ValueError(
-                f"StateInference works with PPOModule and its relatives, not {type(module).__name__}."
-            )
-        informants = [part for part in module.policy.modules() if isinstance(part, Informant)]
-        self._name = f"informant{informants.index(self._classifier[0])}"
+    def attach(self, module: AddonHost) -> None:
+        self._name = f"informant{module.informants.index(self._classifier[0])}"
 
     def transform_collection(self, batch: TensorDict) -> TensorDict:
         labels = batch["info", self.label][batch["valid"]]

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from rl_lightning.nn.layers import relu_mlp
+from rl_lightning.nn import mlp
 
 _KL_COEF = 0.5
 _DRAWN_WITHIN = 0.5  # Latents near the prior's centre give the actions that the data is surest of.
@@ -17,8 +17,8 @@ class BehaviourVAE(nn.Module):
     def __init__(self, feature_size: int, action_size: int, hidden_sizes: Sequence[int]) -> None:
         super().__init__()
         self._latent_size = 2 * action_size
-        self.encoder = relu_mlp(feature_size + action_size, hidden_sizes, 2 * self._latent_size)
-        self.decoder = relu_mlp(feature_size + self._latent_size, hidden_sizes, action_size)
+        self.encoder = mlp(feature_size + action_size, hidden_sizes, 2 * self._latent_size)
+        self.decoder = mlp(feature_size + self._latent_size, hidden_sizes, action_size)
 
     def loss(self, features: Tensor, action: Tensor) -> Tensor:
         mean, log_std = self.encoder(torch.cat([features, action], -1)).float().chunk(2, -1)

@@ -7,49 +7,34 @@ from tensordict import TensorDict
 from torch import Tensor
 
 from rl_lightning.compiler.periods import disturb
-from rl_lightning.core import checks
-from rl_lightning.core.checks import Count
+from rl_lightning.core.declarations import setting
 from rl_lightning.core.notices import logger
-from rl_lightning.core.settings import BUILT
 from rl_lightning.modules.dqn.module import DQNModule
-from rl_lightning.nn.atoms import UPDATES_BETWEEN_LOOKS, widened
-from rl_lightning.nn.functional.values import overshoot, project, value_of
+from rl_lightning.nn import UPDATES_BETWEEN_LOOKS, overshoot, project, value_of, widened
 
 
 class CategoricalDQNModule(DQNModule):
-    """DQN that learns a distribution of returns. It takes every argument of `DQNModule` too.
+    """DQN that learns a distribution of returns."""
 
-    Args:
-        n_atoms: how many returns the distribution is over.
-        v_min: the lowest of them at the start. The range is widened when returns go beyond it.
-        v_max: the highest.
-        clip_returns: keep the range, and count returns beyond it as its ends, as the paper does.
-    """
+    n_atoms: int = setting(51, "how many returns the distribution is over.", low=2, until="built")
+    v_min: float = setting(
+        -100.0,
+        "the lowest of them at the start. The range is widened when returns go beyond it.",
+        until="built",
+    )
+    v_max: float = setting(100.0, "the highest.", until="built")
+    clip_returns: bool = setting(
+        False, "keep the range, and count returns beyond it as its ends, as the paper does."
+    )
 
     _overshoot: Tensor
 
-    def __init__(
-        self,
-        *,
-        n_atoms: Count = 51,
-        v_min: float = -100.0,
-        v_max: float = 100.0,
-        clip_returns: bool = False,
-        **settings: Any,
-    ) -> None:
-        super().__init__(**settings)
-        self.n_atoms = self.changeable("n_atoms", n_atoms, checks.count, 2, until=BUILT)
-        self.v_min = self.changeable("v_min", v_min, checks.number, until=BUILT)
-        self.v_max = self.changeable("v_max", v_max, checks.number, until=BUILT)
-        self.clip_returns = self.changeable("clip_returns", clip_returns, checks.flag)
-        self.register_buffer("_overshoot", torch.zeros(2), persistent=False)  # The most since the last look.
-
     def check_settings(self) -> None:
-        super().check_settings()
         if self.v_min >= self.v_max:
             raise ValueError(f"v_min must be below v_max, but they are {self.v_min} and {self.v_max}.")
 
     def make_support(self) -> Tensor:
+        self.register_buffer("_overshoot", torch.zeros(2), persistent=False)  # The most since the last look.
         self._range = self.v_min, self.v_max
         return torch.linspace(*self._range, self.n_atoms)
 

@@ -1,135 +1,83 @@
 """Deep Q-learning (Mnih et al. 2015, doi:10.1038/nature14236)."""
 
-from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 from tensordict import TensorDict
-from torch import Tensor
+from torch import Tensor, nn
 
-from rl_lightning.core import checks, recipes
-from rl_lightning.core.checks import Count
-from rl_lightning.core.contracts import DataNeeds, ReplayNeeds
-from rl_lightning.core.policy import acting_mode
-from rl_lightning.core.schedules import ScheduleLike
-from rl_lightning.core.settings import BUILT
-from rl_lightning.core.specs import Spec
-from rl_lightning.nn.critics import QHead
-from rl_lightning.nn.functional.losses import huber
-from rl_lightning.nn.functional.values import best_action, value_of
-from rl_lightning.nn.layers import target_copy
-from rl_lightning.nn.policies.greedy import EpsilonGreedy
-from rl_lightning.training.addon import Addon
-from rl_lightning.training.module import RLModule
-from rl_lightning.training.requirements import require_discrete
-from rl_lightning.training.saved_encoder import EncoderLike
+from rl_lightning.core import checks
+from rl_lightning.core.contracts import DataNeeds
+from rl_lightning.core.declarations import setting
+from rl_lightning.modules.dqn.policy import EpsilonGreedy
+from rl_lightning.nn import (
+    PredictState,
+    QHead,
+    Spec,
+    State,
+    Step,
+    acting_mode,
+    best_action,
+    huber,
+    require_discrete,
+    target_copy,
+    value_of,
+)
+from rl_lightning.training.replay_module import ReplayModule
+from rl_lightning.training.shared_settings import ActivationSetting
 
 
-class DQNModule(RLModule):
-    """DQN for a Discrete action space, with action masks if the env gives them.
+class DQNModule(ActivationSetting, ReplayModule):
+    """DQN for a Discrete action space, with action masks if the env gives them."""
 
-    Args:
-        learning_rate: a number, "linear:START:END", or a function of the share of the run that remains.
-        gamma: the discount.
-        batch_size: transitions in a minibatch, per rank.
-        n_step: the rewards summed before a target bootstraps.
-        double: the trained network picks the next action, and the target values it (van Hasselt et al. 2016).
-        dueling: separate streams for the state's value and the actions' advantages.
-        tau: how far a target update moves the target network. 1 copies.
-        target_update_interval: env steps between target updates.
-        exploration_fraction: the share of the run over which epsilon falls.
-        exploration_initial_eps: where it starts.
-        exploration_final_eps: where it stays.
-        exploration_spread: gives the envs rates from epsilon down to epsilon to the power of 1 plus this.
-        max_grad_norm: the limit on the gradient's norm, or None.
-        hidden_sizes: the layers of the MLP. None is (64, 64), or none on an image.
-        encoder: makes the network that reads observations, from the observation space.
-        normalize_observations: standardise Box observations, other than bytes, by running statistics.
-        normalize_rewards: divide rewards by the running spread of the discounted return.
-        addons: parts that change the batch or add losses.
-        optimizer: any torch optimiser, by class or by name.
-        optimizer_kwargs: its arguments, other than the learning rate.
-        compiled: run the update and the policy as native code. "auto" does so if the run repays it.
-    """
+    double: Any = setting(
+        False,
+        "the trained network picks the next action, and the target values it (van Hasselt et al. 2016).",
+        check=checks.flag,
+        accepts=bool,
+        attribute="double_q",  # `double` is a method of every nn.Module.
+    )
+    dueling: bool = setting(
+        False, "separate streams for the state's value and the actions' advantages.", until="built"
+    )
+    tau: float = setting(1.0, "how far a target update moves the target network. 1 copies.", low=0, high=1)
+    target_update_interval: int = setting(1000, "env steps between target updates.")
+    exploration_fraction: float = setting(
+        0.1, "the share of the run over which epsilon falls.", low=0, high=1
+    )
+    exploration_initial_eps: float = setting(1.0, "where it starts.", low=0, high=1)
+    exploration_final_eps: float = setting(0.05, "where it stays.", low=0, high=1)
+    exploration_spread: float = setting(
+        0.0, "gives the envs rates from epsilon down to epsilon to the power of 1 plus this.", low=0
+    )
+    hidden_sizes = setting(None, "the layers of the MLP. None is (64, 64), or none on an image.")
+    learning_rate = 5e-4
+    batch_size = 32
+    n_step = 5
+    max_grad_norm = 10.0
 
     policy: EpsilonGreedy
-
-    def __init__(
-        self,
-        *,
-        learning_rate: ScheduleLike = 5e-4,
-        gamma: float = 0.99,
-        batch_size: Count = 32,
-        n_step: Count = 5,
-        double: bool = False,
-        dueling: bool = False,
-        tau: float = 1.0,
-        target_update_interval: Count = 1000,
-        exploration_fraction: float = 0.1,
-        exploration_initial_eps: float = 1.0,
-        exploration_final_eps: float = 0.05,
-        exploration_spread: float = 0.0,
-        max_grad_norm: float | None = 10.0,
-        hidden_sizes: Sequence[int] | None = None,
-        encoder: EncoderLike | None = None,
-        normalize_observations: bool = False,
-        normalize_rewards: bool = False,
-        addons: Sequence[Addon] = (),
-        optimizer: recipes.FactoryLike = "Adam",
-        optimizer_kwargs: dict[str, Any] | None = None,
-        compiled: bool | str = "auto",
-    ) -> None:
-        super().__init__(
-            learning_rate=learning_rate,
-            gamma=gamma,
-            max_grad_norm=max_grad_norm,
-            hidden_sizes=hidden_sizes,
-            encoder=encoder,
-            normalize_observations=normalize_observations,
-            normalize_rewards=normalize_rewards,
-            addons=addons,
-            optimizer=optimizer,
-            optimizer_kwargs=optimizer_kwargs,
-            compiled=compiled,
-        )
-        self.batch_size = self.changeable("batch_size", batch_size, checks.count)
-        self.n_step = self.changeable("n_step", n_step, checks.count)
-        # `double` is a method of every nn.Module.
-        self.double_q = self.changeable("double", double, checks.flag, attribute="double_q")
-        self.dueling = self.changeable("dueling", dueling, checks.flag, until=BUILT)
-        self.tau = self.changeable("tau", tau, checks.number, 0, 1)
-        self.target_update_interval = self.changeable(
-            "target_update_interval", target_update_interval, checks.count
-        )
-        self.exploration_fraction = self.changeable(
-            "exploration_fraction", exploration_fraction, checks.number, 0, 1
-        )
-        self.exploration_initial_eps = self.changeable(
-            "exploration_initial_eps", exploration_initial_eps, checks.number, 0, 1
-        )
-        self.exploration_final_eps = self.changeable(
-            "exploration_final_eps", exploration_final_eps, checks.number, 0, 1
-        )
-        self.exploration_spread = self.changeable("exploration_spread", exploration_spread, checks.number, 0)
+    double_q: bool
 
     def apply_setting(self, name: str, value: Any) -> None:
         super().apply_setting(name, value)
         if name == "target_update_interval":
             self._target_updates = self.env_steps // self.target_update_interval
         elif name == "exploration_spread" and self.spec is not None:
-            self.policy._spread = self.exploration_spread
+            self.policy.spread = self.exploration_spread
 
     def data_needs(self) -> DataNeeds:
-        replay = ReplayNeeds(self.batch_size, self.gamma, self.n_step, ratio=self.batch_size / 4)
+        replay = self.replay_needs(ratio=self.batch_size / 4)
         return DataNeeds("CartPole-v1", num_envs=1, rollout_steps=4, total_steps=200_000, replay=replay)
 
     def build_networks(self, spec: Spec) -> None:
         require_discrete(self, spec)
         self.policy = self.make_policy(spec)
-        size, hidden_sizes = self.policy.feature_size, self.layer_sizes(spec, usual=(64, 64), on_images=())
-        self.policy.head = QHead(size, hidden_sizes, spec.masks.size, self.dueling, self.make_support())
+        sizes, support = self.layer_sizes(spec, (64, 64), on_images=()), self.make_support()
+        self.policy.head = QHead(
+            self.policy.feature_size, sizes, spec.masks.size, self.dueling, support, self.activation_fn
+        )
         self.target = target_copy(self.policy)
-        for addon in self.addons:
-            addon.build(spec, size)
 
     def make_policy(self, spec: Spec) -> EpsilonGreedy:
         return EpsilonGreedy(spec, self.make_encoder(spec), self.exploration_spread)
@@ -137,13 +85,17 @@ class DQNModule(RLModule):
     def make_support(self) -> Tensor | None:
         return None
 
+    def addon_feature_size(self) -> int:
+        return self.policy.feature_size
+
+    def target_networks(self) -> dict[nn.Module, nn.Module]:
+        return {self.target: self.policy}
+
     def make_updates(self) -> None:
-        self.replay_loop.add_update(self.losses, self.encode, self.only_optimizer())
-        self.replay_loop.add_targets({self.target: self.policy}, self.tau)
+        super().make_updates()
         self._target_updates = self.env_steps // self.target_update_interval
 
     def anneal(self) -> None:
-        super().anneal()
         falling = self.exploration_fraction * (self.source.plan.horizon or self.data_needs().total_steps)
         done = min(self.env_steps / falling, 1.0) if falling else 1.0
         epsilon = (1 - done) * self.exploration_initial_eps + done * self.exploration_final_eps
@@ -154,7 +106,7 @@ class DQNModule(RLModule):
     def learn(self, batch: TensorDict) -> None:
         due = self.env_steps // self.target_update_interval
         if due != self._target_updates:
-            self.replay_loop.update_targets(due - self._target_updates)
+            self.update_targets(due - self._target_updates)
             self._target_updates = due
         self.active_updates[0].step()
 
@@ -171,7 +123,6 @@ class DQNModule(RLModule):
             return value_of(outputs, best)
 
     def losses(self, batch: TensorDict, features: Tensor) -> dict[str, Tensor]:
-        """Named scalars for one minibatch, as in `PPOModule.losses`, and a `priority` for each column."""
         value = value_of(self.policy.head.values(features), batch["action"])
         error = value - (batch["reward"] + batch["discount"] * self.next_outputs(batch).squeeze(-1))
         return {
@@ -179,3 +130,22 @@ class DQNModule(RLModule):
             "train/value": value.detach().mean(),
             "priority": error.detach().abs(),
         }
+
+    def predict_action_values(
+        self,
+        observation: Any,
+        state: PredictState | None = None,
+        episode_start: Any = None,
+        *,
+        reward: Any = None,
+    ) -> np.ndarray:
+        """The value of each action, allowed or not. The arguments are those of `predict`."""
+        query = self._query(observation, state, episode_start, reward, True)
+        return query.answer(lambda *given: self.in_env_rewards(self.action_values(*given)), self)
+
+    def action_values(self, step: Step, state: State) -> Tensor:
+        return self.policy.head.values(self.policy.step_features(step, state)[0])
+
+    def state_value(self, step: Step, state: State) -> Tensor:
+        values = self.action_values(step, state)
+        return value_of(values, best_action(values, step.action_mask))

@@ -1,8 +1,5 @@
 """R2D2 on one learner (Kapturowski et al. 2019, "Recurrent experience replay in distributed RL")."""
 
-from collections.abc import Sequence
-from typing import Any
-
 import numpy as np
 import torch
 from tensordict import TensorDict
@@ -10,71 +7,64 @@ from torch import Tensor
 
 from rl_lightning.core import checks
 from rl_lightning.core.arrays import Arrays
-from rl_lightning.core.checks import Count
-from rl_lightning.core.contracts import DataNeeds, ReplayNeeds, SequenceShape
-from rl_lightning.core.policy import State, acting_mode
-from rl_lightning.core.schedules import ScheduleLike
-from rl_lightning.core.settings import BUILT, SET_UP
-from rl_lightning.core.specs import Spec
+from rl_lightning.core.contracts import DataNeeds, SequenceShape
+from rl_lightning.core.declarations import setting
 from rl_lightning.modules.dqn.module import DQNModule
-from rl_lightning.nn.functional.masked import masked_mean
-from rl_lightning.nn.functional.returns import n_step_returns
-from rl_lightning.nn.functional.values import best_action, rescale, unrescale, value_of
-from rl_lightning.nn.policies.greedy import EpsilonGreedy
+from rl_lightning.modules.dqn.policy import EpsilonGreedy
+from rl_lightning.nn import (
+    Spec,
+    State,
+    Step,
+    acting_mode,
+    best_action,
+    masked_mean,
+    n_step_returns,
+    rescale,
+    unrescale,
+    value_of,
+)
 
 
 class R2D1Module(DQNModule):
-    """DQN with an LSTM, trained on replayed sequences.
+    """DQN with an LSTM, trained on replayed sequences."""
 
-    It takes every argument of `DQNModule` too. Its `batch_size` counts sequences.
+    recurrent: bool | int = setting(
+        True,
+        "the LSTM's size. True is 64, and False leaves it out.",
+        until="constructed",
+        check=checks.memory_size,
+        attribute="memory_size",
+    )
+    reads_past: bool = setting(True, "the LSTM also gets the previous action and reward.", until="built")
+    sequence_length: int = setting(
+        16, "the trained steps of a sequence. One starts every half of this.", until="set_up"
+    )
+    burn_in: int = setting(
+        8, "the steps before those, which only bring the LSTM's state up to date.", low=0, until="set_up"
+    )
+    stored_state: bool = setting(
+        True, "a burn-in starts from the state that the policy had when it acted, and not from zeros."
+    )
+    value_rescaling: bool = setting(
+        True, "learn values on a square-root scale, so that rewards need no clipping."
+    )
+    priority_eta: float = setting(
+        0.9,
+        "a sequence's priority is this much of its largest TD error, and the rest of their mean.",
+        low=0,
+        high=1,
+    )
+    batch_size = setting(32, "sequences in a minibatch, per rank.")
+    n_step = setting(5, until="set_up")  # It is part of a sequence's shape.
+    double = setting(True)
+    dueling = True
+    learning_rate = 1e-3
+    hidden_sizes = (64,)
 
-    Args:
-        recurrent: the LSTM's size. True is 64, and False leaves it out.
-        reads_past: the LSTM also gets the previous action and reward.
-        sequence_length: the trained steps of a sequence. One starts every half of this.
-        burn_in: the steps before those, which only bring the LSTM's state up to date.
-        stored_state: a burn-in starts from the state that the policy had when it acted, and not from zeros.
-        value_rescaling: learn values on a square-root scale, so that rewards need no clipping.
-        priority_eta: a sequence's priority is this much of its largest TD error, and the rest of their mean.
-    """
-
-    def __init__(
-        self,
-        *,
-        recurrent: bool | int = True,
-        reads_past: bool = True,
-        sequence_length: Count = 16,
-        burn_in: Count = 8,
-        stored_state: bool = True,
-        value_rescaling: bool = True,
-        priority_eta: float = 0.9,
-        learning_rate: ScheduleLike = 1e-3,
-        double: bool = True,
-        dueling: bool = True,
-        hidden_sizes: Sequence[int] | None = (64,),
-        **settings: Any,
-    ) -> None:
-        super().__init__(
-            learning_rate=learning_rate,
-            double=double,
-            dueling=dueling,
-            hidden_sizes=hidden_sizes,
-            **settings,
-        )
-        self.restrict("n_step", until=SET_UP)  # It is part of a sequence's shape.
-        self.memory_size = checks.memory_size(recurrent)
-        self.reads_past = self.changeable("reads_past", reads_past, checks.flag, until=BUILT)
-        self.sequence_length = self.changeable("sequence_length", sequence_length, checks.count, until=SET_UP)
-        self.burn_in = self.changeable("burn_in", burn_in, checks.count, 0, until=SET_UP)
-        self.stored_state = self.changeable("stored_state", stored_state, checks.flag)
-        self.value_rescaling = self.changeable("value_rescaling", value_rescaling, checks.flag)
-        self.priority_eta = self.changeable("priority_eta", priority_eta, checks.number, 0, 1)
+    memory_size: int
 
     def data_needs(self) -> DataNeeds:
-        replay = ReplayNeeds(
-            self.batch_size,
-            self.gamma,
-            self.n_step,
+        replay = self.replay_needs(
             ratio=16,
             warmup_steps=1000,
             prioritized=True,
@@ -122,6 +112,10 @@ class R2D1Module(DQNModule):
             "train/value": masked_mean(value.detach(), rest["valid"]),
             "priority": self._priorities(error.detach(), valid),
         }
+
+    def action_values(self, step: Step, state: State) -> Tensor:
+        values = super().action_values(step, state)
+        return unrescale(values) if self.value_rescaling else values
 
     def first_priorities(self, sequences: Arrays) -> np.ndarray:
         """From the values that the policy saw as it acted, which cost nothing more to have."""

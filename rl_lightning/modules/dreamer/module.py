@@ -1,111 +1,87 @@
 """DreamerV3 (Hafner et al. 2023, arXiv:2301.04104)."""
 
 import functools
-from collections.abc import Sequence
-from typing import Any
 
 import torch
 from tensordict import TensorDict
-from torch import Tensor
+from torch import Tensor, nn
 
-from rl_lightning.core import checks
-from rl_lightning.core.checks import Count
-from rl_lightning.core.contracts import DataNeeds, ReplayNeeds, SequenceShape
-from rl_lightning.core.policy import State
-from rl_lightning.core.schedules import ScheduleLike
-from rl_lightning.core.settings import BUILT, SET_UP
-from rl_lightning.core.spaces import Tree
-from rl_lightning.core.specs import Spec
+from rl_lightning.core.contracts import DataNeeds, SequenceShape
+from rl_lightning.core.declarations import setting
 from rl_lightning.modules.dreamer.networks import StateSpaceModel
 from rl_lightning.modules.dreamer.policy import LatentActor
-from rl_lightning.modules.world_model.forecasting import Forecaster
-from rl_lightning.nn.decoders import MirrorEncoder, default_decoder
-from rl_lightning.nn.functional.losses import binary_cross_entropy, categorical_kl
-from rl_lightning.nn.functional.masked import masked_mean
-from rl_lightning.nn.functional.returns import lambda_returns
-from rl_lightning.nn.functional.values import symexp, symlog
-from rl_lightning.nn.heads import ActionEncoder
-from rl_lightning.nn.layers import normed_mlp, target_copy
-from rl_lightning.nn.normalizers import RunningSpread
-from rl_lightning.nn.scalars import ScalarCode
-from rl_lightning.training.requirements import require_bounds
+from rl_lightning.modules.forecasting import Forecaster
+from rl_lightning.nn import (
+    ActionEncoder,
+    MirrorEncoder,
+    RunningSpread,
+    ScalarCode,
+    Spec,
+    State,
+    Step,
+    Tree,
+    binary_cross_entropy,
+    categorical_kl,
+    default_decoder,
+    lambda_returns,
+    masked_mean,
+    normed_mlp,
+    require_bounds,
+    symexp,
+    symlog,
+    target_copy,
+)
+from rl_lightning.training.replay_module import ReplayModule
 
 _LARGEST_SYMLOG = 20.0
 
 
-class DreamerModule(Forecaster):
+class DreamerModule(Forecaster, ReplayModule):
     """Learns a world model from replayed sequences, and an actor and a critic from what that imagines.
 
-    The default sizes suit a CPU. Box actions must be bounded. It takes every argument of `RLModule` too.
-
-    Args:
-        learning_rate: a number, "linear:START:END", or a function of the share of the run that remains.
-        batch_size: sequences in a minibatch, per rank.
-        sequence_length: their steps. Imagination starts from each.
-        horizon: the steps that are imagined.
-        gae_lambda: the lambda of the imagined returns.
-        ent_coef: the weight of the actor's entropy bonus.
-        memory_size: the size of the GRU.
-        latents: the categorical variables of a state.
-        classes: the values that each can take.
-        hidden_sizes: the layers of each MLP. None is (64, 64).
-        channels: of the first convolution on an image. Each later one has twice as many.
-        n_bins: of the distributions of reward and value.
-        dynamics_coef: the weight of the KL that moves the prior towards the posterior.
-        representation_coef: the weight of that which moves the posterior towards the prior.
-        free_nats: a step's KL is not pushed below this.
-        tau: how far each update moves the slow critic, towards whose values the critic is also drawn.
-        max_grad_norm: the limit on the gradient's norm, or None.
+    The default sizes suit a CPU. Box actions must be bounded.
     """
 
-    policy: LatentActor
+    sequence_length: int = setting(
+        16, "the steps of a sequence. Imagination starts from each.", until="set_up"
+    )
+    horizon: int = setting(10, "the steps that are imagined.")
+    gae_lambda: float = setting(0.95, "the lambda of the imagined returns.", low=0, high=1)
+    ent_coef: float = setting(
+        3e-4, "the weight of the actor's entropy bonus. A number or a schedule.", scheduled=True
+    )
+    memory_size: int = setting(64, "the size of the GRU.", until="built")
+    latents: int = setting(8, "the categorical variables of a state.", until="built")
+    classes: int = setting(8, "the values that each can take.", low=2, until="built")
+    channels: int = setting(
+        8, "of the first convolution on an image. Each later one has twice as many.", low=2, until="built"
+    )
+    n_bins: int = setting(127, "of the distributions of reward and value.", low=2, until="built")
+    dynamics_coef: float = setting(
+        0.5, "the weight of the KL that moves the prior towards the posterior.", low=0
+    )
+    representation_coef: float = setting(
+        0.1, "the weight of that which moves the posterior towards the prior.", low=0
+    )
+    free_nats: float = setting(1.0, "a step's KL is not pushed below this.", low=0)
+    tau: float = setting(
+        0.02,
+        "how far each update moves the slow critic, towards whose values the critic is also drawn.",
+        low=0,
+        high=1,
+    )
+    batch_size = setting(8, "sequences in a minibatch, per rank.")
+    hidden_sizes = setting(None, "the layers of each MLP. None is (64, 64).")
+    learning_rate = 2e-3
+    max_grad_norm = 100.0
+    omits = ("n_step",)
 
-    def __init__(
-        self,
-        *,
-        learning_rate: ScheduleLike = 2e-3,
-        batch_size: Count = 8,
-        sequence_length: Count = 16,
-        horizon: Count = 10,
-        gae_lambda: float = 0.95,
-        ent_coef: float = 3e-4,
-        memory_size: Count = 64,
-        latents: Count = 8,
-        classes: Count = 8,
-        hidden_sizes: Sequence[int] | None = None,
-        channels: Count = 8,
-        n_bins: Count = 127,
-        dynamics_coef: float = 0.5,
-        representation_coef: float = 0.1,
-        free_nats: float = 1.0,
-        tau: float = 0.02,
-        max_grad_norm: float | None = 100.0,
-        **settings: Any,
-    ) -> None:
-        super().__init__(
-            learning_rate=learning_rate, hidden_sizes=hidden_sizes, max_grad_norm=max_grad_norm, **settings
-        )
-        self.batch_size = self.changeable("batch_size", batch_size, checks.count)
-        self.sequence_length = self.changeable("sequence_length", sequence_length, checks.count, until=SET_UP)
-        self.horizon = self.changeable("horizon", horizon, checks.count)
-        self.gae_lambda = self.changeable("gae_lambda", gae_lambda, checks.number, 0, 1)
-        self.ent_coef = self.changeable("ent_coef", ent_coef, checks.number)
-        self.memory_size = self.changeable("memory_size", memory_size, checks.count, until=BUILT)
-        self.latents = self.changeable("latents", latents, checks.count, until=BUILT)
-        self.classes = self.changeable("classes", classes, checks.count, 2, until=BUILT)
-        self.channels = self.changeable("channels", channels, checks.count, 2, until=BUILT)
-        self.n_bins = self.changeable("n_bins", n_bins, checks.count, 2, until=BUILT)
-        self.dynamics_coef = self.changeable("dynamics_coef", dynamics_coef, checks.number, 0)
-        self.representation_coef = self.changeable(
-            "representation_coef", representation_coef, checks.number, 0
-        )
-        self.free_nats = self.changeable("free_nats", free_nats, checks.number, 0)
-        self.tau = self.changeable("tau", tau, checks.number, 0, 1)
+    policy: LatentActor
 
     def data_needs(self) -> DataNeeds:
         # Each sequence starts from a blank state: a stored one would be that of an older model.
         shape = SequenceShape(0, self.sequence_length, stride=1)
-        replay = ReplayNeeds(self.batch_size, self.gamma, 1, 32, 1000, sequences=shape, stores_state=False)
+        replay = self.replay_needs(ratio=32, warmup_steps=1000, sequences=shape, stores_state=False)
         return DataNeeds("Pendulum-v1", num_envs=4, rollout_steps=1, total_steps=30_000, replay=replay)
 
     def build_networks(self, spec: Spec) -> None:
@@ -128,16 +104,12 @@ class DreamerModule(Forecaster):
         # The logit that the episode goes on, and that each choice is allowed.
         self.rules_head = normed_mlp(model.size, sizes[:1], 1 + spec.masks.size, output_gain=0)
         self.return_spread = RunningSpread()
-        for addon in self.addons:
-            addon.build(spec, model.size)
 
-    def make_updates(self) -> None:
-        self.replay_loop.add_update(self.losses, self.encode, self.only_optimizer())
-        self.replay_loop.add_targets({self.target_critic: self.critic}, self.tau)
+    def addon_feature_size(self) -> int:
+        return self.policy.model.size
 
-    def learn(self, batch: TensorDict) -> None:
-        self.active_updates[0].step()
-        self.replay_loop.update_targets()
+    def target_networks(self) -> dict[nn.Module, nn.Module]:
+        return {self.target_critic: self.critic}
 
     def observe(self, observation: Tree, actions: Tensor) -> tuple[State, Tensor]:
         """The states and posteriors of `[T, B]` observations, given the codes of the actions between them."""
@@ -154,7 +126,6 @@ class DreamerModule(Forecaster):
         return self.policy.model.features(batch["state"])
 
     def losses(self, batch: TensorDict, features: Tensor) -> dict[str, Tensor]:
-        """Named scalars for one minibatch, as in `PPOModule.losses`, and a `priority` for each column."""
         return self.model_losses(batch, features) | self.behaviour_losses(batch[:-1].detach())
 
     def model_losses(self, batch: TensorDict, features: Tensor) -> dict[str, Tensor]:
@@ -224,6 +195,9 @@ class DreamerModule(Forecaster):
                 going_on, action_mask = rules[:, 0].sigmoid(), rules[:, 1:] >= 0
             steps.append((going_on, distribution.log_prob(action), distribution.entropy()))
         return [torch.stack(features), *map(torch.stack, zip(*steps, strict=True))]
+
+    def state_value(self, step: Step, state: State) -> Tensor:
+        return self.code(self.critic(self.policy.model.features(self.policy.track(step, state))))
 
     def successors(self, known: Tree, count: int, actions: Tensor) -> Tree:
         model = self.policy.model

@@ -3,9 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from rl_lightning.core.policy import State
-from rl_lightning.nn.layers import normed, normed_mlp
-from rl_lightning.nn.recurrent import gated_update
+from rl_lightning.nn import State, gated_update, normed, normed_mlp
 
 _UNIFORM_SHARE = 0.01  # Keeps every class possible, and so every KL finite.
 

@@ -6,12 +6,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rl_lightning.core.policy import Policy, State, Step
-from rl_lightning.core.spaces import Tree
 from rl_lightning.modules.dreamer.networks import StateSpaceModel
-from rl_lightning.nn.heads import ActionDistribution, ActionEncoder, BoundedActionHead
-from rl_lightning.nn.layers import normed_mlp
-from rl_lightning.nn.observations import ObservationEncoder
+from rl_lightning.nn import (
+    ActionDistribution,
+    ActionEncoder,
+    BoundedActionHead,
+    ObservationEncoder,
+    Policy,
+    State,
+    Step,
+    Tree,
+    normed_mlp,
+)
 
 
 class LatentActor(Policy):
@@ -39,15 +45,20 @@ class LatentActor(Policy):
         draws = generator.random((steps, self.model.latents)), self.head.draw_noise(generator, steps)
         return np.concatenate(draws, axis=1)
 
-    def act(self, step: Step, state: State, explore: bool) -> tuple[Tree, State, dict[str, Tensor]]:
-        keeps, latents = (~step.first).unsqueeze(-1), self.model.latents
+    def track(self, step: Step, state: State, noise: Tensor | None = None) -> State:
+        """The state once the step is seen. Without noise, its latents are the likeliest."""
+        keeps = (~step.first).unsqueeze(-1)
         states, _ = self.model.observe(
             {name: part * keeps for name, part in state.items()},
             self.encoder(step.observation)[None],
             (self.action_encoder(step.previous_action, step.first.shape) * keeps)[None],
-            step.noise[None, :, :latents] if explore else None,
+            noise,
         )
-        state = {name: rows[0] for name, rows in states.items()}
+        return {name: rows[0] for name, rows in states.items()}
+
+    def act(self, step: Step, state: State, explore: bool) -> tuple[Tree, State, dict[str, Tensor]]:
+        latents = self.model.latents
+        state = self.track(step, state, step.noise[None, :, :latents] if explore else None)
         outputs = self.mlp(self.model.features(state))
         if not explore:
             return self.head(outputs, step.action_mask).mode(), state, {}

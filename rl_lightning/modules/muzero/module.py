@@ -2,116 +2,117 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from tensordict import TensorDict
-from torch import Tensor
+from torch import Tensor, nn
 
 from rl_lightning.compiler.periods import disturb
-from rl_lightning.core import checks
-from rl_lightning.core.checks import Count
-from rl_lightning.core.contracts import DataNeeds, ReplayNeeds, SequenceShape
-from rl_lightning.core.policy import acting_mode
+from rl_lightning.core.contracts import DataNeeds, SequenceShape
+from rl_lightning.core.declarations import setting
 from rl_lightning.core.schedules import Schedule, ScheduleLike
-from rl_lightning.core.settings import BUILT, SET_UP
-from rl_lightning.core.specs import Spec
 from rl_lightning.modules.muzero.networks import PlanningNetworks
-from rl_lightning.modules.muzero.policy import SearchPolicy
-from rl_lightning.nn.atoms import UPDATES_BETWEEN_LOOKS, widened
-from rl_lightning.nn.encoders import is_image
-from rl_lightning.nn.functional.returns import n_step_returns
-from rl_lightning.nn.functional.values import rescale, unrescale
-from rl_lightning.nn.layers import target_copy
-from rl_lightning.nn.maps import MapEncoder
-from rl_lightning.nn.scalars import ScalarCode
-from rl_lightning.training.module import RLModule
-from rl_lightning.training.requirements import require_discrete, require_one_grid
+from rl_lightning.modules.muzero.policy import SearchPolicy, SearchSettings
+from rl_lightning.nn import (
+    UPDATES_BETWEEN_LOOKS,
+    MapEncoder,
+    ScalarCode,
+    Spec,
+    State,
+    Step,
+    acting_mode,
+    is_image,
+    n_step_returns,
+    require_discrete,
+    require_one_grid,
+    rescale,
+    target_copy,
+    unrescale,
+    widened,
+)
+from rl_lightning.training.replay_module import ReplayModule
 
 _SIMULATIONS_THAT_REPAY_COMPILING = 16
 
 
-class MuZeroModule(RLModule):
-    """Acts by a tree search in a learned model, in a Discrete action space, with masks if the env gives them.
+def _temperature_schedules(setting: Any) -> list[Schedule]:
+    several = setting if isinstance(setting, list | tuple) and setting else [setting]
+    return [Schedule("temperature", each) for each in several]
 
-    It takes every argument of `RLModule` too.
 
-    Args:
-        learning_rate: a number, "linear:START:END", or a function of the share of the run that remains.
-        batch_size: positions in a minibatch, per rank.
-        simulations: of the search before each action. 0 acts on the prior alone, and cannot be trained.
-        players: 2 for self-play, in which the players alternate, and the env shows and pays the one to move.
-        unroll_steps: how far the model is trained to look ahead.
-        n_step: the rewards summed before a value target bootstraps.
-        temperature: actions are drawn by their visits to the power of one over this. A number, a schedule, or
-            a list of those, among which the envs of all workers and ranks are divided.
-        root_noise_alpha: the concentration of the Dirichlet noise that explores at the root.
-        root_noise_share: its weight against the prior.
-        value_rescaling: learn rewards and values on a square-root scale.
-        support_size: learn them as distributions over the whole numbers up to this far from 0, on that scale.
-            Those atoms spread out when returns go beyond them.
-            0 learns them by squared error.
-        vf_coef: the weight of the value loss.
-        tau: how far each update moves the target network, whose values the targets bootstrap from.
-        network: "mlp", or "conv" for residual networks on a picture or a board. "auto" is "conv" on an image.
-        hidden_sizes: with "mlp", the layers of each network and then the state's size: None is (64, 64).
-            With "conv", the layers that predict: None is (64,).
-        channels: of the convolutional networks.
-        blocks: the residual blocks of their representation, and of their dynamics.
-        max_grad_norm: the limit on the gradient's norm, or None.
-    """
+def _check_temperature(name: str, value: Any) -> Any:
+    _temperature_schedules(value)
+    return value
+
+
+class MuZeroModule(ReplayModule):
+    """Acts by a tree search in a learned model, in a Discrete action space, with any masks of the env's."""
+
+    simulations: int = setting(
+        16, "of the search before each action. 0 acts on the prior alone, and cannot be trained.", low=0
+    )
+    players: int = setting(
+        1,
+        "2 for self-play, in which the players alternate, and the env shows and pays the one to move.",
+        high=2,
+        until="built",
+    )
+    unroll_steps: int = setting(5, "how far the model is trained to look ahead.", until="set_up")
+    temperature: ScheduleLike | Sequence[ScheduleLike] = setting(
+        1.0,
+        "actions are drawn by their visits to the power of one over this. A number, a schedule, or a list of "
+        "those, among which the envs of all workers and ranks are divided.",
+        check=_check_temperature,
+        for_training=True,
+    )
+    root_noise_alpha: float = setting(
+        0.25, "the concentration of the Dirichlet noise that explores at the root.", low=1e-3
+    )
+    root_noise_share: float = setting(0.25, "its weight against the prior.", low=0, high=1)
+    value_rescaling: bool = setting(True, "learn rewards and values on a square-root scale.", until="built")
+    support_size: int = setting(
+        15,
+        "learn them as distributions over the whole numbers up to this far from 0, on that scale. Those "
+        "atoms spread out when returns go beyond them. 0 learns them by squared error.",
+        low=0,
+        until="built",
+    )
+    vf_coef: float = setting(1.0, "the weight of the value loss.", low=0)
+    tau: float = setting(
+        0.02,
+        "how far each update moves the target network, whose values the targets bootstrap from.",
+        low=0,
+        high=1,
+    )
+    network: Literal["auto", "mlp", "conv"] = setting(
+        "auto",
+        '"mlp", or "conv" for residual networks on a picture or a board. "auto" is "conv" on an image.',
+        until="built",
+    )
+    channels: int = setting(32, "of the convolutional networks.", low=2, until="built")
+    blocks: int = setting(
+        1, "the residual blocks of their representation, and of their dynamics.", until="built"
+    )
+    hidden_sizes = setting(
+        None,
+        'with "mlp", the layers of each network and then the state\'s size: None is (64, 64). With "conv", '
+        "the "
+        "layers that predict: None is (64,).",
+    )
+    batch_size = setting(64, "positions in a minibatch, per rank.")
+    n_step = setting(20, until="set_up")
+    learning_rate = 1e-3
+    max_grad_norm = 5.0
 
     policy: SearchPolicy
     _reach: Tensor
 
-    def __init__(
-        self,
-        *,
-        learning_rate: ScheduleLike = 1e-3,
-        batch_size: Count = 64,
-        simulations: Count = 16,
-        players: Count = 1,
-        unroll_steps: Count = 5,
-        n_step: Count = 20,
-        temperature: ScheduleLike | Sequence[ScheduleLike] = 1.0,
-        root_noise_alpha: float = 0.25,
-        root_noise_share: float = 0.25,
-        value_rescaling: bool = True,
-        support_size: Count = 15,
-        vf_coef: float = 1.0,
-        tau: float = 0.02,
-        network: str = "auto",
-        hidden_sizes: Sequence[int] | None = None,
-        channels: Count = 32,
-        blocks: Count = 1,
-        max_grad_norm: float | None = 5.0,
-        **settings: Any,
-    ) -> None:
-        super().__init__(
-            learning_rate=learning_rate, hidden_sizes=hidden_sizes, max_grad_norm=max_grad_norm, **settings
-        )
-        self.batch_size = self.changeable("batch_size", batch_size, checks.count)
-        self.simulations = self.changeable("simulations", simulations, checks.count, 0)
-        self.players = self.changeable("players", players, _check_players, until=BUILT)
-        self.unroll_steps = self.changeable("unroll_steps", unroll_steps, checks.count, until=SET_UP)
-        self.n_step = self.changeable("n_step", n_step, checks.count, until=SET_UP)
-        self.temperature = self.changeable("temperature", temperature, checks.as_given)
-        self.temperatures = _temperature_schedules(temperature)
-        self.root_noise_alpha = self.changeable("root_noise_alpha", root_noise_alpha, checks.number, 1e-3)
-        self.root_noise_share = self.changeable("root_noise_share", root_noise_share, checks.number, 0, 1)
-        self.value_rescaling = self.changeable("value_rescaling", value_rescaling, checks.flag, until=BUILT)
-        self.support_size = self.changeable("support_size", support_size, checks.count, 0, until=BUILT)
-        self.vf_coef = self.changeable("vf_coef", vf_coef, checks.number, 0)
-        self.tau = self.changeable("tau", tau, checks.number, 0, 1)
-        self.network = self.changeable(
-            "network", network, checks.choice, ["auto", "mlp", "conv"], until=BUILT
-        )
-        self.channels = self.changeable("channels", channels, checks.count, 2, until=BUILT)
-        self.blocks = self.changeable("blocks", blocks, checks.count, until=BUILT)
-        self.discount = self._signed_discount()
+    def after_settings(self) -> None:
+        super().after_settings()
+        self.temperatures = _temperature_schedules(self.temperature)
 
     def check_settings(self) -> None:
-        super().check_settings()
         if self.active_updates:
             self._require_search()
 
@@ -119,7 +120,6 @@ class MuZeroModule(RLModule):
         super().apply_setting(name, value)
         if name == "temperature":
             self._change_temperatures(_temperature_schedules(value))
-        self.discount = self._signed_discount()
         if self.spec is not None:
             self._tune_search()
 
@@ -136,27 +136,25 @@ class MuZeroModule(RLModule):
             self.policy.temperatures = self.policy.temperatures.new_ones(len(schedules))
         self.temperatures = schedules
 
-    def _signed_discount(self) -> float:
+    @property
+    def discount(self) -> float:
         """What is good for the player who moves next is bad for this one."""
         return self.gamma if self.players == 1 else -self.gamma
 
+    def _search_settings(self) -> SearchSettings:
+        return SearchSettings(self.simulations, self.discount, self.root_noise_alpha, self.root_noise_share)
+
     def _tune_search(self) -> None:
-        policy = self.policy
-        policy._simulations, policy._discount = self.simulations, self.discount
-        policy._noise_alpha, policy._noise_share = self.root_noise_alpha, self.root_noise_share
-        policy.is_always_compiled = (
-            bool(self.compiled) and self.simulations >= _SIMULATIONS_THAT_REPAY_COMPILING
-        )
+        self.policy.settings = self._search_settings()
+        repays = self.simulations >= _SIMULATIONS_THAT_REPAY_COMPILING
+        self.policy.is_always_compiled = bool(self.compiled) and repays
 
     def _require_search(self) -> None:
         if not self.simulations:
             raise ValueError("MuZeroModule learns from its search, so training needs simulations above 0.")
 
     def data_needs(self) -> DataNeeds:
-        replay = ReplayNeeds(
-            self.batch_size,
-            self.gamma,
-            self.n_step,
+        replay = self.replay_needs(
             ratio=8 * (self.unroll_steps + 1),
             warmup_steps=1000,
             prioritized=True,
@@ -171,18 +169,11 @@ class MuZeroModule(RLModule):
         transforms = (rescale, unrescale) if self.value_rescaling else (torch.clone, torch.clone)
         code = ScalarCode(2 * self.support_size + 1, self.support_size, *transforms)
         self.policy = SearchPolicy(
-            self._make_networks(spec, code),
-            self.simulations,
-            self.discount,
-            self.root_noise_alpha,
-            self.root_noise_share,
-            len(self.temperatures),
+            self._make_networks(spec, code), self._search_settings(), len(self.temperatures)
         )
         self._tune_search()
         self.register_buffer("_reach", torch.zeros(()), persistent=False)  # Of targets since the last look.
         self.target = target_copy(self.policy.networks)
-        for addon in self.addons:
-            addon.build(spec, self.target.state_size)
 
     def _make_networks(self, spec: Spec, code: ScalarCode) -> PlanningNetworks:
         is_picture = not spec.observations.is_nested and is_image(spec.observations.leaves[0])
@@ -190,7 +181,7 @@ class MuZeroModule(RLModule):
             return PlanningNetworks(
                 self.make_encoder(spec), spec.masks.size, code, self.hidden_sizes or (64, 64)
             )
-        require_one_grid(self, spec, "network='conv'", "network='mlp'")
+        require_one_grid(self, spec, self.encoder_factory, "network='conv'", "network='mlp'")
         encoder = self.make_encoder(spec, functools.partial(MapEncoder, channels=self.channels))
         sizes = (64,) if self.hidden_sizes is None else self.hidden_sizes
         shape: Any = encoder.network.shape
@@ -200,19 +191,22 @@ class MuZeroModule(RLModule):
         return [*super().schedules(), *self.temperatures]
 
     def anneal(self) -> None:
-        super().anneal()
         temperatures = [schedule(self.remaining) for schedule in self.temperatures]
         self.policy.temperatures.copy_(torch.tensor(temperatures))
         self.step_metrics["train/temperature"] = sum(temperatures) / len(temperatures)
 
+    def addon_feature_size(self) -> int:
+        return self.target.state_size
+
+    def target_networks(self) -> dict[nn.Module, nn.Module]:
+        return {self.target: self.policy.networks}
+
     def make_updates(self) -> None:
         self._require_search()
-        self.replay_loop.add_update(self.losses, self.encode, self.only_optimizer())
-        self.replay_loop.add_targets({self.target: self.policy.networks}, self.tau)
+        super().make_updates()
 
     def learn(self, batch: TensorDict) -> None:
-        self.active_updates[0].step()
-        self.replay_loop.update_targets()
+        super().learn(batch)
         if self.support_size and not self.updates % UPDATES_BETWEEN_LOOKS:
             self._cover_returns()
 
@@ -236,6 +230,11 @@ class MuZeroModule(RLModule):
         """The model sees only a sequence's first observation, but addons are owed the features of all."""
         return self.policy.networks.represent((batch if self.addons else batch[:1])["observation"])
 
+    def state_value(self, step: Step, state: State) -> Tensor:
+        """The network's own, before any search."""
+        networks = self.policy.networks
+        return networks.code(networks.predict(networks.represent(step.observation))[1])
+
     def value_targets(self, batch: TensorDict) -> Tensor:
         """For the first step and each unrolled one. 0 beyond the episode's end."""
         with acting_mode(self):
@@ -250,7 +249,6 @@ class MuZeroModule(RLModule):
         return returns * valid[: len(returns)]
 
     def losses(self, batch: TensorDict, features: Tensor) -> dict[str, Tensor]:
-        """Named scalars for one minibatch, as in `PPOModule.losses`, and a `priority` for each column."""
         networks, steps = self.policy.networks, batch[: self.unroll_steps + 1]
         valid = steps["valid"]
         # The search does not know when an episode ends, so any action after that must lead to nothing.
@@ -279,12 +277,3 @@ class MuZeroModule(RLModule):
             "train/value": first_value.mean(),
             "priority": (first_value - target[0]).abs(),
         }
-
-
-def _check_players(name: str, value: Any) -> int:
-    return int(checks.choice(name, value, [1, 2]))
-
-
-def _temperature_schedules(setting: Any) -> list[Schedule]:
-    several = setting if isinstance(setting, list | tuple) and setting else [setting]
-    return [Schedule("temperature", each) for each in several]

@@ -7,13 +7,18 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from rl_lightning.core.spaces import Tree
 from rl_lightning.modules.muzero.search import Outcome
-from rl_lightning.nn.atoms import move_atoms
-from rl_lightning.nn.layers import OneHot, normed, normed_mlp
-from rl_lightning.nn.maps import Conv, Residual
-from rl_lightning.nn.observations import ObservationEncoder
-from rl_lightning.nn.scalars import ScalarCode
+from rl_lightning.nn import (
+    Conv,
+    ObservationEncoder,
+    OneHot,
+    Residual,
+    ScalarCode,
+    Tree,
+    move_atoms,
+    normed,
+    normed_mlp,
+)
 
 _HEAD_CHANNELS = 8
 

@@ -1,74 +1,56 @@
 """The advantage option-critic, with a deliberation cost (Harb et al. 2018, arXiv:1709.04571)."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from tensordict import TensorDict
 from torch import Tensor
 
-from rl_lightning.core import checks
-from rl_lightning.core.checks import Count
 from rl_lightning.core.contracts import DataNeeds
-from rl_lightning.core.schedules import ScheduleLike
-from rl_lightning.core.settings import BUILT
-from rl_lightning.core.specs import Spec
+from rl_lightning.core.declarations import setting
 from rl_lightning.modules.option_critic.policy import OptionActor
 from rl_lightning.modules.ppo.module import PPOModule
-from rl_lightning.nn.functional.masked import masked_mean
-from rl_lightning.nn.functional.values import value_of
-from rl_lightning.nn.layers import mlp
-from rl_lightning.nn.policies.encoding import Informant
-from rl_lightning.nn.policies.unrolling import Outputs, rollout_values, unroll
+from rl_lightning.nn import Outputs, Spec, State, Step, masked_mean, value_of
 
 
 class OptionCriticModule(PPOModule):
-    """Learns several options, when each ends, and which comes next. It takes PPO's arguments too.
+    """Learns several options, when each ends, and which comes next.
 
     One epoch on the whole rollout is A2OC. With more, the options' actions are clipped as in PPO.
-
-    Args:
-        n_options: how many there are.
-        deliberation_cost: is paid, in learning only, each time that an option ends before the episode does.
-        ent_coef: the weight of the entropy bonus, of the actions and of the choice of option alike.
     """
 
-    policy: OptionActor
+    n_options: int = setting(4, "how many there are.", low=2, until="built")
+    deliberation_cost: float = setting(
+        0.01, "is paid, in learning only, each time that an option ends before the episode does.", low=0
+    )
+    ent_coef = setting(
+        0.01, "the weight of the entropy bonus, of the actions and of the choice of option alike."
+    )
+    learning_rate = 2e-3
+    n_epochs = 1
+    batch_size = None
+    normalize_advantage = False
 
-    def __init__(
-        self,
-        *,
-        n_options: Count = 4,
-        deliberation_cost: float = 0.01,
-        learning_rate: ScheduleLike = 2e-3,
-        n_epochs: Count = 1,
-        batch_size: Count | None = None,
-        ent_coef: float = 0.01,
-        normalize_advantage: bool = False,
-        **settings: Any,
-    ) -> None:
-        super().__init__(
-            learning_rate=learning_rate,
-            n_epochs=n_epochs,
-            batch_size=batch_size,
-            ent_coef=ent_coef,
-            normalize_advantage=normalize_advantage,
-            **settings,
-        )
-        self.n_options = self.changeable("n_options", n_options, checks.count, 2, until=BUILT)
-        self.deliberation_cost = self.changeable("deliberation_cost", deliberation_cost, checks.number, 0)
+    policy: OptionActor
 
     def data_needs(self) -> DataNeeds:
         return DataNeeds("rl_lightning/FourRooms-v0", num_envs=16, rollout_steps=16, total_steps=300_000)
 
-    def build_actor_and_critic(self, spec: Spec, sizes: Sequence[int], informants: list[Informant]) -> None:
-        encoder = self.make_encoder(spec)
-        self.policy = OptionActor(spec, encoder, sizes, self.memory_size, informants, self.n_options)
-        self.critic = mlp(self.policy.feature_size, sizes, self.n_options, output_gain=0.1)
+    def build_actor_and_critic(self, spec: Spec, sizes: Sequence[int]) -> None:
+        self.policy = OptionActor(
+            spec,
+            self.make_encoder(spec),
+            sizes,
+            self.memory_size,
+            self.informants,
+            self.n_options,
+            self.activation_fn,
+        )
+        self.critic = self.make_critic(self.policy, sizes, self.n_options, gain=0.1)
 
     def values(self, batch: TensorDict) -> tuple[Tensor, Tensor]:
         """Q(s, o), and what the option that acted is worth on arrival in the next state."""
-        now, then = rollout_values(self.policy, self._values_and_arrivals, batch)
+        now, then = self.rollout_values(self._values_and_arrivals, batch)
         value, expected = value_of(now[..., 0], batch["option"]), value_of(then[..., 1], batch["option"])
         # Where the rollout goes on, what did happen replaces the expectation, so that GAE telescopes.
         is_cut = batch["truncated"].clone()
@@ -84,13 +66,12 @@ class OptionCriticModule(PPOModule):
         afresh = (choice.exp() * values).sum(-1, keepdim=True) - self.deliberation_cost
         return torch.stack([values, values + ending.sigmoid() * (afresh - values)], -1)
 
-    def outputs(self, batch: TensorDict) -> Outputs:
-        features, _ = unroll(self.policy, batch)
+    def outputs(self, batch: TensorDict, features: Tensor) -> Outputs:
         distribution = self.policy.option_distribution(features, batch["option"], batch["action_mask"])
         value = value_of(self.critic(features), batch["option"])
         return Outputs(features, distribution, distribution.log_prob(batch["action"]), value)
 
-    def losses(self, batch: TensorDict, outputs: Outputs) -> dict[str, Tensor]:
+    def losses(self, batch: TensorDict, outputs: Outputs) -> dict[str, Tensor]:  # type: ignore[override]
         values, valid = self.critic(outputs.features).detach().float(), batch["valid"]
         (choice, ending), previous = self.policy.manage(outputs.features), batch["previous_option"]
         afresh = (choice.exp() * values).sum(-1)
@@ -102,3 +83,10 @@ class OptionCriticModule(PPOModule):
                 value_of(ending, previous).sigmoid() * loss_by_ending, valid & ~batch["first"]
             ),
         }
+
+    def state_value(self, step: Step, state: State) -> Tensor:
+        """Of choosing an option, or in mid-episode of arriving with the one that is under way."""
+        features, _ = self.policy.step_features(step, state)
+        values, arrivals = self._values_and_arrivals(features).unbind(-1)
+        afresh = (self.policy.manage(features)[0].exp() * values).sum(-1)
+        return torch.where(step.first, afresh, value_of(arrivals, state["option"].long()))

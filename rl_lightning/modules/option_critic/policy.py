@@ -6,15 +6,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rl_lightning.core.policy import State, Step
-from rl_lightning.core.spaces import Tree
-from rl_lightning.core.specs import Spec
-from rl_lightning.nn.functional.values import value_of
-from rl_lightning.nn.heads import ActionDistribution
-from rl_lightning.nn.layers import mlp
-from rl_lightning.nn.observations import ObservationEncoder
-from rl_lightning.nn.policies.actor import Actor
-from rl_lightning.nn.policies.encoding import Informant
+from rl_lightning.nn import (
+    ActionDistribution,
+    Activation,
+    Actor,
+    Informant,
+    ObservationEncoder,
+    Spec,
+    State,
+    Step,
+    Tree,
+    orthogonal_mlp,
+    value_of,
+)
 
 
 class OptionActor(Actor):
@@ -28,10 +32,11 @@ class OptionActor(Actor):
         memory_size: int,
         informants: Sequence[Informant],
         count: int,
+        activation: Activation | None = None,
     ) -> None:
-        super().__init__(spec, encoder, hidden_sizes, memory_size, informants, heads=count)
+        super().__init__(spec, encoder, hidden_sizes, memory_size, informants, count, activation)
         self.count = count
-        self.manager = mlp(self.feature_size, hidden_sizes, 2 * count, output_gain=0.01)
+        self.manager = orthogonal_mlp(self.feature_size, hidden_sizes, 2 * count, 0.01, activation)
 
     def manage(self, features: Tensor) -> tuple[Tensor, Tensor]:
         """For each option, the log-probability of choosing it, and the logit of ending it."""
@@ -42,6 +47,9 @@ class OptionActor(Actor):
         each = self.mlp(features).unflatten(-1, (self.count, self.head.size))
         index = option[..., None, None].expand(*option.shape, 1, self.head.size)
         return self.head(each.gather(-2, index).squeeze(-2), mask)
+
+    def action_distribution(self, step: Step, state: State) -> ActionDistribution:
+        raise NotImplementedError("An option-critic's actions depend on an option that is drawn as it acts.")
 
     def initial_state(self, count: int) -> State:
         return super().initial_state(count) | {"option": self.is_warming_up.new_zeros(count).float()}

@@ -5,11 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from rl_lightning.core.policy import State
-from rl_lightning.nn.functional.values import symlog
-from rl_lightning.nn.layers import relu_mlp
-from rl_lightning.nn.observations import ObservationEncoder
-from rl_lightning.nn.recurrent import LSTMCore
+from rl_lightning.nn import LSTMCore, ObservationEncoder, State, mlp, symlog
 
 
 class TaskEncoder(nn.Module):
@@ -27,7 +23,7 @@ class TaskEncoder(nn.Module):
         self.encoder, self.size = encoder, size
         inputs = 2 * encoder.size + action_size + 1
         self.core = LSTMCore(inputs, memory_size) if memory_size else None
-        self.mlp = relu_mlp(memory_size or inputs, sizes, 2 * size)
+        self.mlp = mlp(memory_size or inputs, sizes, 2 * size)
 
     def initial_state(self, count: int) -> State:
         evidence = next(self.mlp.parameters()).new_zeros(count, 2 * self.size)

@@ -6,12 +6,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rl_lightning.core.policy import State, Step, prefixed, unprefixed
-from rl_lightning.core.spaces import Tree
-from rl_lightning.core.specs import Spec
 from rl_lightning.modules.pearl.networks import TaskEncoder
-from rl_lightning.nn.observations import ObservationEncoder
-from rl_lightning.nn.policies.continuous import SquashedActor, with_latent
+from rl_lightning.nn import (
+    Activation,
+    ObservationEncoder,
+    Spec,
+    SquashedActor,
+    State,
+    Step,
+    Tree,
+    prefixed,
+    unprefixed,
+    with_latent,
+)
 
 
 class AdaptingActor(SquashedActor):
@@ -34,8 +41,9 @@ class AdaptingActor(SquashedActor):
         task_encoder: TaskEncoder,
         explorer: SquashedActor | None,
         adaptation_episodes: int,
+        activation: Activation | None = None,
     ) -> None:
-        super().__init__(spec, encoder, sizes, latent_size=task_encoder.size)
+        super().__init__(spec, encoder, sizes, activation, latent_size=task_encoder.size)
         self.task_encoder, self.explorer = task_encoder, explorer
         self.adaptation_episodes = adaptation_episodes
 

@@ -11,55 +11,54 @@ from torch import Tensor
 
 from rl_lightning.core import checks
 from rl_lightning.core.contracts import DataNeeds
-from rl_lightning.core.policy import acting_mode, unprefixed
-from rl_lightning.core.specs import Spec
+from rl_lightning.core.declarations import setting
 from rl_lightning.modules.player_observer.policy import PlayerAndObserver, view_of, view_space
 from rl_lightning.modules.ppo.module import PPOModule
-from rl_lightning.nn.functional.masked import masked_mean
-from rl_lightning.nn.layers import mlp
-from rl_lightning.nn.normalizers import RewardNormalizer
-from rl_lightning.nn.policies.actor import Actor
-from rl_lightning.nn.policies.encoding import Informant
-from rl_lightning.nn.policies.unrolling import outputs_of, rollout_values
+from rl_lightning.nn import (
+    Actor,
+    RewardNormalizer,
+    Spec,
+    State,
+    Step,
+    acting_mode,
+    masked_mean,
+    outputs_of,
+    rollout_values,
+    unprefixed,
+    unroll,
+)
+
+
+def _check_costs(name: str, value: Any) -> float | list[float]:
+    if isinstance(value, list | tuple):
+        return [checks.number(name, cost, 0) for cost in value]
+    return checks.number(name, value, 0)
 
 
 class PlayerObserverModule(PPOModule):
     """For a vector of features that are costly to read. Each learner has its own networks and optimiser.
 
-    The player earns the env's reward, and the observer that less what it spends. It takes PPO's arguments
-    too, which apply to both. Encoders get views: the masked features, and then the mask. Addons are the
-    player's.
-
-    Args:
-        read_cost: of reading one feature for one step. A number, or one for each feature.
-        observer_learns: otherwise it reads each feature half of the time, which is the baseline to beat.
+    The player earns the env's reward, and the observer that less what it spends. PPO's settings apply to
+    both. Encoders get views: the masked features, and then the mask. Addons are the player's.
     """
 
-    policy: Any
-    read_costs: Tensor
+    read_cost: float | list[float] = setting(
+        0.05, "of reading one feature for one step. A number, or one for each feature.", check=_check_costs
+    )
+    observer_learns: bool = setting(
+        True, "otherwise it reads each feature half of the time, which is the baseline to beat."
+    )
 
-    def __init__(
-        self, *, read_cost: float | list[float] = 0.05, observer_learns: bool = True, **settings: Any
-    ) -> None:
-        super().__init__(**settings)
-        self.read_cost = self.changeable("read_cost", read_cost, _check_costs)
-        self.register_buffer("read_costs", torch.tensor(self.read_cost).reshape(-1), persistent=False)
-        self.observer_learns = self.changeable("observer_learns", observer_learns, checks.flag)
+    policy: Any
+
+    def after_settings(self) -> None:
+        super().after_settings()
         self.observer_normalizer = self.reward_normalizer and RewardNormalizer()
 
-    def apply_setting(self, name: str, value: Any) -> None:
-        super().apply_setting(name, value)
-        if name == "read_cost":
-            costs = torch.as_tensor(self.read_cost).reshape(-1).to(self.read_costs)
-            if self.spec is not None:
-                self._require_fit(costs)
-            self.read_costs = costs
-        elif self.observer_learns and len(self.active_updates) == 1:
-            self.add_update(self.observer_losses, self.trainer.optimizers[1])
-
-    def _require_fit(self, costs: Tensor) -> None:
-        if len(costs) not in (1, self._features):
-            raise ValueError(f"read_cost has {len(costs)} entries for {self._features} features.")
+    def check_settings(self) -> None:
+        super().check_settings()
+        if self.spec is not None:
+            self.seen_spec(self.spec)
 
     @property
     def actor(self) -> Actor:
@@ -68,23 +67,24 @@ class PlayerObserverModule(PPOModule):
     def data_needs(self) -> DataNeeds:
         return dataclasses.replace(super().data_needs(), env="rl_lightning/Features-v0", total_steps=50_000)
 
-    def build_networks(self, spec: Spec) -> None:
+    def seen_spec(self, spec: Spec) -> Spec:
         space = spec.observation_space
         if not isinstance(space, spaces.Box) or len(space.shape) != 1:
             raise ValueError(
                 f"{type(self).__name__} needs a vector of features, but the env has {space}. Wrap it in "
                 "gymnasium.wrappers.FlattenObservation."
             )
-        (self._features,) = space.shape
-        self._require_fit(self.read_costs)
-        super().build_networks(Spec(view_space(self._features), spec.action_space))
+        if (entries := torch.as_tensor(self.read_cost).numel()) not in (1, *space.shape):
+            raise ValueError(f"read_cost has {entries} entries for {space.shape[0]} features.")
+        return Spec(view_space(*space.shape), spec.action_space)
 
-    def build_actor_and_critic(self, spec: Spec, sizes: Sequence[int], informants: list[Informant]) -> None:
-        super().build_actor_and_critic(spec, sizes, informants)
-        own = Spec(spec.observation_space, spaces.MultiBinary(self._features))
-        observer = Actor(own, self.make_encoder(own), sizes, self.memory_size)
-        self.policy = PlayerAndObserver(self.policy, observer, self._features)
-        self.observer_critic = mlp(observer.feature_size, sizes, 1, output_gain=1.0)
+    def build_actor_and_critic(self, spec: Spec, sizes: Sequence[int]) -> None:
+        seen, features = self.seen_spec(spec), spec.observations.leaves[0].size
+        super().build_actor_and_critic(seen, sizes)
+        own = Spec(seen.observation_space, spaces.MultiBinary(features))
+        observer = Actor(own, self.make_encoder(own), sizes, self.memory_size, activation=self.activation_fn)
+        self.policy = PlayerAndObserver(self.policy, observer, features)
+        self.observer_critic = self.make_critic(observer, sizes)
 
     def configure_optimizers(self) -> Any:
         observers = [*self.policy.observer.parameters(), *self.observer_critic.parameters()]
@@ -93,33 +93,34 @@ class PlayerObserverModule(PPOModule):
 
     def make_updates(self) -> None:
         players, observers = self.optimizers_for("the player", "the observer")
-        self.add_update(self.minibatch_losses, players)
-        if self.observer_learns:
-            self.add_update(self.observer_losses, observers)
+        self.add_update(self.minibatch_losses, players, self.encode)
+        self.add_side_update(self.observer_losses, observers)
+
+    def prepare_rollout(self, batch: TensorDict) -> TensorDict:
+        # Only a bootstrap needs the next view, for which the same features stand in.
+        names = ("observation", "next_observation")
+        return batch.update({name: view_of(batch[name], batch["reads"]) for name in names})
 
     def learn(self, batch: TensorDict) -> None:
-        reads, valid = batch["reads"], batch["valid"]
-        # Only a bootstrap needs the next view, for which the same features stand in.
-        view, next_view = (view_of(batch[name], reads) for name in ("observation", "next_observation"))
-        super().learn(batch.copy().update({"observation": view, "next_observation": next_view}))
-        spent = (reads * self.read_costs).sum(-1) * valid
+        super().learn(batch)
+        reads, valid, reward = batch["reads"], batch["valid"], batch.get("env_reward", batch["reward"])
+        spent = (reads * torch.as_tensor(self.read_cost, device=self.device)).sum(-1) * valid
         self.step_metrics["train/reads"] = float(masked_mean(reads.sum(-1).float(), valid))
-        self.step_metrics["train/observer_reward"] = float(masked_mean(batch["reward"] - spent, valid))
+        self.step_metrics["train/observer_reward"] = float(masked_mean(reward - spent, valid))
         if self.observer_learns:
             with acting_mode(self):
-                own = self.observer_rollout(batch, view, spent)
-            self.optimize(self.active_updates[1], own)
-            self.policy.observer.encoder.update_statistics(batch["last_view"], valid, self.ranks.sum)
+                own = self.observer_rollout(batch.copy().set("reward", reward), spent)
+            self.optimize(self.side_updates[0], own)
 
-    def observer_rollout(self, batch: TensorDict, view: Tensor, spent: Tensor) -> TensorDict:
+    def observer_rollout(self, batch: TensorDict, spent: Tensor) -> TensorDict:
         """The same steps as the observer lived them, with its targets."""
         own = batch.select("first", "valid", "terminated", "truncated", "reward", "previous_reward").update(
             {
                 "observation": batch["last_view"],
-                "next_observation": view,
+                "next_observation": batch["observation"],
                 "action": batch["reads"],
-                "previous_action": batch["last_view"][..., self._features :].long(),
-                "action_mask": torch.ones_like(view, dtype=torch.bool),
+                "previous_action": batch["last_view"].chunk(2, -1)[1].long(),
+                "action_mask": torch.ones_like(batch["last_view"], dtype=torch.bool),
                 "log_prob": batch["observer_log_prob"],
                 "state": unprefixed("observer", dict(batch["state"])),
             }
@@ -132,11 +133,11 @@ class PlayerObserverModule(PPOModule):
         return own.update({"advantage": advantage, "value_target": advantage + value})
 
     def observer_losses(self, batch: TensorDict) -> dict[str, Tensor]:
-        terms = self.losses(batch, outputs_of(self.policy.observer, self.observer_critic, batch))
+        observer = self.policy.observer
+        terms = self.losses(
+            batch, outputs_of(observer, self.observer_critic, batch, unroll(observer, batch)[0])
+        )
         return {"{}{}observer_{}".format(*name.rpartition("/")): term for name, term in terms.items()}
 
-
-def _check_costs(name: str, value: Any) -> float | list[float]:
-    if isinstance(value, list | tuple):
-        return [checks.number(name, cost, 0) for cost in value]
-    return checks.number(name, value, 0)
+    def state_value(self, step: Step, state: State) -> Tensor:
+        raise NotImplementedError("The player's value depends on a view that the observer draws as it acts.")

@@ -5,9 +5,7 @@ import torch
 from gymnasium import spaces
 from torch import Tensor
 
-from rl_lightning.core.policy import Policy, State, Step, prefixed, unprefixed
-from rl_lightning.core.spaces import Tree
-from rl_lightning.nn.policies.actor import Actor
+from rl_lightning.nn import Actor, Policy, State, Step, Tree, prefixed, unprefixed
 
 
 def view_space(features: int) -> spaces.Box:

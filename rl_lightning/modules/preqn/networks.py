@@ -6,9 +6,7 @@ from itertools import pairwise
 import torch
 from torch import Tensor, nn
 
-from rl_lightning.core.devices import to_float64
-from rl_lightning.core.spaces import Tree
-from rl_lightning.nn.observations import ObservationEncoder
+from rl_lightning.nn import ObservationEncoder, Tree, to_float64
 
 ACTIVATIONS = {"sine": torch.sin, "relu": torch.relu}
 

@@ -1,22 +1,14 @@
 """A VAE that draws object by object, after Attend, Infer, Repeat (Eslami et al. 2016, arXiv:1603.08575)."""
 
 import math
-from typing import Any
 
 import torch
 from tensordict import TensorDict
 from torch import Tensor, nn
 
-from rl_lightning.core import checks
-from rl_lightning.core.checks import Count
-from rl_lightning.core.settings import BUILT
-from rl_lightning.core.specs import Spec
-from rl_lightning.modules.pretraining.base import PICTURED, PretrainingModule
-from rl_lightning.nn.films import films
-from rl_lightning.nn.latents import Posterior
-from rl_lightning.nn.layers import normed_mlp
-from rl_lightning.nn.observations import ObservationEncoder
-from rl_lightning.training.requirements import require_picture
+from rl_lightning.core.declarations import setting
+from rl_lightning.modules.pretraining.base import PICTURED, REWARD_SETTINGS, PretrainingModule
+from rl_lightning.nn import ObservationEncoder, Posterior, Spec, films, normed_mlp, require_picture
 
 _WHERE = 3  # Row, column and size.
 
@@ -24,33 +16,23 @@ _WHERE = 3  # Row, column and size.
 class AttentiveVAEModule(PretrainingModule):
     """Each object has a "where" latent, which makes a mask, and a "what" latent, which is decoded inside it.
 
-    Objects are laid over one learned background. It needs one picture of bytes, and takes the arguments of
-    `PretrainingModule` too.
-
-    Args:
-        objects: how many there are.
-        what_size: the size of each "what" latent.
-        patch_size: an object is decoded at this many points a side, which are stretched over its mask.
-        object_size: the usual radius of a mask, as a share of the picture's side.
-        kl_coef: the weight of the KL from the prior, against a picture's summed squared error.
+    Objects are laid over one learned background. It needs one picture of bytes.
     """
 
-    def __init__(
-        self,
-        *,
-        objects: Count = 2,
-        what_size: Count = 4,
-        patch_size: Count = 2,
-        object_size: float = 0.25,
-        kl_coef: float = 0.1,
-        **settings: Any,
-    ) -> None:
-        super().__init__(**settings)
-        self.objects = self.changeable("objects", objects, checks.count, until=BUILT)
-        self.what_size = self.changeable("what_size", what_size, checks.count, until=BUILT)
-        self.patch_size = self.changeable("patch_size", patch_size, checks.count, until=BUILT)
-        self.object_size = self.changeable("object_size", object_size, checks.number, 1e-3, 1)
-        self.kl_coef = self.changeable("kl_coef", kl_coef, checks.number, 0)
+    objects: int = setting(2, "how many there are.", until="built")
+    what_size: int = setting(4, 'the size of each "what" latent.', until="built")
+    patch_size: int = setting(
+        2,
+        "an object is decoded at this many points a side, which are stretched over its mask.",
+        until="built",
+    )
+    object_size: float = setting(
+        0.25, "the usual radius of a mask, as a share of the picture's side.", low=1e-3, high=1
+    )
+    kl_coef: float = setting(
+        0.1, "the weight of the KL from the prior, against a picture's summed squared error.", low=0
+    )
+    omits = REWARD_SETTINGS
 
     def build_heads(self, spec: Spec, encoder: ObservationEncoder) -> None:
         self.grid = grid = require_picture(self, spec)

@@ -2,79 +2,56 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from tensordict import TensorDict
 from torch import Tensor
 
-from rl_lightning.core import checks
-from rl_lightning.core.checks import Count
-from rl_lightning.core.contracts import DataNeeds, ReplayNeeds, SequenceShape
-from rl_lightning.core.policy import acting_mode
-from rl_lightning.core.schedules import ScheduleLike
-from rl_lightning.core.settings import BUILT
-from rl_lightning.core.specs import Spec
-from rl_lightning.nn.latents import LatentEncoder
-from rl_lightning.nn.observations import EncoderFactory, ObservationEncoder
-from rl_lightning.nn.policies.predict import read_observation
-from rl_lightning.nn.policies.uniform import UniformPolicy
-from rl_lightning.training.module import RLModule
+from rl_lightning.core.contracts import DataNeeds, SequenceShape
+from rl_lightning.core.declarations import setting
+from rl_lightning.nn import (
+    EncoderFactory,
+    LatentEncoder,
+    ObservationEncoder,
+    Spec,
+    UniformPolicy,
+    acting_mode,
+    read_observation,
+)
+from rl_lightning.training.replay_module import ReplayModule
 
 _DEFAULT_SIZES = (128,)
+REWARD_SETTINGS = ("gamma", "normalize_rewards")
+"""What a method that reads no rewards omits."""
 PICTURED = 8
 """The columns of a logged picture."""
 
 
-class PretrainingModule(RLModule):
+class PretrainingModule(ReplayModule):
     """Trains an encoder on replayed steps, and has validation losses. Given a sampler, it acts at random.
 
-    A method defines `build_heads` and `losses`. Each takes these arguments, and those of `RLModule`.
-
-    Args:
-        learning_rate: a number, "linear:START:END", or a function of the share of the run that remains.
-        batch_size: samples in a minibatch, per rank.
-        latent_size: the outputs of the usual encoder, a `LatentEncoder`.
-        channels: of its first convolution, and of a decoder's last.
-        hidden_sizes: the layers of each MLP. None is (128,).
-        max_grad_norm: the limit on the gradient's norm, or None.
+    A method defines `build_heads` and `losses`.
     """
 
+    latent_size: int = setting(64, "the outputs of the default encoder, a `LatentEncoder`.", until="built")
+    channels: int = setting(16, "of its first convolution, and of a decoder's last.", low=2, until="built")
+    batch_size = setting(64, "samples in a minibatch, per rank.")
+    hidden_sizes = setting(None, "the layers of each MLP. None is (128,).")
+    learning_rate = 1e-3
+    max_grad_norm = 10.0
+    omits: ClassVar[Sequence[str]] = ("n_step",)
+
     policy: UniformPolicy
-    n_step = 1
     sequence_length: int | None = None
     """None samples transitions, whose `next_observation` is `n_step` steps on."""
-    default_env = "rl_lightning/Dot-v0"
+    default_env: ClassVar = "rl_lightning/Dot-v0"
 
-    def __init__(
-        self,
-        *,
-        learning_rate: ScheduleLike = 1e-3,
-        batch_size: Count = 64,
-        latent_size: Count = 64,
-        channels: Count = 16,
-        hidden_sizes: Sequence[int] | None = None,
-        max_grad_norm: float | None = 10.0,
-        **settings: Any,
-    ) -> None:
-        super().__init__(
-            learning_rate=learning_rate, hidden_sizes=hidden_sizes, max_grad_norm=max_grad_norm, **settings
-        )
-        self.batch_size = self.changeable("batch_size", batch_size, checks.count)
-        self.latent_size = self.changeable("latent_size", latent_size, checks.count, until=BUILT)
-        self.channels = self.changeable("channels", channels, checks.count, 2, until=BUILT)
-        self.sizes = self.hidden_sizes or _DEFAULT_SIZES
-
-    def apply_setting(self, name: str, value: Any) -> None:
-        super().apply_setting(name, value)
-        if name == "hidden_sizes":
-            self.sizes = self.hidden_sizes or _DEFAULT_SIZES
+    @property
+    def sizes(self) -> Sequence[int]:
+        return self.hidden_sizes or _DEFAULT_SIZES
 
     def build_heads(self, spec: Spec, encoder: ObservationEncoder) -> None:
-        raise NotImplementedError
-
-    def losses(self, batch: TensorDict, features: Tensor) -> dict[str, Tensor]:
-        """Named scalars for one minibatch, as in `PPOModule.losses`."""
         raise NotImplementedError
 
     @property
@@ -89,25 +66,12 @@ class PretrainingModule(RLModule):
     def data_needs(self) -> DataNeeds:
         shape = SequenceShape(0, self.sequence_length, stride=1) if self.sequence_length else None
         samples = self.batch_size * (self.sequence_length or 1)
-        replay = ReplayNeeds(self.batch_size, self.gamma, self.n_step, samples / 4, 1000, sequences=shape)
+        replay = self.replay_needs(ratio=samples / 4, warmup_steps=1000, sequences=shape)
         return DataNeeds(self.default_env, num_envs=8, rollout_steps=4, total_steps=10_000, replay=replay)
 
     def build_networks(self, spec: Spec) -> None:
         self.policy = UniformPolicy(spec.actions, self.make_encoder(spec, self.default_encoder()))
         self.build_heads(spec, self.encoder)
-        for addon in self.addons:
-            addon.build(spec, self.encoder.size)
-
-    def make_updates(self) -> None:
-        self.replay_loop.add_update(self.losses, self.encode, self.only_optimizer())
-
-    def learn(self, batch: TensorDict) -> None:
-        for update in self.active_updates:
-            update.step()
-        self.replay_loop.update_targets()
-
-    def encode(self, batch: TensorDict) -> Tensor:
-        return self.encoder(batch["observation"])
 
     def held_out_losses(self, batch: TensorDict) -> dict[str, Tensor]:
         return self.losses(batch, self.encode(batch))

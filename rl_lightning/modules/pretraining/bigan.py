@@ -7,36 +7,39 @@ import torch
 from tensordict import TensorDict
 from torch import Tensor, nn
 
-from rl_lightning.core import checks
-from rl_lightning.core.specs import Spec
-from rl_lightning.modules.pretraining.base import PICTURED, PretrainingModule
-from rl_lightning.nn.decoders import image_network
-from rl_lightning.nn.films import films
-from rl_lightning.nn.functional.losses import binary_cross_entropy
-from rl_lightning.nn.latents import LatentEncoder
-from rl_lightning.nn.layers import normed_mlp
-from rl_lightning.nn.observations import ObservationEncoder
-from rl_lightning.training.requirements import require_picture
+from rl_lightning.core.declarations import setting
+from rl_lightning.modules.pretraining.base import PICTURED, REWARD_SETTINGS, PretrainingModule
+from rl_lightning.nn import (
+    LatentEncoder,
+    ObservationEncoder,
+    Spec,
+    binary_cross_entropy,
+    films,
+    image_network,
+    normed_mlp,
+    require_picture,
+)
 
 
 class BiGANModule(PretrainingModule):
     """A discriminator tells (frame, its code) from (generated frame, its latent). The other two deceive it.
 
-    It needs one picture of bytes, and takes the arguments of `PretrainingModule` too.
-
-    Args:
-        input_noise: the deviation of the noise on the frames that the discriminator sees, which run from 0 to
-            1. It keeps the discriminator from winning outright.
-        optimizer_kwargs: None gives Adam a short memory, as is usual for GANs.
+    It needs one picture of bytes.
     """
 
-    def __init__(
-        self, *, input_noise: float = 0.1, optimizer_kwargs: dict[str, Any] | None = None, **settings: Any
-    ) -> None:
-        if optimizer_kwargs is None and "optimizer" not in settings:
-            optimizer_kwargs = {"betas": (0.5, 0.999)}
-        super().__init__(optimizer_kwargs=optimizer_kwargs, **settings)
-        self.input_noise = self.changeable("input_noise", input_noise, checks.number, 0)
+    input_noise: float = setting(
+        0.1,
+        "the deviation of the noise on the frames that the discriminator sees, which run from 0 to 1. It "
+        "keeps the discriminator from winning outright.",
+        low=0,
+    )
+    optimizer_kwargs = setting(None, "its arguments. None gives Adam a short memory, as is usual for GANs.")
+    omits = REWARD_SETTINGS
+
+    def after_settings(self) -> None:
+        if self.optimizer_kwargs is None and self.optimizer_factory is torch.optim.Adam:
+            self.optimizer_kwargs = {"betas": (0.5, 0.999)}
+        super().after_settings()
 
     def build_heads(self, spec: Spec, encoder: ObservationEncoder) -> None:
         self.shape = spec.observations.leaves[0].shape
@@ -57,8 +60,8 @@ class BiGANModule(PretrainingModule):
 
     def make_updates(self) -> None:
         judging, deceiving = self.optimizers_for("`discriminator`", "the encoder, `generator` and the addons")
-        self.replay_loop.add_update(self.discriminator_losses, self.encode, judging, is_main=False)
-        self.replay_loop.add_update(self.losses, self.encode, deceiving)
+        self.add_update(self.discriminator_losses, judging, self.encode, with_addons=False)
+        self.add_update(self.losses, deceiving, self.encode, with_addons=True)
 
     def generate(self, latents: Tensor) -> Tensor:
         """Frames from 0 to 1, for `[T, B, size]` latents."""

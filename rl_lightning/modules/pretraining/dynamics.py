@@ -1,73 +1,39 @@
 """A one-step model of an env with Box observations."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 from tensordict import TensorDict
 from torch import Tensor
 
-from rl_lightning.core import checks, recipes
-from rl_lightning.core.actions import encode_actions
-from rl_lightning.core.checks import Count
-from rl_lightning.core.policy import acting_mode
-from rl_lightning.core.schedules import ScheduleLike
-from rl_lightning.core.spaces import Tree
-from rl_lightning.core.specs import Spec
+from rl_lightning.core.declarations import setting
 from rl_lightning.modules.pretraining.base import PretrainingModule
-from rl_lightning.nn.heads import ActionEncoder, FlatActions
-from rl_lightning.nn.layers import relu_mlp
-from rl_lightning.nn.observations import ObservationEncoder
-from rl_lightning.nn.policies.predict import read_observation
-from rl_lightning.training.addon import Addon
-from rl_lightning.training.requirements import require_bounds
-from rl_lightning.training.saved_encoder import EncoderLike
+from rl_lightning.nn import (
+    ActionEncoder,
+    FlatActions,
+    ObservationEncoder,
+    Spec,
+    Tree,
+    acting_mode,
+    encode_actions,
+    mlp,
+    read_observation,
+    require_bounds,
+)
 
 
 class DynamicsModule(PretrainingModule):
     """An MLP from observation and action to the next observation and the reward, under squared error.
 
-    Box actions must be bounded. The other arguments are as in `RLModule`.
-
-    Args:
-        residual: the MLP gives the change in the observation.
-        batch_size: transitions in a minibatch, per rank.
-        hidden_sizes: its layers. None is (128, 128).
+    Box actions must be bounded.
     """
 
-    default_env = "rl_lightning/PointMass-v0"
+    residual: bool = setting(True, "the MLP gives the change in the observation.")
+    batch_size = setting(256, "transitions in a minibatch, per rank.")
+    hidden_sizes = setting(None, "the MLP's layers. None is (128, 128).")
+    omits = ("gamma", "latent_size", "channels")
 
-    def __init__(
-        self,
-        *,
-        residual: bool = True,
-        batch_size: Count = 256,
-        hidden_sizes: Sequence[int] | None = None,
-        learning_rate: ScheduleLike = 1e-3,
-        max_grad_norm: float | None = 10.0,
-        encoder: EncoderLike | None = None,
-        normalize_observations: bool = False,
-        normalize_rewards: bool = False,
-        addons: Sequence[Addon] = (),
-        optimizer: recipes.FactoryLike = "Adam",
-        optimizer_kwargs: dict[str, Any] | None = None,
-        compiled: bool | str = "auto",
-    ) -> None:
-        # Each is named, since this model has no use for the latent and the convolutions of its base.
-        super().__init__(
-            batch_size=batch_size,
-            hidden_sizes=hidden_sizes,
-            learning_rate=learning_rate,
-            max_grad_norm=max_grad_norm,
-            encoder=encoder,
-            normalize_observations=normalize_observations,
-            normalize_rewards=normalize_rewards,
-            addons=addons,
-            optimizer=optimizer,
-            optimizer_kwargs=optimizer_kwargs,
-            compiled=compiled,
-        )
-        self.residual = self.changeable("residual", residual, checks.flag)
+    default_env = "rl_lightning/PointMass-v0"
 
     def default_encoder(self) -> None:
         return None
@@ -86,7 +52,7 @@ class DynamicsModule(PretrainingModule):
             ActionEncoder(spec.actions, clips=True),
         )
         inputs = encoder.size + self.action_encoder.size
-        self.mlp = relu_mlp(inputs, self.hidden_sizes or (128, 128), self.states.size + 1)
+        self.mlp = mlp(inputs, self.hidden_sizes or (128, 128), self.states.size + 1)
 
     def transition(self, features: Tensor, observation: Tree, action: Tree) -> tuple[Tensor, Tensor]:
         """The flat next observation, and the reward."""
@@ -118,7 +84,7 @@ class DynamicsModule(PretrainingModule):
         )
         with acting_mode(self):
             state, reward = self.transition(self.encoder(observation), observation, action)
-        if self.reward_normalizer is not None:
-            reward = reward * self.reward_normalizer.moments.deviation()
         leaves = spec.observations.unnest(self.states.to_tree(state.cpu()))
-        return spec.observations.assemble([leaf.numpy() for leaf in leaves]), reward.cpu().numpy()
+        return spec.observations.assemble([leaf.numpy() for leaf in leaves]), self.in_env_rewards(
+            reward
+        ).cpu().numpy()

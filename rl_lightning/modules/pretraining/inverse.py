@@ -1,35 +1,27 @@
 """An inverse model (Pathak et al. 2017, arXiv:1705.05363), whose features keep what the agent controls."""
 
-from typing import Any
-
 import torch
 from tensordict import TensorDict
 from torch import Tensor
 
-from rl_lightning.core import checks
-from rl_lightning.core.checks import Count
-from rl_lightning.core.specs import Spec
-from rl_lightning.modules.pretraining.base import PretrainingModule
-from rl_lightning.nn.functional.masked import masked_mean
-from rl_lightning.nn.heads import ActionHead
-from rl_lightning.nn.layers import normed_mlp
-from rl_lightning.nn.observations import ObservationEncoder
+from rl_lightning.core.declarations import setting
+from rl_lightning.modules.pretraining.base import REWARD_SETTINGS, PretrainingModule
+from rl_lightning.nn import ActionHead, ObservationEncoder, Spec, masked_mean, normed_mlp
 
 
 class InverseModelModule(PretrainingModule):
-    """Predicts the actions between two frames. It takes the arguments of `PretrainingModule` too.
+    """Predicts the actions between two frames."""
 
-    Args:
-        delta: the steps between the frames.
-    """
+    delta: int = setting(1, "the steps between the frames.", until="constructed")
+    omits = REWARD_SETTINGS
 
-    def __init__(self, *, delta: Count = 1, **settings: Any) -> None:
-        super().__init__(**settings)
-        self.sequence_length = checks.count("delta", delta)
+    @property
+    def sequence_length(self) -> int:  # type: ignore[override]
+        return self.delta
 
     def build_heads(self, spec: Spec, encoder: ObservationEncoder) -> None:
         self.head = ActionHead(spec.actions)
-        self.mlp = normed_mlp(2 * encoder.size, self.sizes, (self.sequence_length or 1) * self.head.size)
+        self.mlp = normed_mlp(2 * encoder.size, self.sizes, self.delta * self.head.size)
 
     def losses(self, batch: TensorDict, features: Tensor) -> dict[str, Tensor]:
         steps, layout = batch[:-1], self.head.layout

@@ -1,39 +1,34 @@
 """Pixel control (Jaderberg et al. 2017, arXiv:1611.05397)."""
 
-from typing import Any
-
 import torch
 from tensordict import TensorDict
 from torch import Tensor, nn
 
-from rl_lightning.core import checks
-from rl_lightning.core.checks import Count
-from rl_lightning.core.policy import acting_mode
-from rl_lightning.core.settings import BUILT
-from rl_lightning.core.specs import Spec
+from rl_lightning.core.declarations import setting
 from rl_lightning.modules.pretraining.base import PretrainingModule
-from rl_lightning.nn.layers import normed_mlp, target_copy
-from rl_lightning.nn.observations import ObservationEncoder
-from rl_lightning.training.requirements import require_discrete, require_picture
+from rl_lightning.nn import (
+    ObservationEncoder,
+    Spec,
+    acting_mode,
+    normed_mlp,
+    require_discrete,
+    require_picture,
+    target_copy,
+)
 
 
 class PixelControlModule(PretrainingModule):
     """Q-learning for each cell of the picture, rewarded by how much the cell changes.
 
-    It needs Discrete actions and one picture of bytes, and takes the arguments of `PretrainingModule` too.
-
-    Args:
-        gamma: the discount.
-        cell_size: the side of a cell, in pixels. A rim that is too narrow for one is left out.
-        tau: how far each update moves the target networks.
+    It needs Discrete actions and one picture of bytes.
     """
 
-    def __init__(
-        self, *, gamma: float = 0.9, cell_size: Count = 4, tau: float = 0.01, **settings: Any
-    ) -> None:
-        super().__init__(gamma=gamma, **settings)
-        self.cell_size = self.changeable("cell_size", cell_size, checks.count, until=BUILT)
-        self.tau = self.changeable("tau", tau, checks.number, 0, 1)
+    cell_size: int = setting(
+        4, "the side of a cell, in pixels. A rim that is too narrow for one is left out.", until="built"
+    )
+    tau: float = setting(0.01, "how far each update moves the target networks.", low=0, high=1)
+    gamma = 0.9
+    omits = ("normalize_rewards",)
 
     def build_heads(self, spec: Spec, encoder: ObservationEncoder) -> None:
         require_discrete(self, spec)
@@ -48,11 +43,8 @@ class PixelControlModule(PretrainingModule):
         self.head = normed_mlp(encoder.size, self.sizes, outputs, output_gain=0.1)
         self.target_encoder, self.target_head = target_copy(encoder), target_copy(self.head)
 
-    def make_updates(self) -> None:
-        super().make_updates()
-        self.replay_loop.add_targets(
-            {self.target_encoder: self.encoder, self.target_head: self.head}, self.tau
-        )
+    def target_networks(self) -> dict[nn.Module, nn.Module]:
+        return {self.target_encoder: self.encoder, self.target_head: self.head}
 
     def values(self, features: Tensor, head: nn.Module | None = None) -> Tensor:
         """`[..., actions, cells]`, with the cells row by row."""

@@ -1,30 +1,21 @@
 """The variational autoencoder (Kingma and Welling 2014, arXiv:1312.6114)."""
 
-from typing import Any
-
 import torch
 from tensordict import TensorDict
 from torch import Tensor
 
-from rl_lightning.core import checks
-from rl_lightning.core.specs import Spec
-from rl_lightning.modules.pretraining.base import PICTURED, PretrainingModule
-from rl_lightning.nn.decoders import default_decoder
-from rl_lightning.nn.films import films
-from rl_lightning.nn.latents import Posterior
-from rl_lightning.nn.observations import ObservationEncoder
+from rl_lightning.core.declarations import setting
+from rl_lightning.modules.pretraining.base import PICTURED, REWARD_SETTINGS, PretrainingModule
+from rl_lightning.nn import ObservationEncoder, Posterior, Spec, default_decoder, films
 
 
 class VAEModule(PretrainingModule):
-    """The encoder's features are the posterior's mean. It takes the arguments of `PretrainingModule` too.
+    """The encoder's features are the posterior's mean."""
 
-    Args:
-        kl_coef: the weight of the KL from the prior, against an observation's summed squared error.
-    """
-
-    def __init__(self, *, kl_coef: float = 0.1, **settings: Any) -> None:
-        super().__init__(**settings)
-        self.kl_coef = self.changeable("kl_coef", kl_coef, checks.number, 0)
+    kl_coef: float = setting(
+        0.1, "the weight of the KL from the prior, against an observation's summed squared error.", low=0
+    )
+    omits = REWARD_SETTINGS
 
     def build_heads(self, spec: Spec, encoder: ObservationEncoder) -> None:
         self.posterior = Posterior(encoder.size)

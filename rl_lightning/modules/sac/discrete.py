@@ -1,68 +1,66 @@
 """SAC with exact expectations over discrete actions (Christodoulou 2019, arXiv:1910.07207)."""
 
-import dataclasses
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from tensordict import TensorDict
 from torch import Tensor
 
-from rl_lightning.core.checks import Count
 from rl_lightning.core.contracts import DataNeeds
-from rl_lightning.core.policy import acting_mode
-from rl_lightning.core.schedules import ScheduleLike
-from rl_lightning.core.specs import Spec
+from rl_lightning.core.declarations import setting
 from rl_lightning.modules.sac.module import SACModule
-from rl_lightning.nn.critics import DiscreteCritics
-from rl_lightning.nn.functional.distributions import Categorical
-from rl_lightning.nn.functional.values import value_of
-from rl_lightning.nn.policies.actor import Actor
-from rl_lightning.training.actor_critic_module import critic_terms, critics_encoder, seen_by_critics
-from rl_lightning.training.requirements import require_discrete
+from rl_lightning.nn import (
+    Actor,
+    Categorical,
+    DiscreteCritics,
+    Spec,
+    State,
+    Step,
+    acting_mode,
+    critic_terms,
+    require_discrete,
+    target_copy,
+    value_of,
+)
 
 # The paper's 0.98 leaves a policy all but uniform.
 _DEFAULT_SHARE_OF_ENTROPY = 0.5
 
 
 class DiscreteSACModule(SACModule):
-    """SAC for a Discrete action space, with action masks if the env gives them. It takes SAC's arguments.
+    """SAC for a Discrete action space, with action masks if the env gives them."""
 
-    `hidden_sizes=None` is (64, 64), and `target_entropy="auto"` half that of a uniform choice among the
-    allowed actions.
-    """
+    ent_coef = "auto_0.1"
+    target_entropy = setting(
+        "auto",
+        'what tuning aims at. "auto" is half the entropy of a uniform choice among the allowed actions.',
+    )
+    hidden_sizes = setting(None, "the layers of the actor's MLP. None is (64, 64).")
+    learning_rate = 1e-3
+    batch_size = 64
+    n_step = 3
+    tau = 0.02
 
     policy: Any
-    critics: Any
-
-    def __init__(
-        self,
-        *,
-        learning_rate: ScheduleLike = 1e-3,
-        batch_size: Count = 64,
-        n_step: Count = 3,
-        tau: float = 0.02,
-        ent_coef: float | str = "auto_0.1",
-        **settings: Any,
-    ) -> None:
-        super().__init__(
-            learning_rate=learning_rate,
-            batch_size=batch_size,
-            n_step=n_step,
-            tau=tau,
-            ent_coef=ent_coef,
-            **settings,
-        )
 
     def data_needs(self) -> DataNeeds:
-        replay = dataclasses.replace(self.replay_needs(), ratio=self.batch_size / 2, warmup_steps=1000)
+        replay = self.replay_needs(ratio=self.batch_size / 2, warmup_steps=1000)
         return DataNeeds("CartPole-v1", num_envs=1, rollout_steps=4, total_steps=60_000, replay=replay)
 
-    def build_actor_and_critics(self, spec: Spec) -> None:
+    def build_actor_and_critics(self, spec: Spec, sizes: Sequence[int]) -> None:
         require_discrete(self, spec)
-        sizes = self.layer_sizes(spec, usual=(64, 64), on_images=(64, 64))
-        self.policy = Actor(spec, self.make_encoder(spec), sizes, memory_size=0)
-        self.critics = DiscreteCritics(critics_encoder(self, spec), spec.masks.size, sizes, self.n_critics)
+        sizes, activation = self.layer_sizes(spec, (64, 64)), self.activation_fn
+        self.policy = Actor(spec, self.make_encoder(spec), sizes, activation=activation)
+        self.critics = DiscreteCritics(
+            self.make_critics_encoder(spec),
+            spec.masks.size,
+            self.critic_sizes(sizes),
+            self.n_critics,
+            activation,
+        )
+        self.target_critics = target_copy(self.critics)
 
     def critic_losses(self, batch: TensorDict, features: Tensor) -> dict[str, Tensor]:
         with acting_mode(self):
@@ -75,13 +73,20 @@ class DiscreteSACModule(SACModule):
 
     def actor_losses(self, batch: TensorDict, features: Tensor) -> dict[str, Tensor]:
         with torch.no_grad():
-            values = self.critics(seen_by_critics(self.policy, self.critics, batch, features))
+            values = self.critics(self.seen_by_critics(batch, features))
         value, entropy = self._soft_value(features, batch["action_mask"], values)
-        usual = _DEFAULT_SHARE_OF_ENTROPY * batch["action_mask"].float().sum(-1).log().mean()
-        return {"actor": -value.mean(), **self.temperature_terms(entropy.detach().mean(), usual)}
+        target = _DEFAULT_SHARE_OF_ENTROPY * batch["action_mask"].float().sum(-1).log().mean()
+        return {"actor": -value.mean(), **self.temperature_terms(entropy.detach().mean(), target)}
+
+    def state_value(self, step: Step, state: State) -> Tensor:
+        values = self.critics(self.critics.encoder(step.observation))
+        return (
+            self._soft_value(self.policy.encoder(step.observation), step.action_mask, values)[0]
+            / self.reward_scale
+        )
 
     def _soft_value(self, features: Tensor, allowed: Tensor, values: list[Tensor]) -> tuple[Tensor, Tensor]:
         """The policy's expectation of the lowest critic plus its weighted entropy; and that entropy."""
         choice = Categorical(self.policy.mlp(features).float().unsqueeze(-2), allowed.unsqueeze(-2))
         expected = (choice.log_probs.squeeze(-2).exp() * functools.reduce(torch.minimum, values)).sum(-1)
-        return expected + self.temperature() * (entropy := choice.entropy()), entropy
+        return expected + self.entropy_weight() * (entropy := choice.entropy()), entropy

@@ -1,18 +1,15 @@
-"""How often each skill visits a state."""
+"""Which skill has led to a state, and how often each skill visits one."""
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from rl_lightning.core import checks
-from rl_lightning.core.spaces import Layout, Tree
-from rl_lightning.nn.functional.values import symlog
-from rl_lightning.nn.latents import Posterior
-from rl_lightning.nn.layers import relu_mlp
-from rl_lightning.nn.whitening import FloatLeaves
+from rl_lightning.nn import FloatLeaves, Layout, Posterior, Tree, acting_mode, mlp, symlog, value_of
 
 _MOST_CELLS = 1_000_000
 _HISTOGRAM_RATE = 0.01
@@ -64,6 +61,26 @@ class StateVector(nn.Module):
         return scaled.view(*leading, self.size)
 
 
+class Discriminator(nn.Sequential):
+    """Guesses the skill from where a step led. `reader` makes `reader.size` numbers of an observation."""
+
+    def __init__(self, reader: Any, hidden_sizes: Sequence[int], skills: int) -> None:
+        super().__init__(reader, mlp(reader.size, hidden_sizes, skills))
+
+    def reward(self, observation: Tree, skill: Tensor) -> Tensor:
+        """log q(skill | state) - log p(skill)."""
+        with acting_mode(self):
+            guess = self(observation).float().log_softmax(-1)
+        return value_of(guess, skill) + math.log(guess.shape[-1])
+
+    def losses(self, observation: Tree, skill: Tensor) -> dict[str, Tensor]:
+        guess = self(observation).float().log_softmax(-1)
+        return {
+            "discriminator": -value_of(guess, skill).mean(),
+            "train/accuracy": (guess.argmax(-1) == skill).float().mean(),
+        }
+
+
 class Histogram(nn.Module):
     """A moving average of visits to equal cells."""
 
@@ -109,9 +126,9 @@ class DensityVAE(nn.Module):
     def __init__(self, state: StateVector, skills: int, bins: int, hidden_sizes: Sequence[int]) -> None:
         super().__init__()
         self._blur = 2 / bins
-        self.encoder = relu_mlp(state.size + skills, hidden_sizes, _LATENTS)
+        self.encoder = mlp(state.size + skills, hidden_sizes, _LATENTS)
         self.posterior = Posterior(_LATENTS)
-        self.decoder = relu_mlp(_LATENTS + skills, hidden_sizes, state.size)
+        self.decoder = mlp(_LATENTS + skills, hidden_sizes, state.size)
 
     def forward(self, state: Tensor, skill: Tensor) -> Tensor:
         latent, _, divergence = self.posterior(self.encoder(torch.cat([state, skill], -1)).float())

@@ -7,11 +7,17 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from rl_lightning.core.policy import Policy, State, Step
-from rl_lightning.core.spaces import Tree
-from rl_lightning.core.specs import Spec
-from rl_lightning.nn.observations import ObservationEncoder
-from rl_lightning.nn.policies.continuous import SquashedActor, with_latent
+from rl_lightning.nn import (
+    Activation,
+    ObservationEncoder,
+    Policy,
+    Spec,
+    SquashedActor,
+    State,
+    Step,
+    Tree,
+    with_latent,
+)
 
 _PRIOR_TRIES = 0.1  # A skill that has not been tried counts as half a success.
 
@@ -23,8 +29,15 @@ def one_hot(index: Tensor, count: int) -> Tensor:
 class SkillActor(SquashedActor):
     """The policy of training. It draws skills uniformly, and records the `skill`."""
 
-    def __init__(self, spec: Spec, encoder: ObservationEncoder, sizes: Sequence[int], count: int) -> None:
-        super().__init__(spec, encoder, sizes, latent_size=count)
+    def __init__(
+        self,
+        spec: Spec,
+        encoder: ObservationEncoder,
+        sizes: Sequence[int],
+        count: int,
+        activation: Activation | None = None,
+    ) -> None:
+        super().__init__(spec, encoder, sizes, activation, latent_size=count)
         self.count = count
 
     def initial_state(self, count: int) -> State:

@@ -1,6 +1,5 @@
 """State marginal matching (Lee et al. 2019, arXiv:1906.05274)."""
 
-import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,58 +7,51 @@ from tensordict import TensorDict
 from torch import Tensor
 
 from rl_lightning.core import checks
-from rl_lightning.core.checks import Count
 from rl_lightning.core.contracts import DataNeeds
-from rl_lightning.core.settings import BUILT
-from rl_lightning.core.specs import Spec
-from rl_lightning.modules.skills.diayn import DIAYNModule
+from rl_lightning.core.declarations import setting
+from rl_lightning.modules.sac.module import SACModule
 from rl_lightning.modules.skills.networks import DensityVAE, Histogram, StateVector
-from rl_lightning.modules.skills.policy import SkillMixture
-from rl_lightning.nn.layers import target_copy
+from rl_lightning.modules.skills.policy import SkillActor, SkillMixture, one_hot
+from rl_lightning.modules.skills.skills import Skills
+from rl_lightning.nn import Spec, acting_mode, require_bounded_box, target_copy
 
 
-class SMMModule(DIAYNModule):
+class SMMModule(Skills, SACModule):
     """Spreads its visits as a target density p* says. The env's reward is log p*, up to a constant.
 
-    It adds -log q(state | skill) to DIAYN's reward, and takes that module's arguments too.
-
-    Args:
-        density: the model q: "vae", or "histogram" for a few bounded numbers.
-        n_bins: how finely it resolves each of the state's numbers.
-        density_coef: the weight of its reward.
-        history: outside training, each episode draws from the policy and this many earlier copies. One
-            policy chases the gaps that the last ones left, so it is their mixture that matches the target.
-        history_interval: updates between those copies.
-        success_return: outside training, an episode that earns more has succeeded, and skills are drawn in
-            proportion to their share of successes in that env. None draws them evenly.
-        adaptation_episodes: evaluation plays this many before the one that counts.
+    It adds -log q(state | skill) to DIAYN's reward.
     """
 
-    def __init__(
-        self,
-        *,
-        density: str = "vae",
-        n_bins: Count = 16,
-        density_coef: float = 1.0,
-        history: Count = 9,
-        history_interval: Count = 500,
-        success_return: float | None = None,
-        adaptation_episodes: Count = 0,
-        reward_scale: float = 1.0,
-        **settings: Any,
-    ) -> None:
-        super().__init__(reward_scale=reward_scale, **settings)
-        self.density_kind = checks.choice("density", density, ["vae", "histogram"])
-        self.n_bins = self.changeable("n_bins", n_bins, checks.count, 2, until=BUILT)
-        self.density_coef = self.changeable("density_coef", density_coef, checks.number, 0)
-        self.history = self.changeable("history", history, checks.count, 0, until=BUILT)
-        self.history_interval = self.changeable("history_interval", history_interval, checks.count)
-        self.success_return = self.changeable(
-            "success_return", success_return, checks.optional_number, until=BUILT
-        )
-        self.adaptation_episodes = self.changeable(
-            "adaptation_episodes", adaptation_episodes, checks.count, 0
-        )
+    density: Any = setting(
+        "vae",
+        'the model q: "vae", or "histogram" for a few bounded numbers.',
+        until="constructed",
+        check=lambda name, value: checks.choice(name, value, ["vae", "histogram"]),
+        accepts=str,
+        attribute="density_kind",
+    )
+    n_bins: int = setting(16, "how finely it resolves each of the state's numbers.", low=2, until="built")
+    density_coef: float = setting(1.0, "the weight of its reward.", low=0)
+    history: int = setting(
+        9,
+        "outside training, each episode draws from the policy and this many earlier copies. One policy "
+        "chases the gaps that the last ones left, so it is their mixture that matches the target.",
+        low=0,
+        until="built",
+    )
+    history_interval: int = setting(500, "updates between those copies.")
+    success_return: float | None = setting(
+        None,
+        "outside training, an episode that earns more has succeeded, and skills are drawn in proportion to "
+        "their share of successes in that env. None draws them evenly.",
+        until="built",
+    )
+    adaptation_episodes: int = setting(0, "evaluation plays this many before the one that counts.", low=0)
+    reward_scale = setting(1.0, "the weight of the env's reward.")
+    ent_coef = 0.1
+
+    policy: SkillActor
+    density_kind: str
 
     def check_settings(self) -> None:
         super().check_settings()
@@ -72,10 +64,16 @@ class SMMModule(DIAYNModule):
             self.mixture.adaptation_episodes = self.adaptation_episodes
 
     def data_needs(self) -> DataNeeds:
-        return dataclasses.replace(super().data_needs(), env="rl_lightning/Cross-v0", total_steps=40_000)
+        replay = self.replay_needs(ratio=self.batch_size / 4, warmup_steps=1000, takes_stored_data=False)
+        return DataNeeds(
+            "rl_lightning/Cross-v0", num_envs=8, rollout_steps=1, total_steps=40_000, replay=replay
+        )
 
-    def build_beside_critics(self, spec: Spec, sizes: Sequence[int]) -> None:
-        super().build_beside_critics(spec, sizes)
+    def build_actor_and_critics(self, spec: Spec, sizes: Sequence[int]) -> None:
+        require_bounded_box(self, spec)
+        self.policy = SkillActor(spec, self.make_encoder(spec), sizes, self.n_skills, self.activation_fn)
+        self.critics = self.make_critics(spec, sizes, latent_size=self.n_skills)
+        self.discriminator = self.make_discriminator(spec, sizes)
         self.state_vector = StateVector(spec.observations, self.state_dims)
         shared = self.state_vector, self.n_skills, self.n_bins
         self.density = DensityVAE(*shared, sizes) if self.density_kind == "vae" else Histogram(*shared)
@@ -83,6 +81,7 @@ class SMMModule(DIAYNModule):
         for actor in earlier:
             actor.encoder.freeze()  # With the statistics that it acted on.
         self.mixture = SkillMixture([self.policy, *earlier], self.success_return, self.adaptation_episodes)
+        self.target_critics = target_copy(self.critics)
 
     def learn(self, batch: TensorDict) -> None:
         super().learn(batch)
@@ -91,12 +90,18 @@ class SMMModule(DIAYNModule):
             self.mixture.actors[1 + (copies - 1) % self.history].load_state_dict(self.policy.state_dict())
             self.mixture.filled.fill_(1 + min(copies, self.history))
 
-    def rewards(self, batch: TensorDict) -> Tensor:
-        log_density = self.density(self.state_vector(batch["next_observation"]), self.latent(batch))
-        return super().rewards(batch) - self.density_coef * log_density
+    def rewards(self, batch: TensorDict, latent: Tensor) -> Tensor:
+        successor = batch["next_observation"]
+        with acting_mode(self):
+            log_density = self.density(self.state_vector(successor), latent)
+        gain = self.discriminator.reward(successor, batch["skill"])
+        return self.reward_scale * batch["reward"] + self.skill_coef * gain - self.density_coef * log_density
 
     def critic_losses(self, batch: TensorDict, features: Tensor) -> dict[str, Tensor]:
-        terms = super().critic_losses(batch, features)
-        return terms | {
-            "density": self.density.fit(self.state_vector(batch["next_observation"]), self.latent(batch))
-        }
+        successor, latent = batch["next_observation"], one_hot(batch["skill"], self.n_skills)
+        guessing = self.discriminator.losses(successor, batch["skill"])
+        terms = self.soft_critic_losses(batch, features, self.rewards(batch, latent), latent) | guessing
+        return terms | {"density": self.density.fit(self.state_vector(successor), latent)}
+
+    def actor_losses(self, batch: TensorDict, features: Tensor) -> dict[str, Tensor]:
+        return self.soft_actor_losses(batch, features, one_hot(batch["skill"], self.n_skills))

@@ -6,14 +6,21 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from rl_lightning.core.policy import State
-from rl_lightning.core.spaces import Tree
-from rl_lightning.nn.decoders import MapDecoder, ObservationDecoder, default_decoder
-from rl_lightning.nn.functional.losses import gaussian_kl
-from rl_lightning.nn.layers import normed, normed_mlp
-from rl_lightning.nn.maps import Conv, MapEncoder
-from rl_lightning.nn.observations import ObservationEncoder
-from rl_lightning.nn.recurrent import ConvGRUCore, LSTMCore
+from rl_lightning.nn import (
+    Conv,
+    ConvGRUCore,
+    LSTMCore,
+    MapDecoder,
+    MapEncoder,
+    ObservationDecoder,
+    ObservationEncoder,
+    State,
+    Tree,
+    default_decoder,
+    gaussian_kl,
+    normed,
+    normed_mlp,
+)
 
 
 class Predictor(nn.Module):

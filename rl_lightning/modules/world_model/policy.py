@@ -3,11 +3,8 @@
 import torch
 from torch import Tensor
 
-from rl_lightning.core.policy import State, Step
-from rl_lightning.core.spaces import Tree
 from rl_lightning.modules.world_model.networks import Predictor
-from rl_lightning.nn.heads import ActionEncoder
-from rl_lightning.nn.policies.uniform import UniformPolicy
+from rl_lightning.nn import ActionEncoder, State, Step, Tree, UniformPolicy
 
 
 class Watcher(UniformPolicy):
@@ -20,16 +17,14 @@ class Watcher(UniformPolicy):
     def __init__(self, predictor: Predictor, action_encoder: ActionEncoder, remembers: bool) -> None:
         super().__init__(action_encoder.layout)
         self.predictor, self.action_encoder = predictor, action_encoder
-        self._remembers = remembers
+        self.remembers = remembers
 
     def initial_state(self, count: int) -> State:
         return self.predictor.core.initial_state(count)
 
     def watch(self, observation: Tree, action: Tensor, first: Tensor, state: State) -> State:
         """The state after each of `[T, B]` observations and the encoded actions that answered them."""
-        return self.predictor(
-            observation, action, first if self._remembers else torch.ones_like(first), state
-        )
+        return self.predictor(observation, action, first if self.remembers else torch.ones_like(first), state)
 
     def act(self, step: Step, state: State, explore: bool) -> tuple[Tree, State, dict[str, Tensor]]:
         action, _, _ = super().act(step, state, explore)

@@ -9,7 +9,7 @@ from rl_lightning.core.policy import State, Step
 from rl_lightning.core.spaces import Tree
 from rl_lightning.core.specs import Spec
 from rl_lightning.nn.heads import ActionDistribution, ActionHead
-from rl_lightning.nn.layers import mlp
+from rl_lightning.nn.layers import Activation, orthogonal_mlp
 from rl_lightning.nn.observations import ObservationEncoder
 from rl_lightning.nn.policies.encoding import EncodingPolicy, Informant
 
@@ -22,16 +22,20 @@ class Actor(EncodingPolicy):
         spec: Spec,
         encoder: ObservationEncoder,
         hidden_sizes: Sequence[int],
-        memory_size: int,
+        memory_size: int = 0,
         informants: Sequence[Informant] = (),
         heads: int = 1,
+        activation: Activation | None = None,
     ) -> None:
         super().__init__(spec, encoder, memory_size, informants=informants)
         self.head = ActionHead(spec.actions)
-        self.mlp = mlp(self.feature_size, hidden_sizes, heads * self.head.size, output_gain=0.01)
+        self.mlp = orthogonal_mlp(self.feature_size, hidden_sizes, heads * self.head.size, 0.01, activation)
 
     def distribution(self, features: Tensor, action_mask: Tensor) -> ActionDistribution:
         return self.head(self.mlp(features), action_mask)
+
+    def action_distribution(self, step: Step, state: State) -> ActionDistribution:
+        return self.distribution(self.step_features(step, state)[0], step.action_mask)
 
     def draw_noise(self, generator: np.random.Generator, steps: int) -> np.ndarray:
         return self.head.draw_noise(generator, steps)

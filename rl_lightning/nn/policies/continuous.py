@@ -1,17 +1,18 @@
 """Policies whose actions lie in [-1, 1]: the scale of replay, of the warm-up and of a critic's input."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from rl_lightning.core.policy import Policy, State, Step
+from rl_lightning.core.policy import Distribution, Policy, State, Step
 from rl_lightning.core.spaces import Tree
 from rl_lightning.core.specs import Spec
 from rl_lightning.nn.functional.distributions import squashed_gaussian
 from rl_lightning.nn.heads import FlatActions
-from rl_lightning.nn.layers import relu_mlp
+from rl_lightning.nn.layers import Activation, mlp
 from rl_lightning.nn.observations import ObservationEncoder
 
 _LOG_STD_RANGE = (-20.0, 2.0)
@@ -27,14 +28,19 @@ class BoundedActor(Policy):
     outputs_per_action = 1
 
     def __init__(
-        self, spec: Spec, encoder: ObservationEncoder, hidden_sizes: Sequence[int], latent_size: int = 0
+        self,
+        spec: Spec,
+        encoder: ObservationEncoder,
+        hidden_sizes: Sequence[int],
+        activation: Activation | None = None,
+        latent_size: int = 0,
     ) -> None:
         """A subclass with a `latent_size` appends that many numbers to the features."""
         super().__init__()
         self.encoder = encoder
         self.actions = FlatActions(spec.actions)
-        self.mlp = relu_mlp(
-            encoder.size + latent_size, hidden_sizes, self.outputs_per_action * self.actions.size
+        self.mlp = mlp(
+            encoder.size + latent_size, hidden_sizes, self.outputs_per_action * self.actions.size, activation
         )
 
     def forward(self, features: Tensor) -> Tensor:
@@ -65,8 +71,14 @@ class NoisyActor(BoundedActor):
 
     noise_scale: Tensor
 
-    def __init__(self, spec: Spec, encoder: ObservationEncoder, hidden_sizes: Sequence[int]) -> None:
-        super().__init__(spec, encoder, hidden_sizes)
+    def __init__(
+        self,
+        spec: Spec,
+        encoder: ObservationEncoder,
+        hidden_sizes: Sequence[int],
+        activation: Activation | None = None,
+    ) -> None:
+        super().__init__(spec, encoder, hidden_sizes, activation)
         self.register_buffer("noise_scale", torch.zeros(()))
 
     def explore(self, features: Tensor, normal_noise: Tensor) -> Tensor:
@@ -80,9 +92,33 @@ class SquashedActor(BoundedActor):
 
     def sample(self, features: Tensor, normal_noise: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """A flat action, through which gradients flow, and its log-probability."""
-        mean, log_std = self.mlp(features).float().chunk(2, dim=-1)
+        mean, log_std = self._gaussian(features)
         noise = torch.randn_like(mean) if normal_noise is None else normal_noise
-        return squashed_gaussian(mean, log_std.clamp(*_LOG_STD_RANGE), noise)
+        return squashed_gaussian(mean, log_std, noise)
 
     def explore(self, features: Tensor, normal_noise: Tensor) -> Tensor:
         return self.sample(features, normal_noise)[0]
+
+    def action_distribution(self, step: Step, state: State) -> Distribution:
+        if state:  # It acts on more than the observation.
+            return super().action_distribution(step, state)
+        return _TanhGaussian(self.actions, *self._gaussian(self.encoder(step.observation)))
+
+    def _gaussian(self, features: Tensor) -> tuple[Tensor, Tensor]:
+        mean, log_std = self.mlp(features).float().chunk(2, dim=-1)
+        return mean, log_std.clamp(*_LOG_STD_RANGE)
+
+
+class _TanhGaussian(NamedTuple):
+    actions: FlatActions
+    mean: Tensor
+    log_std: Tensor
+
+    def log_prob(self, action: Tree) -> Tensor:
+        flat = self.actions.from_tree(action, self.mean.shape[:-1])
+        noise = (flat.atanh() - self.mean) / self.log_std.exp()
+        is_inside = (flat.abs() < 1).all(-1)
+        return torch.where(is_inside, squashed_gaussian(self.mean, self.log_std, noise)[1], -torch.inf)
+
+    def choice_probabilities(self) -> list[Tensor]:
+        return []

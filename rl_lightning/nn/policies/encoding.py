@@ -11,7 +11,7 @@ from rl_lightning.core.spaces import Tree
 from rl_lightning.core.specs import Spec
 from rl_lightning.nn.functional.values import symlog
 from rl_lightning.nn.heads import ActionEncoder
-from rl_lightning.nn.layers import mlp
+from rl_lightning.nn.layers import orthogonal_mlp
 from rl_lightning.nn.observations import ObservationEncoder
 from rl_lightning.nn.recurrent import LSTMCore
 
@@ -104,7 +104,7 @@ class Informant(EncodingPolicy):
     ) -> None:
         super().__init__(spec, encoder, memory_size)
         self.classes = classes
-        self.mlp = mlp(self.feature_size, sizes, classes, output_gain=0.01)
+        self.mlp = orthogonal_mlp(self.feature_size, sizes, classes, output_gain=0.01)
 
     def forward(self, *steps_and_state: Any) -> tuple[Tensor, State]:
         """As `features`, with logits in their place."""

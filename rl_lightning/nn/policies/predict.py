@@ -1,13 +1,15 @@
 """Acting on raw observations from outside a run, in Stable-Baselines3's `predict` protocol."""
 
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
-from rl_lightning.core.actions import ActionDecoder, blank_actions
+from rl_lightning.core.actions import ActionDecoder, blank_actions, box_scale, encode_actions
 from rl_lightning.core.masks import mask_in_observation
-from rl_lightning.core.policy import Policy, Step, acting_mode
+from rl_lightning.core.policy import Policy, State, Step, acting_mode
 from rl_lightning.core.seeding import fresh_seed
 from rl_lightning.core.specs import Spec
 
@@ -15,67 +17,100 @@ PredictState = tuple[np.ndarray, ...]
 """The previous action's leaves and then the policy's state, each with one row per env."""
 
 
-def predict(
-    policy: Policy,
-    spec: Spec,
-    observation: Any,
-    state: PredictState | None,
-    episode_start: Any,
-    deterministic: bool,
-    reward: Any,
-    action_mask: Any,
-    needs_mask: bool,
-) -> tuple[Any, PredictState | None]:
-    observations, is_batch = read_observation(spec, observation)
-    count = len(observations[0])
-    device = policy.is_warming_up.device
+class Query:
+    """The arguments of `predict` and its like, checked and turned into a policy's step."""
 
-    def tensors(arrays: Any) -> list[torch.Tensor]:
-        return [torch.tensor(array, device=device) for array in arrays]
-
-    memory = policy.initial_state(count)
-    previous_action = tensors(blank_actions(spec.actions, count))
-    first = np.ones(count, bool)
-    if state is not None and memory:
-        expected = [tuple(part.shape) for part in (*previous_action, *memory.values())]
-        if [np.shape(part) for part in state] != expected:
-            raise ValueError(f"state does not fit {count} observations. Pass what `predict` last returned.")
-        split = len(previous_action)
-        previous_action, memory = (
-            tensors(state[:split]),
-            dict(zip(memory, tensors(state[split:]), strict=True)),
+    def __init__(
+        self,
+        policy: Policy,
+        spec: Spec,
+        needs_mask: bool,
+        observation: Any,
+        state: PredictState | None,
+        episode_start: Any,
+        reward: Any,
+        action_mask: Any,
+    ) -> None:
+        self._policy, self._spec = policy, spec
+        observations, self._is_batch = read_observation(spec, observation)
+        count = len(observations[0])
+        self._memory = policy.initial_state(count)
+        previous_action = self._tensors(blank_actions(spec.actions, count))
+        first = np.ones(count, bool)
+        if state is not None and self._memory:
+            expected = [tuple(part.shape) for part in (*previous_action, *self._memory.values())]
+            if [np.shape(part) for part in state] != expected:
+                raise ValueError(
+                    f"state does not fit {count} observations. Pass what `predict` last returned."
+                )
+            split = len(previous_action)
+            previous_action = self._tensors(state[:split])
+            self._memory = dict(zip(self._memory, self._tensors(state[split:]), strict=True))
+            first = _per_env("episode_start", False if episode_start is None else episode_start, count, bool)
+        is_continued = state is not None and (policy.outlives_episodes or not first.all())
+        if reward is None and policy.reads_reward and is_continued:
+            raise ValueError(
+                "This policy reads the last reward, so pass reward=. For one that does without, train with "
+                "reads_reward=False, or for R2D1 with reads_past=False."
+            )
+        rewards = _per_env("reward", 0 if reward is None else reward, count, np.float32)
+        rewards = rewards * (policy.outlives_episodes | ~first)
+        masks = _read_masks(spec, action_mask, observations, self._is_batch, needs_mask)
+        no_noise, places = np.zeros((count, 0), np.float32), np.zeros(count, np.float32)
+        self._step = Step(
+            spec.observations.nest(self._tensors(observations)),
+            spec.actions.nest(previous_action),
+            *self._tensors([rewards, first, masks, no_noise, places]),
         )
-        first = _per_env("episode_start", False if episode_start is None else episode_start, count, bool)
-    is_continued = state is not None and (policy.outlives_episodes or not first.all())
-    if reward is None and policy.reads_reward and is_continued:
-        raise ValueError(
-            "This policy reads the last reward, so pass reward=. For one that does without, train with "
-            "reads_reward=False, or for R2D1 with reads_past=False."
-        )
-    rewards = _per_env("reward", 0 if reward is None else reward, count, np.float32)
-    rewards = rewards * (policy.outlives_episodes | ~first)
-    masks = _read_masks(spec, action_mask, observations, is_batch, needs_mask)
-    noise = (
-        np.zeros((count, 0))
-        if deterministic
-        else policy.draw_noise(np.random.default_rng(fresh_seed()), count)
-    )
 
-    step = Step(
-        spec.observations.nest(tensors(observations)),
-        spec.actions.nest(previous_action),
-        *tensors([rewards, first, masks, noise.astype(np.float32), np.zeros(count, np.float32)]),
-    )
-    with acting_mode(policy):
-        action, memory, _ = policy.act(step, memory, explore=not deterministic)
+    def act(self, deterministic: bool) -> tuple[Any, PredictState | None]:
+        step = self._step
+        if not deterministic:
+            noise = self._policy.draw_noise(np.random.default_rng(fresh_seed()), len(step.first))
+            step = step._replace(noise=self._tensors([noise.astype(np.float32)])[0])
+        with acting_mode(self._policy):
+            action, memory, _ = self._policy.act(step, self._memory, explore=not deterministic)
+        leaves = [leaf.cpu().numpy() for leaf in self._spec.actions.unnest(action)]
+        next_state = (*leaves, *(part.cpu().numpy() for part in memory.values())) if memory else None
+        decoder = ActionDecoder(self._spec.actions)
+        if self._is_batch:
+            return decoder.batch(leaves), next_state
+        single = decoder.each(leaves)[0]
+        return np.int64(single) if isinstance(single, int) else single, next_state
 
-    leaves = [leaf.cpu().numpy() for leaf in spec.actions.unnest(action)]
-    next_state = (*leaves, *(part.cpu().numpy() for part in memory.values())) if memory else None
-    decoder = ActionDecoder(spec.actions)
-    if is_batch:
-        return decoder.batch(leaves), next_state
-    single = decoder.each(leaves)[0]
-    return np.int64(single) if isinstance(single, int) else single, next_state
+    def answer(self, function: Callable[[Step, State], Tensor], networks: torch.nn.Module) -> np.ndarray:
+        """What `function` makes of the step, with a leading dimension only if the observation had one."""
+        with acting_mode(networks):
+            rows = function(self._step, self._memory).float().cpu().numpy()
+        return rows if self._is_batch else rows[0]
+
+    def probabilities(self, action: Any) -> np.ndarray:
+        layout = self._spec.actions
+        boxes = [leaf for leaf in layout.leaves if leaf.is_box]
+
+        def of_choices(step: Step, state: State) -> Tensor:
+            distribution = self._policy.action_distribution(step, state)
+            if boxes:
+                raise ValueError(
+                    f"The {boxes[0].label} is {boxes[0].space}, which has no list of choices. Pass action= "
+                    "for the density of one."
+                )
+            return torch.cat(distribution.choice_probabilities(), -1)
+
+        def of_action(step: Step, state: State) -> Tensor:
+            leaves = encode_actions(layout, action, self._is_batch)
+            if len(leaves[0]) != len(step.first):
+                raise ValueError(f"action must hold one for each of {len(step.first)} observations.")
+            log_prob = self._policy.action_distribution(step, state).log_prob(
+                layout.nest(self._tensors(leaves))
+            )
+            radii = (box_scale(leaf).radius for leaf in boxes)
+            return (log_prob - sum(float(np.log(each[each > 0]).sum()) for each in radii)).exp()
+
+        return self.answer(of_choices if action is None else of_action, self._policy)
+
+    def _tensors(self, arrays: Iterable[Any]) -> list[Tensor]:
+        return [torch.tensor(array, device=self._policy.is_warming_up.device) for array in arrays]
 
 
 def read_observation(spec: Spec, observation: Any) -> tuple[list[np.ndarray], bool]:

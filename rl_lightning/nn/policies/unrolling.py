@@ -28,8 +28,7 @@ class Outputs(NamedTuple):
     value: Tensor
 
 
-def outputs_of(actor: Actor, critic: Critic, batch: "TensorDict") -> Outputs:
-    features, _ = unroll(actor, batch)
+def outputs_of(actor: Actor, critic: Critic, batch: "TensorDict", features: Tensor) -> Outputs:
     distribution = actor.distribution(features, batch["action_mask"])
     value = critic(features).squeeze(-1)
     return Outputs(features, distribution, distribution.log_prob(batch["action"]), value)
@@ -69,7 +68,7 @@ def _values(actor: Actor, critic: Critic, batch: "TensorDict") -> tuple[Tensor, 
     successors, _ = actor.features(
         batch["next_observation"][rows],
         batch["action"][rows],
-        batch["reward"][rows],
+        batch.get("env_reward", batch["reward"])[rows],
         torch.zeros_like(is_cut[rows]),
         {name: part[rows] for name, part in states.items()},
     )

@@ -4,15 +4,21 @@ import math
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from rl_lightning.core.policy import State, Step
-from rl_lightning.core.spaces import Tree
-from rl_lightning.core.specs import Spec
-from rl_lightning.nn.critics import QHead
-from rl_lightning.nn.functional.values import best_action, value_of
-from rl_lightning.nn.observations import ObservationEncoder
-from rl_lightning.nn.policies.encoding import EncodingPolicy
+from rl_lightning.nn import (
+    ActionDistribution,
+    ActionHead,
+    EncodingPolicy,
+    ObservationEncoder,
+    QHead,
+    Spec,
+    State,
+    Step,
+    Tree,
+    best_action,
+    value_of,
+)
 
 
 class EpsilonGreedy(EncodingPolicy):
@@ -36,8 +42,8 @@ class EpsilonGreedy(EncodingPolicy):
         records_values: bool = False,
     ) -> None:
         super().__init__(spec, encoder, memory_size, reads_past)
-        self._options = spec.masks.size
-        self._spread = spread
+        self._actions, self._options = spec.actions, spec.masks.size
+        self.spread = spread
         self._records_values = records_values
         self.register_buffer("epsilon", torch.ones(()))
 
@@ -50,11 +56,19 @@ class EpsilonGreedy(EncodingPolicy):
         action = best = best_action(values, step.action_mask)
         if not explore:
             return action, state, {}
-        epsilon = self.epsilon
-        if self._spread:
-            epsilon = (epsilon.log() * (1 + self._spread * step.place)).exp()
         any_allowed = torch.where(step.action_mask, step.noise[:, 1:], -math.inf).argmax(-1)
-        action = torch.where((step.noise[:, 0] < epsilon) | self.is_warming_up, any_allowed, best)
+        action = torch.where((step.noise[:, 0] < self._rate(step)) | self.is_warming_up, any_allowed, best)
         if not self._records_values:
             return action, state, {}
         return action, state, {"value": value_of(values, action), "best_value": value_of(values, best)}
+
+    def action_distribution(self, step: Step, state: State) -> ActionDistribution:
+        allowed, rate = step.action_mask, self._rate(step).reshape(-1, 1)
+        best = best_action(self.head.values(self.step_features(step, state)[0]), allowed)
+        shares = rate / allowed.sum(-1, keepdim=True) + (1 - rate) * nn.functional.one_hot(
+            best, self._options
+        )
+        return ActionHead(self._actions)(shares.log(), allowed)
+
+    def _rate(self, step: Step) -> Tensor:
+        return (self.epsilon.log() * (1 + self.spread * step.place)).exp() if self.spread else self.epsilon

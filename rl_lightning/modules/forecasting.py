@@ -7,12 +7,7 @@ import torch
 from tensordict import TensorDict
 from torch import Tensor
 
-from rl_lightning.core.actions import encode_actions
-from rl_lightning.core.policy import acting_mode
-from rl_lightning.core.spaces import Tree
-from rl_lightning.nn.films import films
-from rl_lightning.nn.maps import is_grid
-from rl_lightning.nn.policies.predict import read_observation
+from rl_lightning.nn import Tree, acting_mode, encode_actions, films, is_grid, read_observation
 from rl_lightning.training.module import RLModule
 
 _FILMED_SEQUENCES = 6

@@ -1,0 +1,94 @@
+"""Augmented temporal contrast (Stooke et al. 2021, arXiv:2009.08319), and its twin with no negatives."""
+
+from typing import Any
+
+from tensordict import TensorDict
+from torch import Tensor, nn
+
+from rl_lightning.core import checks
+from rl_lightning.core.declarations import setting
+from rl_lightning.modules.pretraining.base import REWARD_SETTINGS, PretrainingModule
+from rl_lightning.nn import (
+    ObservationEncoder,
+    Spec,
+    TemporalContrast,
+    Tree,
+    Views,
+    cosine,
+    normed_mlp,
+    target_copy,
+)
+
+
+class ATCModule(PretrainingModule):
+    """Picks out the frame that comes `delta` steps later."""
+
+    delta: int = setting(
+        3, "the steps between a pair's frames. Near an episode's end, the second is its last frame."
+    )
+    shift: int = setting(4, "the most pixels by which each picture is moved at random.", low=0)
+    tau: float = setting(0.01, "how far each update moves the momentum encoder.", low=0, high=1)
+    omits = REWARD_SETTINGS
+
+    @property
+    def n_step(self) -> int:  # type: ignore[override]
+        return self.delta
+
+    def build_heads(self, spec: Spec, encoder: ObservationEncoder) -> None:
+        self.contrast = TemporalContrast(encoder, self.sizes)
+
+    def target_networks(self) -> dict[nn.Module, nn.Module]:
+        return {self.contrast.target_encoder: self.encoder}
+
+    def view(self, observation: Tree) -> Tree:
+        return Views(self.shift)(self.encoder.layout, observation)
+
+    def encode(self, batch: TensorDict) -> Tensor:
+        return self.encoder(self.view(batch["observation"]))
+
+    def losses(self, batch: TensorDict, features: Tensor) -> dict[str, Tensor]:
+        return self.contrast(features, self.view(batch["next_observation"]))
+
+
+class ATSModule(ATCModule):
+    """Augmented temporal similarity: predicts the direction of the later frame's code."""
+
+    predictor: Any = setting(
+        True,
+        "put an MLP between the two codes.",
+        until="constructed",
+        check=checks.flag,
+        accepts=bool,
+        attribute="has_predictor",
+    )
+    stop_gradient: bool = setting(
+        True,
+        "take the later code from the momentum encoder, less its mean over the minibatch. With neither, all "
+        "codes become one.",
+    )
+
+    has_predictor: bool
+
+    def build_heads(self, spec: Spec, encoder: ObservationEncoder) -> None:
+        self.target_encoder = target_copy(encoder)
+        self.predictor = (
+            normed_mlp(encoder.size, self.sizes, encoder.size) if self.has_predictor else nn.Identity()
+        )
+
+    def target_networks(self) -> dict[nn.Module, nn.Module]:
+        return {self.target_encoder: self.encoder}
+
+    def losses(self, batch: TensorDict, features: Tensor) -> dict[str, Tensor]:
+        later = (self.target_encoder if self.stop_gradient else self.encoder)(
+            self.view(batch["next_observation"])
+        )
+        if self.stop_gradient:
+            # A fresh encoder's codes are nearly alike, and one constant would predict them.
+            later = later - later.mean(1, keepdim=True)
+        codes = features.detach().float()
+        directions = codes / (codes.square().sum(-1, keepdim=True) + 1e-12).sqrt()
+        return {
+            "similarity": (2 - 2 * cosine(self.predictor(features).float(), later.float())).mean(),
+            # 1 when codes point every way, and 0 when they have collapsed.
+            "train/spread": (1 - directions.mean(1).square().sum()).clamp(min=0).sqrt(),
+        }

@@ -1,0 +1,329 @@
+"""The contract for algorithms: the settings that all have, what one defines, and what it may call."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, ClassVar
+
+import torch
+from tensordict import TensorDict
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from rl_lightning.core import checks, recipes
+from rl_lightning.core.contracts import DataNeeds, Source
+from rl_lightning.core.declarations import setting
+from rl_lightning.core.policy import Policy, State, Step
+from rl_lightning.core.schedules import Schedule, ScheduleLike
+from rl_lightning.core.settings import RemembersSettings
+from rl_lightning.core.specs import Spec
+from rl_lightning.nn import EncoderFactory, Informant, ObservationEncoder, RewardNormalizer, is_image
+from rl_lightning.training.addon import Addon, check_addons
+from rl_lightning.training.lightning.package import pl
+from rl_lightning.training.optimization import Optimization, check_learning_rate, find_optimizer
+from rl_lightning.training.run import Encode, Loop, Run
+from rl_lightning.training.saved_encoder import SavedEncoder
+from rl_lightning.training.updates.ranks import Ranks
+from rl_lightning.training.updates.update import Losses, Update
+
+
+class Algorithm(RemembersSettings, pl.LightningModule):
+    """`RLModule` joins this to Lightning's Trainer."""
+
+    learning_rate: Any = setting(
+        3e-4,
+        'a number, "linear:START:END", or a function of the share of the run that remains.',
+        check=check_learning_rate,
+        accepts=ScheduleLike,
+        for_training=True,
+    )
+    gamma: float = setting(0.99, "the discount.", low=0, high=1)
+    max_grad_norm: float | None = setting(
+        None, "the limit on the norm of each update's gradient, or None.", check=checks.optional_positive
+    )
+    hidden_sizes: tuple[int, ...] | None = setting(
+        None, "the layers of the module's MLPs. None is the module's own choice.", until="built"
+    )
+    normalize_observations: bool = setting(
+        False, "standardise Box observations, other than bytes, by running statistics.", until="built"
+    )
+    normalize_rewards: bool = setting(
+        False, "divide rewards by the running spread of the discounted return.", until="constructed"
+    )
+    addons: Any = setting(
+        (),
+        "parts that change the batch or add losses.",
+        until="constructed",
+        check=check_addons,
+        accepts=Sequence[Addon],
+    )
+    optimizer: Any = setting(
+        "Adam",
+        "any torch optimiser, by class or by name.",
+        until="constructed",
+        check=find_optimizer,
+        accepts=recipes.FactoryLike,
+        attribute="optimizer_factory",
+        for_training=True,
+        names_code=True,
+    )
+    optimizer_kwargs: dict[str, Any] | None = setting(
+        None, "its arguments, other than the learning rate.", until="constructed"
+    )
+    compiled: bool | str = setting(
+        "auto",
+        'run the update and the policy as native code. "auto" does so if the run repays it.',
+        until="training",
+        check=lambda name, value: checks.choice(name, value, ["auto", True, False]),
+    )
+
+    default_eps: ClassVar = 1e-8
+    """That of Adam and RMSprop, unless `optimizer_kwargs` gives one."""
+    renamed_weights: ClassVar[Mapping[str, str]] = {}
+    """The present name of each weight that older checkpoints hold under another."""
+
+    policy: Policy
+    encoder_factory: Any
+    optimizer_factory: Callable[..., Optimizer]
+    informants: list[Informant]
+    """The addons' networks whose outputs the policy is to read. They are made before `build_networks`."""
+
+    def after_settings(self) -> None:
+        super().after_settings()
+        self.automatic_optimization = False
+        self.optimization = Optimization(
+            self.optimizer_factory,
+            self.optimizer_kwargs,
+            vars(self).get("learning_rate", self.declared_settings["learning_rate"].default),
+            self.default_eps,
+        )
+        self.reward_normalizer = RewardNormalizer() if self.normalize_rewards else None
+        self.env_steps = 0
+        """Environment steps so far, over all ranks."""
+        self.updates = 0
+        """Minibatch updates so far. A step that ranks share counts once."""
+        self.spec: Spec | None = None
+        self.evaluation_seed: int | None = None
+        """Stays with the module, so that a checkpoint reproduces its score."""
+        self.task: dict[str, Any] | None = None
+        self.saw_masks = False
+        """Whether an env has given action masks, which an exported policy must then be given too."""
+        self.step_metrics: dict[str, float] = {}
+        """What the latest `training_step` has to log."""
+        self._run = Run()
+
+    # What an algorithm defines.
+
+    def data_needs(self) -> DataNeeds:
+        """The data that it recommends. With `replay`, it learns from minibatches, and else from rollouts."""
+        raise NotImplementedError
+
+    def build_networks(self, spec: Spec) -> None:
+        """Make `self.policy` and any other networks."""
+        raise NotImplementedError
+
+    def make_updates(self) -> None:
+        """Call `add_update` for each loss and its optimiser."""
+        raise NotImplementedError
+
+    def learn(self, batch: TensorDict) -> None:
+        """From a rollout, or from a minibatch of replay, which every update has loaded already."""
+        raise NotImplementedError
+
+    # What it may define.
+
+    def configure_optimizers(self) -> Any:
+        return self.optimization.make(self.parameters())
+
+    def target_networks(self) -> dict[nn.Module, nn.Module]:
+        """Each with the network that it follows. `update_targets` moves it by the module's `tau`."""
+        return {}
+
+    def anneal(self) -> None:
+        """Before each collection: bring the policy's exploration up to date."""
+
+    def prepare_rollout(self, batch: TensorDict) -> TensorDict:
+        """Without replay: sees every rollout as the env gave it, and returns what is learned from."""
+        return batch
+
+    def seen_spec(self, spec: Spec) -> Spec:
+        """The spaces of the batches that are learned from, if `prepare_rollout` changes them."""
+        return spec
+
+    def addon_feature_size(self) -> int:
+        """That of the features which addons get."""
+        return self.policy_encoder().size
+
+    def playing_policy(self) -> Policy:
+        """The one that acts outside training: in evaluation, `predict`, exports and `collect`."""
+        return self.policy
+
+    def state_value(self, step: Step, state: State) -> Tensor:
+        """For `predict_values`: the expected return from each of `[B]` steps, in the rewards of learning."""
+        raise NotImplementedError(f"{type(self).__name__} has no value for an observation by itself.")
+
+    def updates_per_collection(self, rollout_steps: int, num_envs: int) -> float:
+        """Without replay. It tells `compiled="auto"` whether compiling will pay."""
+        return 1
+
+    def pictures(self, batch: TensorDict) -> dict[str, Tensor]:
+        """Films to log after each epoch, as `[frames, height, width, 3]` bytes, given the latest batch."""
+        return {}
+
+    def held_out_losses(self, batch: TensorDict) -> dict[str, Tensor]:
+        """Named scalars for a minibatch of stored data that is not trained on."""
+        raise NotImplementedError
+
+    # What it calls while it builds.
+
+    def make_encoder(self, spec: Spec, default: EncoderFactory | None = None) -> ObservationEncoder:
+        """The user's, or else `default`, or else the one for the space. It normalises if that is set."""
+        if isinstance(self.encoder_factory, SavedEncoder):
+            return self.encoder_factory.make(spec.observations, self.normalize_observations)
+        factory = self.encoder_factory or default
+        return ObservationEncoder(spec.observations, factory, self.normalize_observations)
+
+    def make_critics_encoder(self, spec: Spec) -> ObservationEncoder:
+        """The policy's own if an addon trains that, or if it is frozen. Otherwise another like it."""
+        own = self.policy_encoder()
+        is_shared = own.is_frozen or any(addon.trains_encoder for addon in self.addons)
+        return own if is_shared else self.make_encoder(spec)
+
+    def policy_encoder(self) -> ObservationEncoder:
+        for part in self.policy.modules():
+            if isinstance(part, ObservationEncoder):
+                return part
+        raise ValueError(
+            f"The policy of {type(self).__name__} has no encoder. In build_networks, give it "
+            "self.make_encoder(spec) to read observations with."
+        )
+
+    def layer_sizes(
+        self, spec: Spec, default: Sequence[int], on_images: Sequence[int] | None = None
+    ) -> Sequence[int]:
+        """`hidden_sizes`, or else the module's own choice."""
+        if self.hidden_sizes is not None:
+            return self.hidden_sizes
+        return (
+            on_images if on_images is not None and all(map(is_image, spec.observations.leaves)) else default
+        )
+
+    def built_spec(self) -> Spec:
+        if self.spec is None:
+            raise RuntimeError("This module has no networks yet. Fit it, or get one from rl_lightning.load.")
+        return self.spec
+
+    # What it calls in a run.
+
+    def only_optimizer(self) -> Optimizer:
+        if len(self.trainer.optimizers) != 1:
+            raise ValueError(
+                f"{type(self).__name__} has one loss, so configure_optimizers must return one optimiser. "
+                "For different settings per part, give it parameter groups."
+            )
+        return self.trainer.optimizers[0]
+
+    def optimizers_for(self, *parts: str) -> list[Optimizer]:
+        if len(self.trainer.optimizers) != len(parts):
+            raise ValueError(
+                f"configure_optimizers of {type(self).__name__} must return {len(parts)} optimisers: one for "
+                f"{', then one for '.join(parts)}."
+            )
+        return self.trainer.optimizers
+
+    def add_update(
+        self,
+        losses: Callable[..., Mapping[str, Tensor]],
+        optimizer: Optimizer,
+        encode: Encode | None = None,
+        *,
+        with_addons: bool | None = None,
+    ) -> Update:
+        """One that minimises the terms of `losses(batch)`, or with `encode`, of `losses(batch, features)`.
+
+        With replay, the terms may hold a `priority` for each column.
+
+        Args:
+            with_addons: it minimises the addons' losses too. None means if it is the first.
+        """
+        with_addons = not self.active_updates if with_addons is None else with_addons
+        update = self._make_update(self._loop.minibatch_losses(losses, encode, with_addons), optimizer)
+        self._run.updates.append(update)
+        return update
+
+    def add_side_update(self, losses: Losses, optimizer: Optimizer) -> Update:
+        """One that its maker loads with data of its own. Its terms are logged with the others."""
+        self._run.side_updates.append(update := self._make_update(losses, optimizer))
+        return update
+
+    def _make_update(self, losses: Losses, optimizer: Optimizer) -> Update:
+        return Update(
+            losses, optimizer, max_grad_norm=self.max_grad_norm, compiled=self.compiles, ranks=self.ranks
+        )
+
+    def update_targets(self, times: int = 1) -> None:
+        self._loop.update_targets(times)
+
+    def prepared(self, batch: TensorDict) -> TensorDict:
+        """A minibatch as losses get it, for learning that is done outside any update."""
+        return self._loop.prepared(batch.copy())
+
+    def sum_over_ranks(self, *counts: int) -> list[int]:
+        if self.ranks.size == 1:
+            return list(counts)
+        return self.ranks.sum(torch.tensor(counts, device=self.device)).tolist()
+
+    def schedules(self) -> list[Schedule]:
+        addons = (each for addon in self.addons for each in addon.schedules())
+        return [self.optimization.learning_rate, *super().schedules(), *addons]
+
+    @property
+    def remaining(self) -> float:
+        """The share of the run that remained before the current collection, from 1 down to 0."""
+        return self.source.plan.remaining(self.env_steps)
+
+    @property
+    def reads_rewards(self) -> bool:
+        return "normalize_rewards" not in self.omitted_settings
+
+    @property
+    def source(self) -> Source:
+        if self._run.source is None:
+            raise RuntimeError(f"{type(self).__name__} needs its data from a DataModule of rl_lightning.")
+        return self._run.source
+
+    @property
+    def ranks(self) -> Ranks:
+        return self._run.ranks
+
+    @property
+    def compiles(self) -> bool:
+        return self._run.compiles
+
+    @property
+    def active_updates(self) -> list[Update]:
+        """Those of `add_update`, in order. There are none outside training."""
+        return self._run.updates
+
+    @property
+    def side_updates(self) -> list[Update]:
+        return self._run.side_updates
+
+    @property
+    def latest_batch(self) -> TensorDict | None:
+        return self._run.latest_batch
+
+    @property
+    def _loop(self) -> Loop:
+        if self._run.loop is None:
+            raise RuntimeError(f"{type(self).__name__} has updates only while it is being fitted.")
+        return self._run.loop
+
+    # What `RLModule` does for checkpoints, and for the callback that starts and ends a run.
+
+    def build(self, spec: Spec) -> None:
+        raise NotImplementedError
+
+    def begin_training(self) -> None:
+        raise NotImplementedError
+
+    def release(self) -> None:
+        raise NotImplementedError

@@ -1,0 +1,88 @@
+"""The base class for learning from fresh rollouts."""
+
+import itertools
+import math
+from collections.abc import Mapping
+from contextlib import nullcontext
+
+from tensordict import TensorDict
+from torch import Tensor
+
+from rl_lightning.compiler.periods import undisturbed
+from rl_lightning.compiler.purity import may_run_users_code
+from rl_lightning.core.contracts import DataNeeds
+from rl_lightning.core.declarations import setting
+from rl_lightning.nn import acting_mode
+from rl_lightning.training.compiling import threads_for_updates
+from rl_lightning.training.module import RLModule
+from rl_lightning.training.updates.minibatches import shuffled_columns
+from rl_lightning.training.updates.update import Update
+
+
+class RolloutModule(RLModule):
+    """Makes several passes over each rollout, in minibatches.
+
+    An algorithm defines `build_networks` and `losses`, and usually `with_targets`.
+    """
+
+    n_epochs: int = setting(10, "passes over each rollout.")
+    batch_size: int | None = setting(
+        64,
+        "steps in a minibatch, per rank; None for the whole rollout. With memory it is rounded down to whole "
+        "rollouts of single envs, and is at least one.",
+    )
+
+    def data_needs(self) -> DataNeeds:
+        return DataNeeds("CartPole-v1", num_envs=8, rollout_steps=256, total_steps=100_000)
+
+    def with_targets(self, batch: TensorDict) -> TensorDict:
+        """Add the fields that `losses` needs and that stay fixed over the passes. Gradients are off."""
+        return batch
+
+    def encode(self, batch: TensorDict) -> Tensor:
+        """The features of a minibatch, which `losses` and the addons get."""
+        return self.policy_encoder()(batch["observation"])
+
+    def losses(self, batch: TensorDict, features: Tensor, /) -> dict[str, Tensor]:
+        """Named scalars for one minibatch. Those with a gradient are summed and minimised; all are logged.
+
+        Rows that are not `valid` are holes, so take each mean with `masked_mean`.
+        """
+        raise NotImplementedError
+
+    def stops_early(self, terms: Mapping[str, float]) -> bool:
+        """Whether to leave the rollout, given the terms of a step that has not been taken yet."""
+        return False
+
+    @property
+    def has_memory(self) -> bool:
+        """Whether a minibatch is made of whole rollouts of single envs. Otherwise it is `[1, N]` steps."""
+        return bool(self.policy.initial_state(1)) or any(addon.has_memory for addon in self.addons)
+
+    def make_updates(self) -> None:
+        self.add_update(self.losses, self.only_optimizer(), self.encode)
+
+    def learn(self, batch: TensorDict) -> None:
+        with acting_mode(self):
+            batch = self.with_targets(batch.copy())
+        self.updates += self.optimize(self.active_updates[0], batch)
+
+    def optimize(self, update: Update, batch: TensorDict) -> int:
+        """All passes over a rollout. Returns how many steps were taken."""
+        width, size = self.minibatch_columns(*batch.shape)
+        minibatches = (columns for _ in range(self.n_epochs) for columns in shuffled_columns(width, size))
+        is_users = may_run_users_code(self, ["stops_early"])
+        with threads_for_updates(self.active_updates), nullcontext() if is_users else undisturbed():
+            update.load(batch if self.has_memory else batch.reshape(1, width))
+            steps = (update.step(columns, unless=self.stops_early) for columns in minibatches)
+            return sum(itertools.takewhile(bool, steps))
+
+    def minibatch_columns(self, rollout_steps: int, num_envs: int) -> tuple[int, int]:
+        """The columns in all and in a minibatch. A column is one step, or with memory one env's rollout."""
+        length = rollout_steps if self.has_memory else 1
+        width = rollout_steps * num_envs // length
+        return width, width if self.batch_size is None else max(1, self.batch_size // length)
+
+    def updates_per_collection(self, rollout_steps: int, num_envs: int) -> float:
+        width, size = self.minibatch_columns(rollout_steps, num_envs)
+        return self.n_epochs * math.ceil(width / size)
