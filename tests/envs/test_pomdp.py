@@ -73,7 +73,7 @@ def written(random):
     gaps = [" ", " ", "\t", end, f" # T: 0 : a comment{end}"]
     text = end.join("".join(str(word) + random.choice(gaps) for word in line) for line in words)
     text = re.sub("[ \t]*:[ \t]*", ":", text) if random.random() < 0.5 else text
-    return text, (start, tables["T"], tables["O"], sign * tables["R"], 0.5)
+    return text, (start, tables["T"], tables["O"], sign * tables["R"])
 
 
 @settings(max_examples=200)
