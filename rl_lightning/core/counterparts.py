@@ -44,16 +44,17 @@ _RENAMED = {
 }
 _MISPLACED = {
     "data": "env env_kwargs wrappers seed num_envs rollout_steps total_steps replay_capacity warmup_steps",
-    "model": "learning_rate gamma batch_size n_epochs hidden_sizes",
+    "model": "learning_rate gamma batch_size n_epochs hidden_sizes critic_hidden_sizes activation_fn "
+    "log_std_init",
 }
 _PLACES = _RENAMED | {
     name: f"{owner}.{name}" for owner, names in _MISPLACED.items() for name in names.split()
 }
 _UNMATCHED = {
     "policy": "The networks follow from the observation space, so leave it out.",
-    "policy_kwargs": "Give the module hidden_sizes for net_arch, encoder for features_extractor_class, and "
-    "optimizer for optimizer_class.",
-    "activation_fn": "For other layers, give the module an encoder of your own.",
+    "policy_kwargs": "Give the module itself activation_fn and log_std_init, hidden_sizes and "
+    "critic_hidden_sizes for net_arch, encoder for features_extractor_class, and optimizer for "
+    "optimizer_class.",
     "replay_buffer_kwargs": "Replay is set by the DataModule's replay_capacity, prioritized and hindsight.",
     **dict.fromkeys(
         (
@@ -91,6 +92,9 @@ def advice(name: str, known: Collection[str], *, as_flag: bool = False) -> str:
         )
     if name == "gradient_steps":
         return f" Use {said}, which is gradient_steps * batch_size / (train_freq * n_envs)."
+    if name == "net_arch":
+        critics = _spelt("model.critic_hidden_sizes", as_flag)
+        return f" For Stable-Baselines3's net_arch, use {said}, and for its vf or qf, {critics}."
     if name in _RENAMED:
         return f" For Stable-Baselines3's {name}, use {said}."
     # A module that lacks a module's argument has no use for it at all.

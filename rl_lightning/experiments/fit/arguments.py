@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from rl_lightning.core import checks, configs, redaction
-from rl_lightning.experiments import presets
+from rl_lightning.experiments import presets, run_config
 
 _TEXT_OPTIONS = ("dir", "path", "name", ".env", ".monitor")
 _WIDTHS = re.compile(r"[(\[]?[1-9]\d*([, ]+[1-9]\d*)*,?[)\]]?")
@@ -45,6 +45,7 @@ def expand(arguments: Sequence[str]) -> list[str]:
         if option in ("--config", "-c") and equals:
             is_inline = value.startswith("{") and not os.path.exists(value)
             settings = configs.parse(value, option) if is_inline else configs.read_with_parts(value)
+            settings = run_config.upgraded(settings or {}, option if is_inline else value)
             expanded += [as_config(settings)] if settings else []
         elif option.endswith(".help"):
             expanded += [option, value] if equals else [option]
@@ -62,7 +63,9 @@ def _plain(option: str, value: str) -> str:
     if option.endswith(_TEXT_OPTIONS):
         return value
     if option in ("--model", "--data", "--trainer") and value.endswith((".yaml", ".yml")):
-        return configs.dump(_tidied(option, configs.read(value)), on_one_line=True)
+        section = option.removeprefix("--")
+        settings = run_config.upgraded({section: configs.read(value)}, value)[section]
+        return configs.dump(_tidied(option, settings), on_one_line=True)
     is_widths = _is_widths(option) and _WIDTHS.fullmatch(value)
     parsed = _tidied(option, value if is_widths else configs.parse_word(value, option))
     return value if isinstance(parsed, str) else configs.dump(parsed, on_one_line=True)

@@ -31,7 +31,7 @@ from rl_lightning.experiments.run_folders.provenance import (
     discard_if_unused,
 )
 from rl_lightning.experiments.run_folders.status import RunStatus
-from rl_lightning.training import records
+from rl_lightning.training import migrations, records
 from rl_lightning.training.lightning.checkpoints import read_checkpoint
 from rl_lightning.training.lightning.package import pl
 from rl_lightning.training.module import RLModule
@@ -110,11 +110,13 @@ def _read_record(path: str) -> dict[str, Any]:
 
 def _starting_model(record: dict[str, Any] | None) -> list[str]:
     """A checkpoint's module, or else PPO, as the first argument, which any of the user's override."""
-    if record is None or records.public_class(record) is None:
+    owner: type[RLModule] | None = None if record is None else records.public_class(record)
+    if record is None or owner is None:
         # Not a default of the parser, which would pass PPO's default settings on to any other module.
         return ["--model=rl_lightning.PPOModule"]
     name = records.class_name(record)
-    settings = {key: value for key, value in record["arguments"].items() if _is_setting(key, value)}
+    stored = migrations.without_settings(record, owner.omitted_settings)["arguments"]
+    settings = {key: value for key, value in stored.items() if _is_setting(owner, key, value)}
     with contextlib.suppress(recipes.UnresolvedError, KeyError, AttributeError):
         optimizer = recipes.resolve(record["arguments"]["optimizer"])
         if optimizer.__module__.startswith("torch.optim"):
@@ -122,11 +124,11 @@ def _starting_model(record: dict[str, Any] | None) -> list[str]:
     return [f"--model={json.dumps({'class_path': f'rl_lightning.{name}', 'init_args': settings})}"]
 
 
-def _is_setting(name: str, value: Any) -> bool:
+def _is_setting(owner: type[RLModule], name: str, value: Any) -> bool:
     """Plain data that names no code, whatever the parser makes of it."""
     if not recipes.is_plain(value):
         return False
-    if name in ("encoder", "optimizer", "addons"):
+    if name == "addons" or (name in owner.declared_settings and owner.declared_settings[name].names_code):
         return not value
     return "class_path" not in json.dumps(value)
 

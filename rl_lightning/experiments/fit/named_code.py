@@ -58,6 +58,8 @@ def _is_harmless(name: str, text: str) -> bool:
         return bool(_WORDS.fullmatch(text))
     if name.endswith((".encoder", ".encoder.path", ".optimizer")):
         return bool(_WORDS.fullmatch(text)) or text in _stock_classes() or _is_checkpoint(name, text)
+    if name.endswith(".activation_fn"):
+        text = text.removeprefix("torch.nn.")
     is_file_of_settings = os.path.isfile(text)
     return bool(_WORDS.fullmatch(text) or _SCHEDULE.fullmatch(text)) and not is_file_of_settings
 

@@ -23,6 +23,8 @@ def explain(message: str, parser: Any, arguments: list[str]) -> str:
     if found := re.search(_CLASS + r"Option '(.+)' is not accepted", message):
         module, _, name = found[1].rpartition(".")
         owner = getattr(sys.modules.get(module), name, object)
+        if found[2] in getattr(owner, "omitted_settings", ()):
+            return f"{name} has no use for {found[2]}, which would do nothing. Leave it out."
         known = [*parameters_of(owner, all_inherited=True), "class_path", "init_args"]
         hint = counterparts.advice(found[2], known, as_flag=True) or checks.suggestion(found[2], known)
         return f"{name} has no setting {found[2]!r}.{hint}"

@@ -11,6 +11,7 @@ import torch
 
 from rl_lightning.callbacks.snapshot_folder import LAST, MARKS_KEY
 from rl_lightning.core import configs, redaction
+from rl_lightning.experiments import run_config
 from rl_lightning.experiments.fit.arguments import as_config
 from rl_lightning.experiments.fit.named_code import SECTIONS, named_code
 from rl_lightning.experiments.run_folders.provenance import CHECKPOINT_KEY, RunIdentity, digest, versions
@@ -150,7 +151,9 @@ class Search:
                 "new run, pass a --run_dir."
             )
         seed = run.config.get("seed_everything")
-        return settings | ({"seed_everything": seed} if isinstance(seed, int) else {})
+        return run_config.without_ignored(settings) | (
+            {"seed_everything": seed} if isinstance(seed, int) else {}
+        )
 
 
 def last_snapshot(run: EarlierRun, folder: Path) -> Path | None:
@@ -222,4 +225,4 @@ def _read_run(folder: Path) -> EarlierRun | None:
         config |= {"trainer": dict(config["trainer"])}
     except (ValueError, AttributeError, KeyError, TypeError):
         raise ValueError(f"{path} is not a run's config. Mend it, or move its folder away.") from None
-    return EarlierRun(folder, config, RunIdentity.read(folder))
+    return EarlierRun(folder, run_config.settings_in(config, path), RunIdentity.read(folder))

@@ -82,19 +82,26 @@ def _panels(runs: Sequence[Run]) -> list[str]:
 
 
 def _facts(runs: Sequence[Run], with_defaults: bool) -> list[dict[str, str]]:
-    every = [(run.settings if with_defaults else {}) | run.traits() for run in runs]
+    models = [str(run.settings.get("model")) for run in runs]
+    later = {model: run for model, run in zip(models, runs, strict=True) if (run.config_version or 0) > 1}
+    every = [
+        (run.settings if with_defaults else {}) | run.traits(later.get(model))
+        for model, run in zip(models, runs, strict=True)
+    ]
     folders = {each["folder"] for each in every} - {""}
     root = os.path.commonpath([Path(folder).parent for folder in folders]) if folders else ""
     for each in every:
         each["folder"] = each["folder"] and Path(each["folder"]).relative_to(root).as_posix()
-    return [
-        {key: as_text(key, int(value) if _is_whole(value) else value) for key, value in each.items()}
-        for each in every
-    ]
+    return [{key: as_text(key, _canonical(value)) for key, value in each.items()} for each in every]
 
 
-def _is_whole(value: Any) -> bool:
-    return isinstance(value, float) and value.is_integer()
+def _canonical(value: Any) -> Any:
+    """One spelling for equal values. A class's arguments may be reordered, or gain some that are None."""
+    if isinstance(value, dict):
+        return {key: _canonical(value[key]) for key in sorted(value, key=str) if value[key] is not None}
+    if isinstance(value, list):
+        return [_canonical(each) for each in value]
+    return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
 def _telling_keys(runs: Sequence[Run], envs: list[str], facts: list[dict[str, str]]) -> list[str]:

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from rl_lightning.core import configs
+from rl_lightning.experiments import run_config
 from rl_lightning.experiments.results import records
 from rl_lightning.experiments.results.logs import EVENTS, MONITOR, TABLES, Curve, Log, open_log, open_tables
 from rl_lightning.experiments.results.sheets import matching
@@ -32,6 +33,7 @@ class Run:
         seed: None if it is not recorded.
         state: "finished", "running", "stopped", "failed", or "unknown" for a log with no status.
         error: why it failed.
+        config_version: the format of its `config.yaml`, or None if this library wrote none.
     """
 
     def __init__(self, path: Path, source: Path | None = None, log: Log | None = None) -> None:
@@ -43,8 +45,10 @@ class Run:
         self.state: str = status.get("state", "stopped" if swept else "unknown")
         self.error: str | None = status.get("error")
         self.variant: dict[str, Any] = swept.get("variant", {})
-        self._asked = configs.flatten(swept.get("config", {})) | self.variant
-        self.settings = self._asked | _read_settings(folder) | self.variant
+        asked = run_config.settings_in(swept.get("config", {}), folder / records.VARIANT)
+        self._asked = configs.flatten(asked) | self.variant
+        self.config_version, stored = _read_settings(folder)
+        self.settings = self._asked | stored | self.variant
         seeds = (self.settings.get(key) for key in _SEED_KEYS)
         self.seed: int | None = next((seed for seed in seeds if type(seed) is int), None)
 
@@ -68,8 +72,12 @@ class Run:
         envs = (self.settings.get(key) for key in _ENV_KEYS)
         return next((env for env in envs if isinstance(env, str)), self._log.env)
 
-    def traits(self) -> dict[str, Any]:
-        """What may tell it from other experiments: its settings, its library and its folder."""
+    def traits(self, later: "Run | None" = None) -> dict[str, Any]:
+        """What may tell it from other experiments: its settings, its library and its folder.
+
+        Args:
+            later: a run of the same module, in whose terms to give settings of an earlier format.
+        """
         place = self.path.absolute()
         if not self.settings:
             if place.is_file():
@@ -79,22 +87,31 @@ class Run:
             place = place.parent / _SEED_SUFFIX.sub("", place.name)
         origin = {"library": self._log.library, "folder": (self._source or "") if self.settings else place}
         # What a sweep asked for is the same for all seeds, even for one that failed before it was resolved.
-        return (self._asked or self.settings) | origin
+        settings = self._asked or self.settings
+        if later is not None and self.config_version == 1:
+            added = (later._asked or later.settings).keys() - self.settings.keys()
+            present = run_config.in_terms_of(self.settings, later.settings)
+            settings = {key: value for key, value in present.items() if key in settings or key in added}
+        return settings | origin
 
 
-def _read_settings(folder: Path) -> dict[str, Any]:
-    """Settings only name the curves, so a file that another program wrote and we cannot read is let be."""
-    if (folder / "config.yaml").is_file() and (folder / records.STATUS).is_file():
-        return configs.flatten(configs.read(folder / "config.yaml"))
+def _read_settings(folder: Path) -> tuple[int | None, dict[str, Any]]:
+    """With the version of their format, if it is ours.
+
+    Settings only name the curves, so a file that another program wrote and we cannot read is let be.
+    """
+    if (path := folder / "config.yaml").is_file() and (folder / records.STATUS).is_file():
+        config = configs.read(path)
+        return run_config.version_of(config, path), configs.flatten(run_config.settings_in(config, path))
     if (folder / records.VARIANT).is_file():
-        return {}
+        return None, {}
     for name in ("config.yaml", "params.json", "variant.json", "hparams.yaml"):
         with contextlib.suppress(OSError, ValueError):
             path = folder / name
             settings = json.loads(path.read_bytes()) if name.endswith("json") else configs.read(path)
             if isinstance(settings, dict) and settings:
-                return configs.flatten(settings, "model" if name == "hparams.yaml" else "")
-    return {}
+                return None, configs.flatten(settings, "model" if name == "hparams.yaml" else "")
+    return None, {}
 
 
 def find_runs(path: Path) -> Iterator[Run]:

@@ -14,9 +14,10 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from rl_lightning.core import configs, redaction
+from rl_lightning.core import redaction
 from rl_lightning.core.files import first_unused, remove_partials, replacing
 from rl_lightning.core.notices import logger
+from rl_lightning.experiments import run_config
 from rl_lightning.experiments.results import records
 from rl_lightning.training.lightning.package import pl
 
@@ -104,7 +105,7 @@ class RunRecord(pl.Callback):
         config = self._config_of(module)
         packages = {f"{each.name}=={each.version}" for each in importlib.metadata.distributions()}
         files = {
-            "config.yaml": configs.dump(config),
+            "config.yaml": run_config.dump(config),
             "command.txt": shlex.join(["rl-lightning", *redaction.redact_arguments(self._arguments)]) + "\n",
             "packages.txt": "\n".join(
                 [f"# Python {platform.python_version()}", *sorted(packages, key=str.lower), ""]

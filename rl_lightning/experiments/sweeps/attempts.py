@@ -6,6 +6,7 @@ from typing import Any
 
 from rl_lightning.core import configs, redaction
 from rl_lightning.core.files import first_unused, replacing
+from rl_lightning.experiments import run_config
 from rl_lightning.experiments.results import records
 from rl_lightning.experiments.sweeps.variants import Trial, overlaid
 
@@ -26,7 +27,13 @@ def state_of(trial: Trial) -> str:
             raise ValueError(f"{trial.folder} holds something that no sweep made. Choose another folder.")
         return "new"
     state = records.read_status(trial.folder).get("state")
-    before, now = configs.flatten(former["config"]), configs.flatten(records.as_stored(trial.config))
+    before, now = (
+        run_config.settings_in(each, trial.folder)
+        for each in (former["config"], records.as_stored(trial.config))
+    )
+    if configs.flatten(before).get("model") == configs.flatten(now).get("model"):  # The sweep's own class.
+        before = run_config.without_ignored(before)
+    before, now = configs.flatten(before), configs.flatten(now)
     changed = sorted(key for key in before.keys() | now.keys() if before.get(key) != now.get(key))
     changed = [key for key in changed if not _OPERATIONAL.fullmatch(key)]
     for key in changed if state == "finished" or _has_snapshot(trial) else []:

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from rl_lightning.core import configs
-from rl_lightning.experiments import presets
+from rl_lightning.experiments import presets, run_config
 from rl_lightning.experiments.results.grouping import as_text, short_names
 from rl_lightning.experiments.sweeps.request import Request
 
@@ -34,7 +34,8 @@ class Trial(NamedTuple):
 class Variants:
     def __init__(self, request: Request) -> None:
         self._request = request
-        self._config = {} if request.config is None else configs.read_with_parts(request.config)
+        config = {} if request.config is None else configs.read_with_parts(request.config)
+        self._config = run_config.upgraded(config, request.config)
         self._preset = functools.cache(lambda name: configs.read(presets.find(name)))
         keys = [key for axis in request.axes for key in axis[0]]
         fixed = configs.flatten(overlaid({}, request.settings))

@@ -1,0 +1,94 @@
+"""A run's `config.yaml`: its format version, and what one of an earlier format means today.
+
+Version 1 has no `version`. It holds settings that its module took and ignored, lacks those that have been
+added since, and may name a class by the file that it was in then.
+"""
+
+import pkgutil
+import re
+from typing import Any
+
+import rl_lightning
+from rl_lightning.core import checks, configs
+
+FORMAT_VERSION = 2
+_OF_EVERY_FIRST_MODULE = {
+    *("learning_rate", "max_grad_norm", "hidden_sizes", "normalize_observations", "normalize_rewards"),
+    *("optimizer", "optimizer_kwargs", "encoder", "addons", "compiled"),
+}
+# What version 1 did before there was a setting for it, where None does not say so.
+_ADDED = {"model.log_std_init": 0.0}
+_DEEP_PATH = re.compile(r"rl_lightning\.([\w.]+)[.:](\w+)")
+
+
+def dump(config: dict[str, Any]) -> str:
+    return configs.dump({"version": FORMAT_VERSION, **config})
+
+
+def version_of(config: dict[str, Any], source: object) -> int:
+    version = checks.count(f"The version in {source}", config.get("version", 1))
+    if version > FORMAT_VERSION:
+        raise ValueError(f"{source} has format version {version}. Upgrade rl_lightning.")
+    return version
+
+
+def settings_in(config: dict[str, Any], source: object) -> dict[str, Any]:
+    """Without the version, and with our classes by their present paths. This imports nothing."""
+    version_of(config, source)
+    return _with_present_paths({name: part for name, part in config.items() if name != "version"}, "")
+
+
+def upgraded(config: dict[str, Any], source: object) -> dict[str, Any]:
+    """The settings of a config that the user has named. One written by hand keeps any that are wrong."""
+    given = _model_arguments(config).keys()
+    is_whole = given >= _OF_EVERY_FIRST_MODULE or ("normalize_rewards" in given and "weights_only" in config)
+    settings = settings_in(config, source)
+    return without_ignored(settings) if is_whole and version_of(config, source) == 1 else settings
+
+
+def without_ignored(config: dict[str, Any]) -> dict[str, Any]:
+    """Less the settings that its module omits. This imports the module's class, so it must be trusted."""
+    if not (arguments := _model_arguments(config)):
+        return config
+    from rl_lightning.core.recipes import parameters_of  # It loads PyTorch, which plots do without.
+
+    path = str(config["model"].get("class_path", "PPOModule"))
+    try:
+        owner = pkgutil.resolve_name(path if "." in path else f"rl_lightning.{path}")
+    except (ImportError, AttributeError, ValueError):
+        return config  # The parser says what is wrong with the name.
+    # A user's own constructor may have an argument of such a name.
+    ignored = set(getattr(owner, "omitted_settings", ())) - parameters_of(owner).keys()
+    kept = {name: value for name, value in arguments.items() if name not in ignored}
+    return {**config, "model": {**config["model"], "init_args": kept}}
+
+
+def in_terms_of(old: dict[str, Any], new: dict[str, Any]) -> dict[str, Any]:
+    """The dotted settings of a version 1 run, given those of a later run of its module. It needs no class."""
+    taken = {tuple(key.split(".")[:2]) for key in new}
+    kept = {
+        key: value
+        for key, value in old.items()
+        if not key.startswith("model.") or tuple(key.split(".")[:2]) in taken
+    }
+    return {key: _ADDED.get(key) for key in new if key.count(".") == 1} | kept
+
+
+def _model_arguments(config: dict[str, Any]) -> dict[str, Any]:
+    model = config.get("model")
+    arguments = model.get("init_args") if isinstance(model, dict) else None
+    return arguments if isinstance(arguments, dict) else {}
+
+
+def _with_present_paths(value: Any, key: object) -> Any:
+    if isinstance(value, dict) and key != "env_kwargs":
+        return {name: _with_present_paths(part, name) for name, part in value.items()}
+    if isinstance(value, list):
+        return [_with_present_paths(part, key) for part in value]
+    if key in ("class_path", "encoder") and (found := _DEEP_PATH.fullmatch(str(value))):
+        home, name = found.groups()
+        if name in rl_lightning.__all__:
+            return f"rl_lightning.{name}"
+        if home == "networks.encoders":
+            return f"rl_lightning.nn.encoders.{name}"
+    return value
