@@ -54,7 +54,7 @@ if TYPE_CHECKING:
     from rl_lightning.samplers.custom import Sampler
     from rl_lightning.training.actor_critic_module import ActorCriticModule
     from rl_lightning.training.addon import Addon, AddonHost
-    from rl_lightning.training.lightning.package import Trainer
+    from rl_lightning.training.lightning_package import Trainer
     from rl_lightning.training.module import RLModule, load
     from rl_lightning.training.replay_module import ReplayModule
     from rl_lightning.training.rollout_module import RolloutModule
@@ -179,7 +179,7 @@ _HOMES = {
     "StateInference": "modules.addons.state_inference",
     "TD3Module": "modules.td3.module",
     "TaskShape": "core.contracts",
-    "Trainer": "training.lightning.package",
+    "Trainer": "training.lightning_package",
     "TwoViewVAE": "modules.addons.reconstruction",
     "VAEModule": "modules.pretraining.vae",
     "VIRELModule": "modules.sac.sac_v",

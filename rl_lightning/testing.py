@@ -17,7 +17,7 @@ from rl_lightning.compiler.toolchain import compiler_problem
 from rl_lightning.core.specs import Spec
 from rl_lightning.datamodules.sampler import SamplerDataModule
 from rl_lightning.training.addon import Addon
-from rl_lightning.training.lightning.package import pl
+from rl_lightning.training.lightning_package import pl
 from rl_lightning.training.module import RLModule
 
 __all__ = ["check_module"]

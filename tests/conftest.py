@@ -10,7 +10,7 @@ import torch
 from hypothesis import settings
 
 from rl_lightning.compiler.lowering import Lowering
-from rl_lightning.core.notices import logger
+from rl_lightning.core.log import logger
 from rl_lightning.samplers.placement import machine
 from tests.support import shortcuts
 

@@ -1,6 +1,7 @@
 """Tells whether an epoch is a run's best so far."""
 
 import math
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -8,18 +9,17 @@ from rl_lightning.callbacks.evaluation import Evaluation
 from rl_lightning.core import checks
 from rl_lightning.training.lightning import metrics
 from rl_lightning.training.lightning.checkpoints import read_checkpoint
-from rl_lightning.training.lightning.flags import callbacks_of
-from rl_lightning.training.lightning.package import pl
+from rl_lightning.training.lightning_package import Trainer
+from rl_lightning.training.module import RLModule
 
 _SCORES_KEY = "best_scores"
-_OF_EPISODES = {*metrics.with_spread("train/return", [0]), *metrics.with_spread("train/length", [0])}
 
 
 class BestScore:
     """Rank 0's value decides, since those of `self.log` may differ between ranks."""
 
-    def __init__(self, trainer: pl.Trainer, monitor: str) -> None:
-        prefixes = tuple(each.prefix for each in callbacks_of(trainer) if isinstance(each, Evaluation))
+    def __init__(self, trainer: Trainer, monitor: str) -> None:
+        prefixes = tuple(each.prefix for each in trainer.callbacks if isinstance(each, Evaluation))
         is_of_evaluation = (
             monitor.startswith("eval/") and monitor.endswith("/return") and "/info/" not in monitor
         )
@@ -38,7 +38,7 @@ class BestScore:
         if self._score is not None:
             checkpoint.setdefault(_SCORES_KEY, {})[self._monitor] = self._score
 
-    def improves(self, trainer: pl.Trainer, module: Any) -> bool:
+    def improves(self, trainer: Trainer, module: RLModule) -> bool:
         logged = {name: float(value) for name, value in trainer.callback_metrics.items()}
         logged, best = trainer.strategy.broadcast((logged, self._score))
         self._is_awaited = self._monitor not in logged
@@ -53,11 +53,11 @@ class BestScore:
         self._score = score
         return True
 
-    def finish(self, trainer: pl.Trainer) -> None:
+    def finish(self, trainer: Trainer) -> None:
         if self._is_awaited:
             self._refuse(trainer.callback_metrics)
 
-    def _refuse(self, logged: Any) -> None:
-        if self._monitor not in _OF_EPISODES:  # Those are sure to come, once an episode ends.
+    def _refuse(self, logged: Collection[str]) -> None:
+        if self._monitor not in metrics.OF_EPISODES:
             hint = checks.suggestion(self._monitor, logged) or f" There are: {', '.join(sorted(logged))}."
             raise ValueError(f"Snapshot monitors {self._monitor!r}, which has not been logged.{hint}")

@@ -2,7 +2,7 @@
 
 import math
 from statistics import fmean
-from typing import Any
+from typing import Any, Protocol, cast
 
 from rl_lightning.callbacks.transfer import Transfer
 from rl_lightning.core import checks, recipes
@@ -13,9 +13,9 @@ from rl_lightning.envs.scoring import differs
 from rl_lightning.envs.wrappers import WrappersLike
 from rl_lightning.samplers.episode_runner import EpisodeRunner, Seeds
 from rl_lightning.training.lightning import metrics
-from rl_lightning.training.lightning.flags import callbacks_of
 from rl_lightning.training.lightning.metrics import InfoColumns
-from rl_lightning.training.lightning.package import pl
+from rl_lightning.training.lightning_package import Trainer, pl
+from rl_lightning.training.module import RLModule
 
 _MOST_DEFAULT_ENVS = 10
 
@@ -67,18 +67,15 @@ class Evaluation(pl.Callback):
         self.prefix = f"eval/{name}/" if name else "eval/"
         self._runner: EpisodeRunner | None = None
 
-    def setup(self, trainer: pl.Trainer, module: Any, stage: str) -> None:
-        if (
-            sum(isinstance(each, Evaluation) and each.prefix == self.prefix for each in callbacks_of(trainer))
-            > 1
-        ):
+    def setup(self, trainer: Trainer, module: RLModule, stage: str) -> None:
+        if sum(isinstance(each, Evaluation) and each.prefix == self.prefix for each in trainer.callbacks) > 1:
             raise ValueError(
                 f"Two Evaluation callbacks would both log {self.prefix}return. Give each a name."
             )
         size = min(self.episodes, self.num_envs or _MOST_DEFAULT_ENVS)
         self._rounded = self.episodes
         self._info_columns, self._logs_inner_return = InfoColumns(), False
-        if self.env is None and (tasks := module.source.maker.tasks) is not None:
+        if self.env is None and (tasks := _training_env(module).tasks) is not None:
             size = len(tasks.held_out)
             self._rounded = math.ceil(self.episodes / size) * size
         self._runner = episode_runner_for(trainer, module, self.env, self.env_kwargs, self.wrappers, size)
@@ -87,20 +84,20 @@ class Evaluation(pl.Callback):
             self._runner.open()
 
     def on_train_batch_end(
-        self, trainer: pl.Trainer, module: Any, outputs: Any, batch: Any, index: int
+        self, trainer: Trainer, module: RLModule, outputs: Any, batch: Any, index: int
     ) -> None:
         # Opening refuses an env object that training has. That need not wait for the epoch's end.
-        if not index and self._runner and trainer.is_global_zero and module.source.maker.has_repeated:
+        if not index and self._runner and trainer.is_global_zero and _training_env(module).has_repeated:
             self._runner.open()
 
-    def on_train_epoch_end(self, trainer: pl.Trainer, module: Any) -> None:
+    def on_train_epoch_end(self, trainer: Trainer, module: RLModule) -> None:
         self._evaluate(trainer, module, Stream.EVALUATION)
 
-    def on_validation_epoch_end(self, trainer: pl.Trainer, module: Any) -> None:
+    def on_validation_epoch_end(self, trainer: Trainer, module: RLModule) -> None:
         if trainer.state.fn != "fit":
             self._evaluate(trainer, module, Stream.EVALUATION)
 
-    def on_test_epoch_end(self, trainer: pl.Trainer, module: Any) -> None:
+    def on_test_epoch_end(self, trainer: Trainer, module: RLModule) -> None:
         self._evaluate(trainer, module, Stream.TEST)
 
     def teardown(self, *_: Any, **__: Any) -> None:
@@ -110,16 +107,16 @@ class Evaluation(pl.Callback):
 
     on_exception = teardown
 
-    def _evaluate(self, trainer: pl.Trainer, module: Any, stream: Stream) -> None:
+    def _evaluate(self, trainer: Trainer, module: RLModule, stream: Stream) -> None:
         scores = trainer.strategy.broadcast(
             self._play(trainer, module, stream) if trainer.is_global_zero else {}
         )
         metrics.report(trainer, module, scores)
 
-    def _play(self, trainer: pl.Trainer, module: Any, stream: Stream) -> dict[str, float]:
-        episodes = 1 if getattr(trainer, "fast_dev_run", False) else self._rounded
+    def _play(self, trainer: Trainer, module: RLModule, stream: Stream) -> dict[str, float]:
+        episodes = 1 if trainer.fast_dev_run else self._rounded
         assert self._runner is not None
-        seeds = Seeds(module.evaluation_seed, stream, episodes)
+        seeds = episode_seeds(module, stream, episodes)
         outcomes = self._runner.play(module, seeds, self.max_episode_steps, self.deterministic)
         steps = sum(outcome.length for outcome in outcomes)
         firsts = [score for outcome in outcomes for score in outcome.earlier_scores[:1]]
@@ -137,9 +134,24 @@ class Evaluation(pl.Callback):
         return {self.prefix + name: value for name, value in scores.items()}
 
 
+class _HasEnv(Protocol):
+    """Every DataModule of ours. `Source` cannot say so, since it lies below the envs."""
+
+    maker: EnvMaker
+
+
+def _training_env(module: RLModule) -> EnvMaker:
+    return cast(_HasEnv, module.source).maker
+
+
+def episode_seeds(module: RLModule, stream: Stream, episodes: int) -> Seeds:
+    assert module.evaluation_seed is not None, "it comes with the networks"
+    return Seeds(module.evaluation_seed, stream, episodes)
+
+
 def episode_runner_for(
-    trainer: pl.Trainer,
-    module: Any,
+    trainer: Trainer,
+    module: RLModule,
     env: EnvLike | None,
     env_kwargs: dict[str, Any] | None,
     wrappers: WrappersLike | None,
@@ -147,7 +159,7 @@ def episode_runner_for(
     draws: bool = False,
 ) -> EpisodeRunner:
     """With no `env` it follows the training env: `env_kwargs` are laid over its own, and transfers apply."""
-    training = module.source.maker
+    training = _training_env(module)
     if env is None:
         maker = training.changed(env_kwargs)
         maker.tasks = training.tasks and training.tasks.for_evaluation()
@@ -156,8 +168,8 @@ def episode_runner_for(
         maker.inherit(training.wrappers)
     if wrappers is not None:
         maker.rewrap(wrappers)
-    transfers = [each for each in callbacks_of(trainer) if isinstance(each, Transfer) and each.evaluation]
+    transfers = [each for each in trainer.callbacks if isinstance(each, Transfer) and each.evaluation]
     calls = [(each.step, each.call) for each in transfers if env is None]
     return EpisodeRunner(
-        maker.drawing() if draws else maker, module.spec, size, calls, trainer.strategy.root_device
+        maker.drawing() if draws else maker, module.built_spec(), size, calls, trainer.strategy.root_device
     )

@@ -7,8 +7,9 @@ from typing import Any
 
 from rl_lightning.callbacks import notebook_output
 from rl_lightning.core import charts, checks
-from rl_lightning.training.lightning.package import pl
-from rl_lightning.training.lightning.run_directory import run_directory
+from rl_lightning.training.lightning.checkpoints import run_directory
+from rl_lightning.training.lightning_package import Trainer, pl
+from rl_lightning.training.module import RLModule
 
 _MOST_SHARE = 0.05  # Of the run's time, for drawing.
 
@@ -34,7 +35,7 @@ class LearningCurve(pl.Callback):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._points = state_dict["points"]
 
-    def on_train_start(self, trainer: pl.Trainer, module: Any) -> None:
+    def on_train_start(self, trainer: Trainer, module: RLModule) -> None:
         default = run_directory(trainer) / "curve.png"
         self._file = self.path or (None if notebook_output.is_in_notebook() else default)
         self._points = self._points if module.env_steps else {}
@@ -48,14 +49,14 @@ class LearningCurve(pl.Callback):
                 self._points.setdefault(name, {})[env_steps] = value
                 self._is_stale = True
 
-    def on_train_batch_start(self, trainer: pl.Trainer, module: Any, *_: Any) -> None:
+    def on_train_batch_start(self, trainer: Trainer, module: RLModule, *_: Any) -> None:
         if time.monotonic() > self._next_drawing:
             self._draw(module)
 
-    def on_train_end(self, trainer: pl.Trainer, module: Any) -> None:
+    def on_train_end(self, trainer: Trainer, module: RLModule) -> None:
         self._draw(module)
 
-    def _draw(self, module: Any) -> None:
+    def _draw(self, module: RLModule) -> None:
         if not self._is_stale:
             return
         started, plan = time.monotonic(), module.source.plan

@@ -3,7 +3,6 @@
 import sys
 import uuid
 from pathlib import Path
-from typing import Any
 
 
 def is_in_notebook() -> bool:
@@ -17,7 +16,7 @@ class CellOutput:
     def __init__(self) -> None:
         self._name: str | None = None
 
-    def show(self, item: Any) -> None:
+    def show(self, item: object) -> None:
         if is_in_notebook():
             from IPython.display import display
 

@@ -14,19 +14,18 @@ from rl_lightning.callbacks.snapshot_folder import BEST, LAST, MARKS_KEY, Origin
 from rl_lightning.core import checks, recipes
 from rl_lightning.core.checks import Count
 from rl_lightning.core.files import holding, make_writable_folder, remove_partials, replacing
-from rl_lightning.core.notices import logger
+from rl_lightning.core.log import logger
 from rl_lightning.data.replay.files import PARTS_FOLDER
 from rl_lightning.training.lightning import saved_replay
-from rl_lightning.training.lightning.checkpoints import CheckedIO, is_local
-from rl_lightning.training.lightning.flags import callbacks_of
-from rl_lightning.training.lightning.package import pl
+from rl_lightning.training.lightning.checkpoints import CheckedIO, is_local, run_directory
 from rl_lightning.training.lightning.reporter import Reporter
-from rl_lightning.training.lightning.run_directory import run_directory
+from rl_lightning.training.lightning_package import Trainer, pl
+from rl_lightning.training.module import RLModule
 
 _KINDS = ["last", "all", "gap", "best"]
 _MOST_KEPT_REPLAY_BYTES = 10**9
 # By which a module that is fitted again knows its own snapshots.
-_MARKS_OF_MODULES: weakref.WeakKeyDictionary[Any, list[str]] = weakref.WeakKeyDictionary()
+_MARKS_OF_MODULES: weakref.WeakKeyDictionary[RLModule, list[str]] = weakref.WeakKeyDictionary()
 
 
 @recipes.refusing_unknown
@@ -82,7 +81,7 @@ class Snapshot(pl.Callback):
         self._mark: str | None = None
         self._fit = contextlib.ExitStack()
 
-    def setup(self, trainer: pl.Trainer, module: Any, stage: str) -> None:
+    def setup(self, trainer: Trainer, module: RLModule, stage: str) -> None:
         if stage != "fit" or not self._kinds:
             return
         has_replay = module.data_needs().replay is not None and not module.source.plan.is_offline
@@ -98,17 +97,17 @@ class Snapshot(pl.Callback):
         self._take_folder(trainer)
         self._add_hooks(trainer)
 
-    def on_load_checkpoint(self, trainer: pl.Trainer, module: Any, checkpoint: dict[str, Any]) -> None:
+    def on_load_checkpoint(self, trainer: Trainer, module: RLModule, checkpoint: dict[str, Any]) -> None:
         self._origin = Origin(checkpoint.get(MARKS_KEY), Path(str(trainer.ckpt_path)))
 
-    def on_train_start(self, trainer: pl.Trainer, module: Any) -> None:
+    def on_train_start(self, trainer: Trainer, module: RLModule) -> None:
         self._in_the_way: list[Path] = []
         if self._kinds and trainer.is_global_zero:
             self._in_the_way = snapshot_folder.in_the_way(self.folder, self._origin, module)
             if self._best and (best := self.folder / BEST).exists() and best not in self._in_the_way:
                 self._best.go_on_from(best)
 
-    def on_save_checkpoint(self, trainer: pl.Trainer, module: Any, checkpoint: dict[str, Any]) -> None:
+    def on_save_checkpoint(self, trainer: Trainer, module: RLModule, checkpoint: dict[str, Any]) -> None:
         if self._mark is None:
             return
         checkpoint.setdefault(MARKS_KEY, []).append(self._mark)
@@ -117,12 +116,12 @@ class Snapshot(pl.Callback):
         if self._replay and self._replay.record["env_steps"] == module.env_steps:
             checkpoint[saved_replay.RECORD_KEY] = self._replay.record
 
-    def on_stop_signal(self, trainer: pl.Trainer, module: Any) -> None:
+    def on_stop_signal(self, trainer: Trainer, module: RLModule) -> None:
         if self._kinds:
             self._is_stopped = True
             self._save_last(trainer, module)
 
-    def on_train_end(self, trainer: pl.Trainer, module: Any) -> None:
+    def on_train_end(self, trainer: Trainer, module: RLModule) -> None:
         if not self._kinds or self._is_stopped or _is_out_of_time(trainer):
             return
         if self.replay is None and self._replay and self._replay.nbytes > _MOST_KEPT_REPLAY_BYTES:
@@ -143,7 +142,7 @@ class Snapshot(pl.Callback):
 
     on_exception = teardown
 
-    def _take_folder(self, trainer: pl.Trainer) -> None:
+    def _take_folder(self, trainer: Trainer) -> None:
         folder, refusal = Path(), None
         if trainer.is_global_zero:
             folder = Path(self.dirpath or run_directory(trainer) / "snapshots").expanduser().absolute()
@@ -158,7 +157,7 @@ class Snapshot(pl.Callback):
             remove_partials(self.folder)
             remove_partials(self.folder / PARTS_FOLDER)
 
-    def _hold(self, folder: Path, trainer: pl.Trainer) -> str | None:
+    def _hold(self, folder: Path, trainer: Trainer) -> str | None:
         """Returns why it cannot be had, which every rank must hear."""
         if any(each.folder.samefile(folder) for each in _at_work(trainer)):
             return (
@@ -172,10 +171,10 @@ class Snapshot(pl.Callback):
                 return refusal
         return None
 
-    def _add_hooks(self, trainer: Any) -> None:
+    def _add_hooks(self, trainer: Trainer) -> None:
         """An epoch is saved before an evaluation can fail, and judged once all its metrics are logged."""
         early, late = _EarlyHook(self._save_epoch), _LateHook(self._judge_epoch)
-        callbacks = callbacks_of(trainer)
+        callbacks = trainer.callbacks
         place = next(index + 1 for index, each in enumerate(callbacks) if isinstance(each, Reporter))
         while isinstance(callbacks[place], _EarlyHook):
             place += 1
@@ -183,12 +182,12 @@ class Snapshot(pl.Callback):
         trainer.callbacks = [*callbacks[:place], early, *callbacks[place:], late]
         self._fit.callback(_remove_callbacks, trainer, early, late)
 
-    def _save_epoch(self, trainer: pl.Trainer, module: Any) -> None:
+    def _save_epoch(self, trainer: Trainer, module: RLModule) -> None:
         self._save_last(trainer, module)
         if "all" in self._kinds or ("gap" in self._kinds and (trainer.current_epoch + 1) % self.gap == 0):
             self._copy_last(trainer, snapshot_folder.step_name(module.env_steps))
 
-    def _judge_epoch(self, trainer: pl.Trainer, module: Any) -> None:
+    def _judge_epoch(self, trainer: Trainer, module: RLModule) -> None:
         is_best = self._best is not None and self._best.improves(trainer, module)
         # Hooks other than ours may have changed the module or their own state.
         if is_best or module.sum_over_ranks(_has_other_epoch_hooks(trainer, module))[0]:
@@ -196,7 +195,7 @@ class Snapshot(pl.Callback):
         if is_best:
             self._copy_last(trainer, BEST)
 
-    def _save_last(self, trainer: pl.Trainer, module: Any) -> None:
+    def _save_last(self, trainer: Trainer, module: RLModule) -> None:
         if self._in_the_way:  # Only now, so that a run that fails at once leaves the folder as it was.
             snapshot_folder.set_aside(self.folder, self._in_the_way)
             self._in_the_way = []
@@ -217,18 +216,18 @@ class Snapshot(pl.Callback):
                     f"There is no room for replay in {self.folder}, so snapshots go on without it."
                 )
 
-    def _copy_last(self, trainer: pl.Trainer, name: str) -> None:
+    def _copy_last(self, trainer: Trainer, name: str) -> None:
         if trainer.is_global_zero:
             with replacing(self.folder / name) as partial:
                 shutil.copyfile(self.folder / LAST, partial)
 
 
 class _EarlyHook(pl.Callback):
-    def __init__(self, act: Callable[[pl.Trainer, Any], None]) -> None:
+    def __init__(self, act: Callable[[Trainer, RLModule], None]) -> None:
         self._act = act
 
-    def on_train_epoch_end(self, trainer: pl.Trainer, module: Any) -> None:
-        if not getattr(trainer, "fast_dev_run", False):
+    def on_train_epoch_end(self, trainer: Trainer, module: RLModule) -> None:
+        if not trainer.fast_dev_run:
             self._act(trainer, module)
 
 
@@ -237,39 +236,37 @@ class _LateHook(_EarlyHook, pl.callbacks.Checkpoint):
     `enable_checkpointing` is on."""
 
 
-def _remove_callbacks(trainer: Any, *unwanted: pl.Callback) -> None:
-    trainer.callbacks = [each for each in callbacks_of(trainer) if each not in unwanted]
+def _remove_callbacks(trainer: Trainer, *unwanted: pl.Callback) -> None:
+    trainer.callbacks = [each for each in trainer.callbacks if each not in unwanted]
 
 
-def _at_work(trainer: pl.Trainer) -> list[Snapshot]:
-    return [each for each in callbacks_of(trainer) if isinstance(each, Snapshot) and each._mark is not None]
+def _at_work(trainer: Trainer) -> list[Snapshot]:
+    return [each for each in trainer.callbacks if isinstance(each, Snapshot) and each._mark is not None]
 
 
-def _has_other_epoch_hooks(trainer: pl.Trainer, module: Any) -> bool:
+def _has_other_epoch_hooks(trainer: Trainer, module: RLModule) -> bool:
     idle = (pl.Callback.on_train_epoch_end, pl.LightningModule.on_train_epoch_end)
-    hooks = (
-        getattr(hook := each.on_train_epoch_end, "__func__", hook)
-        for each in [module, *callbacks_of(trainer)]
-    )
+    methods = [module.on_train_epoch_end, *(each.on_train_epoch_end for each in trainer.callbacks)]
+    hooks = (getattr(method, "__func__", method) for method in methods)
     return any(
         hook not in idle and not str(getattr(hook, "__module__", "")).startswith("rl_lightning.")
         for hook in hooks
     )
 
 
-def _is_out_of_time(trainer: pl.Trainer) -> bool:
+def _is_out_of_time(trainer: Trainer) -> bool:
     """A run that `max_time` has ended is likely to be resumed."""
-    timers = [each for each in callbacks_of(trainer) if isinstance(each, pl.callbacks.Timer)]
+    timers = [each for each in trainer.callbacks if isinstance(each, pl.callbacks.Timer)]
     left = [seconds for each in timers if (seconds := each.time_remaining()) is not None]
     return trainer.strategy.broadcast(min(left, default=1) <= 0)
 
 
 @contextlib.contextmanager
-def _writing_at_once(strategy: Any) -> Iterator[None]:
+def _writing_at_once(strategy: pl.strategies.Strategy) -> Iterator[None]:
     """`last.ckpt` must be whole before it is copied, and before the former replay goes."""
     given = strategy.checkpoint_io
     if isinstance(given, pl.plugins.AsyncCheckpointIO):
-        inner = given.checkpoint_io
+        inner = given.checkpoint_io or CheckedIO()
         strategy.checkpoint_io = CheckedIO() if type(inner) is pl.plugins.TorchCheckpointIO else inner
     try:
         yield

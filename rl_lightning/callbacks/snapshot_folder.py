@@ -2,13 +2,14 @@
 
 import os
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from rl_lightning.core.files import first_unused
-from rl_lightning.core.notices import logger
+from rl_lightning.core.log import logger
 from rl_lightning.training import records
 from rl_lightning.training.lightning import saved_replay
 from rl_lightning.training.lightning.checkpoints import read_checkpoint
+from rl_lightning.training.module import RLModule
 
 LAST, BEST = "last.ckpt", "best.ckpt"
 MARKS_KEY = "snapshot_marks"
@@ -27,7 +28,7 @@ def step_name(env_steps: int) -> str:
     return f"step-{env_steps:09d}.ckpt"
 
 
-def in_the_way(folder: Path, origin: Origin, module: Any) -> list[Path]:
+def in_the_way(folder: Path, origin: Origin, module: RLModule) -> list[Path]:
     """The files of another run, or those of this run from after the step that it has gone back to."""
     steps = list(folder.glob("step-*.ckpt"))
     named = [path for path in (folder / LAST, folder / BEST) if path.exists()]

@@ -1,6 +1,6 @@
 """Asynchronous training."""
 
-from rl_lightning.training.lightning.package import pl
+from rl_lightning.training.lightning_package import pl
 
 
 class AsyncThrottle(pl.Callback):

@@ -6,7 +6,7 @@ from typing import Any
 from rl_lightning.core import checks
 from rl_lightning.core.checks import Count
 from rl_lightning.envs.calls import EnvCall
-from rl_lightning.training.lightning.package import pl
+from rl_lightning.training.lightning_package import pl
 
 
 class Transfer(pl.Callback):

@@ -7,17 +7,18 @@ from typing import Any
 import numpy as np
 
 from rl_lightning.callbacks import mp4, notebook_output
-from rl_lightning.callbacks.evaluation import episode_runner_for
+from rl_lightning.callbacks.evaluation import episode_runner_for, episode_seeds
 from rl_lightning.core import checks
 from rl_lightning.core.checks import Count
 from rl_lightning.core.files import make_writable_folder
-from rl_lightning.core.notices import logger
+from rl_lightning.core.log import logger
 from rl_lightning.core.seeding import Stream
 from rl_lightning.envs.maker import EnvLike, EnvMaker
 from rl_lightning.envs.wrappers import WrappersLike
-from rl_lightning.samplers.episode_runner import EpisodeRunner, Seeds
-from rl_lightning.training.lightning.package import pl
-from rl_lightning.training.lightning.run_directory import run_directory
+from rl_lightning.samplers.episode_runner import EpisodeRunner
+from rl_lightning.training.lightning.checkpoints import run_directory
+from rl_lightning.training.lightning_package import Trainer, pl
+from rl_lightning.training.module import RLModule
 
 
 class _LongEnoughError(Exception):
@@ -70,7 +71,7 @@ class Video(pl.Callback):
         self.latest_path: Path | None = None
         self._runner: EpisodeRunner | None = None
 
-    def setup(self, trainer: pl.Trainer, module: Any, stage: str) -> None:
+    def setup(self, trainer: Trainer, module: RLModule, stage: str) -> None:
         if not trainer.is_global_zero:
             return
         # Whatever would go wrong should do so before training, not ten epochs into it.
@@ -82,22 +83,22 @@ class Video(pl.Callback):
         self._folder = Path(self.dirpath or run_directory(trainer) / "videos").expanduser()
         self._cell = notebook_output.CellOutput()
         self._filmed_step: int | None = None
-        if getattr(trainer, "fast_dev_run", False):
+        if trainer.fast_dev_run:
             self.teardown()
         else:
             make_writable_folder(self._folder)
 
-    def on_train_epoch_end(self, trainer: pl.Trainer, module: Any) -> None:
+    def on_train_epoch_end(self, trainer: Trainer, module: RLModule) -> None:
         if (trainer.current_epoch + 1) % self.gap == 0:
             self._film_or_warn(module)
 
-    def on_train_end(self, trainer: pl.Trainer, module: Any) -> None:
+    def on_train_end(self, trainer: Trainer, module: RLModule) -> None:
         self._film_or_warn(module)
 
-    def on_validation_end(self, trainer: pl.Trainer, module: Any) -> None:
+    def on_validation_end(self, trainer: Trainer, module: RLModule) -> None:
         self._film(module, Stream.EVALUATION)
 
-    def on_test_end(self, trainer: pl.Trainer, module: Any) -> None:
+    def on_test_end(self, trainer: Trainer, module: RLModule) -> None:
         self._film(module, Stream.TEST)
 
     def teardown(self, *_: Any, **__: Any) -> None:
@@ -107,14 +108,14 @@ class Video(pl.Callback):
 
     on_exception = teardown
 
-    def _film_or_warn(self, module: Any) -> None:
+    def _film_or_warn(self, module: RLModule) -> None:
         """No film is worth a run."""
         try:
             self._film(module, Stream.EVALUATION)
         except Exception as error:
             logger.warning(f"There is no video of env step {module.env_steps:,}: {error!r}")
 
-    def _film(self, module: Any, stream: Stream) -> None:
+    def _film(self, module: RLModule, stream: Stream) -> None:
         if self._runner is None or self._filmed_step == module.env_steps:
             return
         self._filmed_step = module.env_steps
@@ -127,7 +128,7 @@ class Video(pl.Callback):
             if frames == self.max_frames:
                 raise _LongEnoughError
 
-        seeds = Seeds(module.evaluation_seed, stream, self.episodes)
+        seeds = episode_seeds(module, stream, self.episodes)
         with mp4.filming(path, self.fps or self._own_fps) as add, contextlib.suppress(_LongEnoughError):
             self._runner.play(module, seeds, self.max_frames, self.deterministic, [add, count])
         self.latest_path = path

@@ -11,7 +11,7 @@ from rl_lightning.compiler.recording import Recording, leaves_of, map_tensors, m
 class GraphProgram:
     """Capturing runs no kernel, so it changes no tensor. Nor does it run autograd or the function."""
 
-    uses_team = uses_torch_threads = False
+    uses_thread_pool = uses_torch_threads = False
 
     def __init__(self, recording: Recording, device: torch.device) -> None:
         self._rerun = Rerun(recording)  # It keeps the given tensors alive.

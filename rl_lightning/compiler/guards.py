@@ -1,6 +1,8 @@
-"""Facts about Python objects, kept in a form that is quick to check again."""
+"""Facts about Python objects in a form that is quick to check again, and when that check can be skipped."""
 
 from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from itertools import chain, repeat
 from operator import is_
 from typing import Any
@@ -8,6 +10,7 @@ from typing import Any
 from rl_lightning.compiler.purity import CONSTANTS
 
 ABSENT: Any = object()
+_period: ContextVar[object | None] = ContextVar("undisturbed", default=None)
 
 
 class Guards:
@@ -105,3 +108,33 @@ def _token(value: Any) -> Any:
         return kind, value
     is_constant = issubclass(kind, CONSTANTS) and not kind.__dictoffset__
     return (kind, repr(value)) if is_constant else id(value)  # `repr` tells 0.0 from -0.0, and NaN is itself.
+
+
+@contextmanager
+def undisturbed() -> Iterator[None]:
+    """For a block that calls no code of the user's but through a `CompiledProgram`, or an env's.
+
+    Nothing in it can change a network, so one check will do for all of it.
+    """
+    token = _period.set(_period.get() or object())
+    try:
+        yield
+    finally:
+        _period.reset(token)
+
+
+def disturb() -> None:
+    """Say that code of the user's has run after all."""
+    if _period.get() is not None:
+        _period.set(object())
+
+
+class DirtyFlag:
+    """Set for its one owner whenever anything may have changed: always, unless `undisturbed`."""
+
+    def __init__(self) -> None:
+        self._period: object | None = None
+
+    def test_and_clear(self) -> bool:
+        earlier, self._period = self._period, _period.get()
+        return earlier is None or earlier is not self._period

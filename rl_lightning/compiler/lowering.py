@@ -26,7 +26,7 @@ from rl_lightning.compiler.operands import depends_on_order, extent, overlap, te
 from rl_lightning.compiler.recording import Call
 from rl_lightning.compiler.row_kernels import layer_norm, softmax_of_rows
 
-# Beyond these sizes a call's overhead no longer matters, and threads do: a team's, or else PyTorch's.
+# Beyond these sizes a call's overhead no longer matters, and threads do: our pool's, or else PyTorch's.
 MOST_ELEMENTS = 2**18
 _MOST_MULTIPLICATIONS = 2**25
 # Doubles have no wider type to be added up in, so their long sums need PyTorch's pairwise order.
@@ -172,8 +172,8 @@ class Lowering:
         return self._packed[key]
 
 
-def suits_a_team(calls: Sequence[Call]) -> bool:
-    """Whether large operations should be native. PyTorch's threads and a team would fight over the cores."""
+def suits_thread_pool(calls: Sequence[Call]) -> bool:
+    """Whether large operations should be native. PyTorch's threads would fight ours for the cores."""
     threads, lower = torch.get_num_threads(), Lowering(takes_any_size=True)
     return threads == 1 or (threads <= PARTS and all(lower(call) for call in calls if is_large(call)))
 

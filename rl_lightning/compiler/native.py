@@ -8,9 +8,9 @@ from collections.abc import Callable
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-from rl_lightning.compiler import team, toolchain
+from rl_lightning.compiler import thread_pool, toolchain
 from rl_lightning.compiler.loops import Kernel
-from rl_lightning.compiler.lowering import Lowering, is_large, suits_a_team
+from rl_lightning.compiler.lowering import Lowering, is_large, suits_thread_pool
 from rl_lightning.compiler.memory_planning import plan_moves, private_results
 from rl_lightning.compiler.recording import Call, Recording, memory_of
 
@@ -21,7 +21,7 @@ class NativeProgram:
         self._calls = recording.calls
         self._stretches: list[list[Kernel] | Call] = []
         private = private_results(recording.calls)
-        lower = Lowering(suits_a_team(recording.calls))
+        lower = Lowering(suits_thread_pool(recording.calls))
         for call in recording.calls:
             kernels = lower(call)
             if kernels is None:
@@ -48,7 +48,7 @@ class NativeProgram:
         self.left_to_torch = [part.name for part in self._stretches if isinstance(part, Call)]
         """The names of the operations that have no native kernel."""
         self.uses_torch_threads = any(is_large(part) for part in self._stretches if isinstance(part, Call))
-        self.uses_team = any(kernel.has_parts for kernel in native)
+        self.uses_thread_pool = any(kernel.has_parts for kernel in native)
         self._moves = plan_moves(
             native, private, [part for part in self._stretches if isinstance(part, Call)]
         )
@@ -58,7 +58,7 @@ class NativeProgram:
         ]
 
     def __call__(self) -> None:
-        helpers = team.current.get()
+        helpers = thread_pool.current.get()
         for step in self._steps:
             if step(helpers):
                 raise IndexError("An index is out of range. Pass compiled=False to see where.")
@@ -74,7 +74,7 @@ class NativeProgram:
         return struct.pack(f"{len(head) + len(tensors)}P{len(numbers)}d", *head, *addresses, *numbers)
 
 
-def _run_in_torch(call: Call, _team: object = None) -> None:
+def _run_in_torch(call: Call, _pool: object = None) -> None:
     result = call.op(*call.args, **call.kwargs)
     outputs = [result] if isinstance(result, Tensor) else tree_leaves(result)
     for recorded, output in zip(call.results, outputs, strict=True):

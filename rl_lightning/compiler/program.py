@@ -5,9 +5,9 @@ from collections.abc import Callable
 import torch
 
 from rl_lightning.compiler.cuda_graphs import GraphProgram
-from rl_lightning.compiler.lowering import MOST_ELEMENTS, suits_a_team
+from rl_lightning.compiler.guards import DirtyFlag, disturb
+from rl_lightning.compiler.lowering import MOST_ELEMENTS, suits_thread_pool
 from rl_lightning.compiler.native import NativeProgram
-from rl_lightning.compiler.periods import Recheck, disturb
 from rl_lightning.compiler.reachable_state import ReachableState
 from rl_lightning.compiler.recording import Recording, record
 from rl_lightning.compiler.toolchain import BuildError
@@ -51,7 +51,7 @@ class CompiledProgram:
         self._on_fallback = on_fallback
         self._device = device
         self._trace: Trace | None = None
-        self._recheck = Recheck()
+        self._dirty = DirtyFlag()
         self._sources: set[int] = set()  # Their hashes.
         self._calls_that_repay = _CALLS_THAT_REPAY
         self._reruns = self._setbacks = self._pause = 0
@@ -60,7 +60,7 @@ class CompiledProgram:
     def __call__(self) -> None:
         if self.executable is not None:
             state = self._state
-            if self._recheck.is_due():
+            if self._dirty.test_and_clear():
                 is_current = state.structure.hold() and state.values.hold()
             else:  # An env may have run, and the counters have moved on. Only a user's code reads those.
                 is_current = not self._has_users_code or state.values.hold()
@@ -112,7 +112,7 @@ class CompiledProgram:
         results = (result for call in recording.calls for result in call.results if result is not None)
         elements = sum(result.numel() for result in results if result.numel() > MOST_ELEMENTS)
         is_large = self._device.type == "cpu" and elements > _DISPATCH_BOUND_SIZE * len(recording.calls)
-        if is_large and not suits_a_team(recording.calls):
+        if is_large and not suits_thread_pool(recording.calls):
             return "its time goes to large operations, which PyTorch already runs well"
         return None
 

@@ -7,7 +7,7 @@ enum { PARTS = 8 };
 typedef int (*Kernel)(void **pointers, int part);
 
 // Whoever is free claims the next part, so a helper that the system has not scheduled holds nobody up.
-struct Team {
+struct Pool {
     struct alignas(64) Cell { i64 value; };
     Cell stop, job, finished, claimed[PARTS];  // `claimed` holds the last job in which the part was taken.
     Kernel kernel;
@@ -38,48 +38,48 @@ struct FlushDenormals {
 };
 
 // Each thread starts at a part of its own, so that the same rows stay in the same core's cache.
-static void take_parts(Team *team, i64 job, int first) {
+static void take_parts(Pool *pool, i64 job, int first) {
     for (int step = 0; step < PARTS; step++) {
         int part = (first + step) % PARTS;
-        i64 unclaimed = job - 1, *claim = &team->claimed[part].value;
+        i64 unclaimed = job - 1, *claim = &pool->claimed[part].value;
         if (__atomic_compare_exchange_n(claim, &unclaimed, job, false, __ATOMIC_ACQ_REL, __ATOMIC_RELAXED)) {
-            team->kernel(team->pointers, part);
-            __atomic_fetch_add(&team->finished.value, 1, __ATOMIC_RELEASE);
+            pool->kernel(pool->pointers, part);
+            __atomic_fetch_add(&pool->finished.value, 1, __ATOMIC_RELEASE);
         }
     }
 }
 
-extern "C" void help(Team *team, int index, int threads) {
+extern "C" void help(Pool *pool, int index, int threads) {
     [[maybe_unused]] FlushDenormals flush;
-    for (i64 done = 0, waits = 0; !LOAD(team->stop);) {
-        i64 job = LOAD(team->job);
+    for (i64 done = 0, waits = 0; !LOAD(pool->stop);) {
+        i64 job = LOAD(pool->job);
         if (job == done) {
             rest(waits++);
         } else {
-            take_parts(team, job, index * PARTS / threads);
+            take_parts(pool, job, index * PARTS / threads);
             done = job, waits = 0;
         }
     }
 }
 
-static void share(Team *team, Kernel kernel, void **pointers) {
-    i64 job = team->job.value + 1;
-    team->kernel = kernel, team->pointers = pointers;
-    __atomic_store_n(&team->job.value, job, __ATOMIC_RELEASE);
-    take_parts(team, job, 0);
-    for (i64 waits = 0; LOAD(team->finished) < job * PARTS;) rest(waits++);
+static void share(Pool *pool, Kernel kernel, void **pointers) {
+    i64 job = pool->job.value + 1;
+    pool->kernel = kernel, pool->pointers = pointers;
+    __atomic_store_n(&pool->job.value, job, __ATOMIC_RELEASE);
+    take_parts(pool, job, 0);
+    for (i64 waits = 0; LOAD(pool->finished) < job * PARTS;) rest(waits++);
 }
 
 // A row is a kernel, whether it has parts, the number of its operands, and those: pointers, and then doubles. A
 // kernel that has no parts may fail, with non-zero.
-extern "C" int run(void **table, i64 rows, Team *team) {
+extern "C" int run(void **table, i64 rows, Pool *pool) {
     [[maybe_unused]] FlushDenormals flush;
     for (; rows; rows--, table += 3 + (i64)table[2]) {
         Kernel kernel = (Kernel)table[0];
         if (!table[1]) {
             if (kernel(table + 3, 0)) return 1;
-        } else if (team) {
-            share(team, kernel, table + 3);
+        } else if (pool) {
+            share(pool, kernel, table + 3);
         } else {
             for (int part = 0; part < PARTS; part++) kernel(table + 3, part);
         }

@@ -12,7 +12,7 @@ import tempfile
 from pathlib import Path
 
 from rl_lightning.compiler import build_cache
-from rl_lightning.core.notices import logger
+from rl_lightning.core.log import logger
 
 # No fast-math: NaNs and infinities must behave as they do in PyTorch.
 _FLAGS = ["-std=c++17", "-O2", "-fopenmp-simd", "-fno-math-errno", "-fno-trapping-math", "-fPIC", "-shared"]

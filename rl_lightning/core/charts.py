@@ -3,6 +3,7 @@
 import io
 import math
 import os
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -11,6 +12,7 @@ from rl_lightning.core.extras import require
 from rl_lightning.core.files import replacing
 
 if TYPE_CHECKING:
+    from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
 SUFFIXES = [".pdf", ".png", ".svg"]
@@ -32,11 +34,11 @@ _STYLE: Any = {
 PANELS_A_ROW = 3
 
 
-def style() -> Any:
+def style() -> AbstractContextManager[None]:
     return require("matplotlib", "plot", "Plotting").rc_context(_STYLE)
 
 
-def new_figure(panels: int, legend_rows: int = 0) -> tuple["Figure", list[Any]]:
+def new_figure(panels: int, legend_rows: int = 0) -> tuple["Figure", list["Axes"]]:
     """It is no figure of pyplot's, so it needs no display and is never kept alive."""
     from matplotlib.figure import Figure
 
@@ -52,7 +54,7 @@ def new_figure(panels: int, legend_rows: int = 0) -> tuple["Figure", list[Any]]:
     return figure, [figure.add_subplot(rows, columns, index + 1) for index in range(panels)]
 
 
-def label_axes(axes: Any, title: str, quantity: str) -> None:
+def label_axes(axes: "Axes", title: str, quantity: str) -> None:
     from matplotlib.ticker import EngFormatter, MaxNLocator
 
     axes.set(title=title, xlabel="Environment steps", ylabel=quantity)

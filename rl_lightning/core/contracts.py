@@ -193,7 +193,9 @@ class Learner(Protocol):
     updates: int
     task: dict[str, Any] | None
     spec: Spec | None
-    compiles: bool
+
+    @property
+    def compiles(self) -> bool: ...
 
     @property
     def validates(self) -> bool: ...

@@ -1,13 +1,10 @@
 """Action masks: from what an env gives to one flat row of booleans, an entry per discrete choice."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from rl_lightning.core.spaces import Layout, Leaf
-
-if TYPE_CHECKING:
-    from rl_lightning.core.specs import Spec
 
 
 class MaskReader:
@@ -48,14 +45,6 @@ class MaskReader:
                 "integers (0 forces 0, 1 forces 1, 2 is free), or two booleans per bit."
             )
         return np.stack([values != 1, values != 0], axis=-1).reshape(-1)
-
-
-def mask_in_observation(spec: "Spec") -> int | None:
-    """The place among the observation's leaves of an `action_mask` with an entry per choice."""
-    for place, leaf in enumerate(spec.observations.leaves):
-        if leaf.path == ("action_mask",) and leaf.size == spec.masks.size:
-            return place
-    return None
 
 
 def _part(leaf: Leaf, mask: Any) -> Any:

@@ -23,7 +23,7 @@ def available_bytes() -> int:
     return max(min(room), 0)
 
 
-class Room:
+class MemoryBudget:
     """The share of one of this machine's `ranks` in what is available now."""
 
     def __init__(self, ranks: int) -> None:

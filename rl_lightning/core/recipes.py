@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
-from rl_lightning.core import checks, counterparts
+from rl_lightning.core import argument_advice, checks
 
 FactoryLike = str | dict | Callable[..., Any]
 """A callable, its import path, or `{"class_path": PATH, "init_args": {...}}` as YAML writes it."""
@@ -85,7 +85,7 @@ def refuse_unknown(owner: type, args: Sequence[Any], kwargs: Iterable[str]) -> N
     if not any(each.kind is each.VAR_KEYWORD for each in known.values()):
         for name in kwargs:
             if name not in known:
-                hint = counterparts.advice(name, known) or checks.suggestion(name, known)
+                hint = argument_advice.in_place_of(name, known) or checks.suggestion(name, known)
                 raise TypeError(f"{owner.__name__} has no argument {name!r}.{hint}")
 
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from rl_lightning.core import recipes, redaction
-from rl_lightning.core.notices import logger
+from rl_lightning.core.log import logger
 
 # A callback may assign a setting at every step. A program that starts again repeats only the first few.
 _FIRST_KEPT = 8

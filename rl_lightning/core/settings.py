@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 
 from rl_lightning.core import declarations, recipes
 from rl_lightning.core.declarations import Setting, Stage
-from rl_lightning.core.notices import logger
+from rl_lightning.core.log import logger
 from rl_lightning.core.schedules import Schedule
 from rl_lightning.core.setting_history import Record, SettingHistory
 

@@ -49,6 +49,14 @@ class Spec:
         return cls(_restore(plain["observation"]), _restore(plain["action"]))
 
 
+def mask_in_observation(spec: Spec) -> int | None:
+    """The place among the observation's leaves of an `action_mask` with an entry per choice."""
+    for place, leaf in enumerate(spec.observations.leaves):
+        if leaf.path == ("action_mask",) and leaf.size == spec.masks.size:
+            return place
+    return None
+
+
 def _has_same_bounds(one: Any, other: Any) -> bool:
     return not one.is_box or (
         (one.dtype.kind == "f") == (other.dtype.kind == "f")

@@ -1,6 +1,6 @@
 """What the DataModules share."""
 
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from rl_lightning.callbacks import Evaluation, Video
 from rl_lightning.core import checks
@@ -10,9 +10,8 @@ from rl_lightning.core.settings import SET_UP, HasSettings
 from rl_lightning.envs.maker import EnvLike, EnvMaker, wrappers_in
 from rl_lightning.envs.wrappers import WrappersLike
 from rl_lightning.samplers.watchdog import Watchdog
-from rl_lightning.training.lightning.coming_checkpoint import coming_checkpoint
-from rl_lightning.training.lightning.flags import callbacks_of
-from rl_lightning.training.lightning.package import pl
+from rl_lightning.training.lightning.lifecycle import checkpoint_to_restore
+from rl_lightning.training.lightning_package import Trainer, pl
 from rl_lightning.training.records import find_record
 
 Kind = TypeVar("Kind")
@@ -50,18 +49,18 @@ class RLDataModule(HasSettings, pl.LightningDataModule):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self.resume_settings(state_dict)
 
-    def parties(self) -> tuple[pl.Trainer, Learner]:
+    def parties(self) -> tuple[Trainer, Learner]:
         name = type(self).__name__
         if self.trainer is None:
             raise RuntimeError(f"A {name} works only inside trainer.fit, validate or test.")
         learner = self.trainer.lightning_module
         if not isinstance(learner, Learner):
             raise TypeError(f"{name} needs a module of rl_lightning, not a {type(learner).__name__}.")
-        return self.trainer, learner
+        return cast(Trainer, self.trainer), learner
 
     def coming_record(self) -> dict[str, Any] | None:
         """That of the checkpoint which the Trainer is about to restore."""
-        coming = coming_checkpoint(self.parties()[0])
+        coming = checkpoint_to_restore(self.parties()[0])
         return None if coming is None else find_record(*coming)
 
     def trained_wrappers(self) -> list[Any]:
@@ -72,12 +71,12 @@ class RLDataModule(HasSettings, pl.LightningDataModule):
         return wrappers_in(self.parties()[1].task if record is None else record["task"])
 
     def callbacks(self, kind: type[Kind]) -> list[Kind]:
-        return [each for each in callbacks_of(self.parties()[0]) if isinstance(each, kind)]
+        return [each for each in self.parties()[0].callbacks if isinstance(each, kind)]
 
     def evaluate_by_default(self, stage: str) -> None:
         if stage != "fit" and not self.callbacks(Evaluation):
             self._own_evaluation = Evaluation()
-            callbacks_of(self.parties()[0]).append(self._own_evaluation)
+            self.parties()[0].callbacks.append(self._own_evaluation)
 
     def watch_envs(self, timeout: float | None) -> None:
         """From now until `teardown`, an env that hangs in this process ends the run."""
@@ -96,13 +95,13 @@ class RLDataModule(HasSettings, pl.LightningDataModule):
     def teardown(self, stage: str) -> None:
         """A subclass closes its envs first."""
         try:
-            for each in callbacks_of(self.trainer) if self.trainer and self._watchdog else ():
+            for each in self.callbacks(pl.Callback) if self.trainer and self._watchdog else ():
                 if isinstance(each, Evaluation | Video):
                     each.teardown()  # Lightning would close their envs when nothing watches any more.
         finally:
             self._stop_watching()
         if self._own_evaluation is not None:
-            callbacks_of(self.parties()[0]).remove(self._own_evaluation)
+            self.parties()[0].callbacks.remove(self._own_evaluation)
             self._own_evaluation = None
 
     def on_exception(self, exception: BaseException) -> None:

@@ -3,8 +3,7 @@
 import math
 from typing import NamedTuple
 
-from rl_lightning.training.lightning.flags import callbacks_of
-from rl_lightning.training.lightning.package import pl
+from rl_lightning.training.lightning_package import Trainer, pl
 
 _MOST_DEFAULT_EPOCHS = 100
 
@@ -16,7 +15,7 @@ class Budget(NamedTuple):
 
 
 def settle_budget(
-    trainer: pl.Trainer,
+    trainer: Trainer,
     total_steps: int | None,
     steps_per_epoch: int | None,
     default: int,
@@ -31,7 +30,7 @@ def settle_budget(
     max_epochs = -1 if trainer.max_epochs is None else trainer.max_epochs
     is_timed = any(
         isinstance(callback, pl.callbacks.Timer) and callback.time_remaining() is not None
-        for callback in callbacks_of(trainer)
+        for callback in trainer.callbacks
     )
     if total_steps is None and max_epochs < 0 and trainer.max_steps < 0 and not is_timed:
         total_steps = default

@@ -17,7 +17,7 @@ _COPIES_OF_A_ROLLOUT = 3  # The sampler's, the batch, and that of a compiled upd
 
 def require_room_for_envs(num_envs: int, bytes_per_env: int, ranks: int) -> None:
     needed = num_envs * max(bytes_per_env, _LEAST_BYTES_PER_ENV)
-    memory.Room(ranks).require(needed, f"num_envs={num_envs:,}", "Lower num_envs")
+    memory.MemoryBudget(ranks).require(needed, f"num_envs={num_envs:,}", "Lower num_envs")
 
 
 def measure_env(maker: EnvMaker, num_envs: int) -> int:
@@ -37,7 +37,7 @@ def require_room_for_rollouts(spec: Spec, num_envs: int, rollout_steps: int, ahe
     per_row = 2 * spec.observation_bytes + 8 * sum(leaf.size for leaf in spec.actions.leaves) + 16
     per_step = num_envs * per_row * (_COPIES_OF_A_ROLLOUT + ahead) + _BYTES_PER_STEP * (1 + ahead)
     what = f"A collection of num_envs={num_envs:,} by rollout_steps={rollout_steps:,}"
-    memory.Room(ranks).require(rollout_steps * per_step, what, "Lower either")
+    memory.MemoryBudget(ranks).require(rollout_steps * per_step, what, "Lower either")
 
 
 def require_memory(needed: int, capacity: int, ranks_per_machine: int) -> None:

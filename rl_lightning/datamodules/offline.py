@@ -14,7 +14,7 @@ from rl_lightning.core import checks
 from rl_lightning.core.arrays import Arrays
 from rl_lightning.core.checks import Count
 from rl_lightning.core.contracts import Learner, ReplayNeeds, RunPlan, Statistics
-from rl_lightning.core.notices import logger
+from rl_lightning.core.log import logger
 from rl_lightning.core.seeding import Stream, derive_seed, fresh_seed, seeded_globals
 from rl_lightning.core.settings import SET_UP, Stage
 from rl_lightning.core.specs import Spec
@@ -29,7 +29,6 @@ from rl_lightning.envs.trust import names_a_file
 from rl_lightning.envs.wrappers import WrappersLike, describe_wrappers, read_wrappers
 from rl_lightning.samplers.reaper import reaping_env_processes
 from rl_lightning.training.batches import to_batch
-from rl_lightning.training.lightning.flags import callbacks_of
 
 _DEFAULT_VALIDATION = 0.1
 _DEFAULT_REPLAY_BYTES = 2**30
@@ -193,7 +192,7 @@ class OfflineDataModule(RLDataModule):
         return with_wrappers(None, self._stored_wrappers if self.wrappers is None else given)
 
     def _refuse_callbacks(self) -> None:
-        for each in callbacks_of(self.parties()[0]):
+        for each in self.parties()[0].callbacks:
             if isinstance(each, AsyncThrottle | Transfer) or (isinstance(each, Snapshot) and each.replay):
                 name = "Snapshot's replay=True" if isinstance(each, Snapshot) else type(each).__name__
                 raise ValueError(
@@ -235,7 +234,7 @@ class OfflineDataModule(RLDataModule):
             self.evaluate_by_default(stage)
         else:
             for each in unasked:
-                callbacks_of(self.parties()[0]).remove(each)
+                self.parties()[0].callbacks.remove(each)
 
     def _plan_replay(self, episodes: np.ndarray) -> ReplayPlan:
         (trainer, learner), dataset = self.parties(), self._dataset

@@ -10,7 +10,7 @@ import numpy as np
 
 from rl_lightning.core.arrays import Arrays
 from rl_lightning.core.contracts import Learner, ReplayNeeds, RunPlan
-from rl_lightning.core.notices import logger
+from rl_lightning.core.log import logger
 from rl_lightning.core.seeding import Stream, derive_seed
 from rl_lightning.data.replay import files
 from rl_lightning.data.replay.buffer import Replay

@@ -12,7 +12,7 @@ from rl_lightning.callbacks import AsyncThrottle, Evaluation, Transfer, Video
 from rl_lightning.core import checks
 from rl_lightning.core.checks import Count
 from rl_lightning.core.contracts import Learner, RunPlan, Statistics
-from rl_lightning.core.notices import logger
+from rl_lightning.core.log import logger
 from rl_lightning.core.schedules import ScheduleLike
 from rl_lightning.core.seeding import Stream, derive_seed, fresh_seed, seeded_globals
 from rl_lightning.core.settings import SET_UP, Stage

@@ -8,7 +8,7 @@ import torch
 
 from rl_lightning.core.contracts import RunPlan
 from rl_lightning.core.devices import CPU, with_index
-from rl_lightning.core.notices import logger
+from rl_lightning.core.log import logger
 from rl_lightning.core.policy import Policy
 from rl_lightning.core.seeding import seeded_device
 from rl_lightning.datamodules.sampling_arguments import SERVED, SamplingArguments
@@ -25,7 +25,7 @@ from rl_lightning.samplers.placement.plan import Placement, share_of
 from rl_lightning.samplers.process import UnpicklableError
 from rl_lightning.samplers.ray_sampler import RaySampler
 from rl_lightning.samplers.serial import SerialSampler
-from rl_lightning.training.lightning.package import pl
+from rl_lightning.training.lightning_package import pl
 from rl_lightning.training.updates.ranks import Ranks
 
 

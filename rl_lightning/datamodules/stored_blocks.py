@@ -9,7 +9,7 @@ import torch
 from rl_lightning.core.actions import blank_actions
 from rl_lightning.core.arrays import Arrays
 from rl_lightning.core.contracts import Learner
-from rl_lightning.core.notices import logger
+from rl_lightning.core.log import logger
 from rl_lightning.core.policy import Step, acting_mode
 from rl_lightning.core.specs import Spec
 from rl_lightning.data.datasets.combined import CombinedDataset

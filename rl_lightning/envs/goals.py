@@ -11,9 +11,8 @@ import numpy as np
 from gymnasium import spaces
 from gymnasium.vector import VectorEnv
 
-from rl_lightning.core.masks import mask_in_observation
-from rl_lightning.core.notices import logger
-from rl_lightning.core.specs import Spec
+from rl_lightning.core.log import logger
+from rl_lightning.core.specs import Spec, mask_in_observation
 from rl_lightning.envs.maker import EnvMaker, spec_of
 from rl_lightning.envs.packed_info import InfoPacker, entry_of
 from rl_lightning.envs.unwrapping import mask_method, wrapper_chain

@@ -9,8 +9,7 @@ import numpy as np
 
 from rl_lightning.core.actions import ActionDecoder
 from rl_lightning.core.contracts import PACKED_INFO, Statistics
-from rl_lightning.core.masks import mask_in_observation
-from rl_lightning.core.specs import Spec
+from rl_lightning.core.specs import Spec, mask_in_observation
 from rl_lightning.envs.calls import EnvCall
 from rl_lightning.envs.camera import Camera
 from rl_lightning.envs.info import InfoTotals

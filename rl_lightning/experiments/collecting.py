@@ -13,7 +13,7 @@ import numpy as np
 from rl_lightning.core import checks
 from rl_lightning.core.arrays import Arrays
 from rl_lightning.core.checks import Count
-from rl_lightning.core.notices import logger
+from rl_lightning.core.log import logger
 from rl_lightning.core.seeding import Stream, derive_seed, fresh_seed, seeded_globals
 from rl_lightning.data.datasets.minari_writing import MinariWriter
 from rl_lightning.envs.maker import EnvLike, maker_of_task
@@ -21,6 +21,7 @@ from rl_lightning.envs.wrappers import WrappersLike
 from rl_lightning.nn.policies.uniform import UniformPolicy
 from rl_lightning.samplers.base import SamplerConfig
 from rl_lightning.samplers.serial import SerialSampler
+from rl_lightning.training.module import RLModule
 
 _DEFAULT_STEPS = 100_000
 _ROLLOUT_STEPS = 32
@@ -28,7 +29,7 @@ _ROLLOUT_STEPS = 32
 
 def collect(
     path: str | os.PathLike[str],
-    module: Any = None,
+    module: RLModule | None = None,
     *,
     env: EnvLike | None = None,
     env_kwargs: dict[str, Any] | None = None,
@@ -145,7 +146,7 @@ def _noting_signals() -> Iterator[list[int]]:
     """So that no write is broken off. A second signal acts at once, in case an env hangs."""
     received: list[int] = []
 
-    def note(number: int, _: Any) -> None:
+    def note(number: int, _: object) -> None:
         received.append(number)
         restoring.close()
 

@@ -11,26 +11,30 @@ from typing import Any
 import numpy as np
 
 from rl_lightning.callbacks import mp4
+from rl_lightning.callbacks.evaluation import episode_seeds
 from rl_lightning.core.extras import require
 from rl_lightning.core.seeding import Stream
 from rl_lightning.envs.ids import load_id
 from rl_lightning.envs.maker import EnvMaker, maker_of_task
-from rl_lightning.samplers.episode_runner import EpisodeRunner, Outcome, Seeds, Viewer
+from rl_lightning.samplers.episode_runner import EpisodeRunner, Outcome, Viewer
+from rl_lightning.training.module import RLModule
 
 _MOST_ENVS = 10
 
 
-def play(module: Any, options: Namespace) -> None:
+def play(module: RLModule, options: Namespace) -> None:
     if options.skill is not None:
-        if not hasattr(module, "choose_skill"):
+        if (choose := getattr(module, "choose_skill", None)) is None:
             raise ValueError(f"{type(module).__name__} has no skills. Leave out --skill.")
-        module.choose_skill(options.skill)
-    maker = _choose_env(module.task, options)
+        choose(options.skill)
+    spec, maker = module.built_spec(), _choose_env(module.task, options)
     draws = bool(options.video or options.window)
     episodes = options.episodes or (1 if draws else 10)
-    seeds = Seeds(module.evaluation_seed if options.seed is None else options.seed, Stream.TEST, episodes)
+    if options.seed is not None:
+        module.evaluation_seed = options.seed
+    seeds = episode_seeds(module, Stream.TEST, episodes)
     runner = EpisodeRunner(
-        maker.drawing() if draws else maker, module.spec, 1 if draws else min(episodes, _MOST_ENVS)
+        maker.drawing() if draws else maker, spec, 1 if draws else min(episodes, _MOST_ENVS)
     )
     with contextlib.closing(runner), contextlib.ExitStack() as stack:
         own_fps = runner.try_camera() if draws else 0

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from rl_lightning.compiler.program import CompiledProgram
-from rl_lightning.compiler.team import team_of
+from rl_lightning.compiler.thread_pool import thread_pool
 from rl_lightning.core import devices
 from rl_lightning.core.actions import blank_actions
 from rl_lightning.core.policy import Policy, State, Step
@@ -76,8 +76,8 @@ class Acting:
     def threads(self) -> AbstractContextManager[None]:
         """Those that steps repay, out of this thread's."""
         executable = self._program.executable
-        if executable is not None and executable.uses_team:
-            return team_of(torch.get_num_threads())
+        if executable is not None and executable.uses_thread_pool:
+            return thread_pool(torch.get_num_threads())
         return nullcontext() if self.repays_threads or torch.get_num_threads() == 1 else one_thread()
 
     def forget(self) -> None:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from contextlib import ExitStack, nullcontext
 
-from rl_lightning.compiler.periods import undisturbed
+from rl_lightning.compiler.guards import undisturbed
 from rl_lightning.core.contracts import Statistics
 from rl_lightning.core.policy import Policy
 from rl_lightning.core.threads import one_thread
@@ -53,7 +53,7 @@ class BatchedCollector:
 
     def collect(self, block: Block) -> Statistics:
         turns = [collector.steps(block) for collector in self._collectors]
-        # A team's threads would spin on the workers' CPUs.
+        # A thread pool's threads would spin on the workers' CPUs.
         with nullcontext() if self._repays_threads else one_thread(), undisturbed():
             while turns:
                 turns = [turn for turn in turns if next(turn, False)]

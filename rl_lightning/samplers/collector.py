@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from rl_lightning.compiler.periods import undisturbed
+from rl_lightning.compiler.guards import undisturbed
 from rl_lightning.core.arrays import Forms
 from rl_lightning.core.contracts import Statistics
 from rl_lightning.core.policy import Policy

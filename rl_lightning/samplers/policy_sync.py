@@ -10,8 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from rl_lightning.compiler.guards import Guards
-from rl_lightning.compiler.periods import Recheck
+from rl_lightning.compiler.guards import DirtyFlag, Guards
 from rl_lightning.compiler.reachable_state import REGISTRIES
 from rl_lightning.core.policy import Policy
 from rl_lightning.samplers.attribute_walk import AttributeWalk, copy_for_acting, form_of, is_setting
@@ -31,7 +30,7 @@ class PolicySync:
 
     def __init__(self, policy: Policy, device: torch.device, is_remote: bool = False) -> None:
         self._device, self._is_remote = device, is_remote
-        self._recheck = Recheck()
+        self._dirty = DirtyFlag()
         self.copy = PolicyParts(acting_copy(policy), device)
         self._watch(policy)
         self.weights: list[Tensor] = []
@@ -44,7 +43,7 @@ class PolicySync:
 
     def take_changes(self, policy: Policy) -> list[Change | GlobalChange]:
         """Those since the last call. They must be applied to `copy` before the next."""
-        if not self._recheck.is_due() and policy is self._original.policy:
+        if not self._dirty.test_and_clear() and policy is self._original.policy:
             return []
         changes = self._find_changes(policy)
         self.weights = [weight.detach() for weight in self._original.weights()]

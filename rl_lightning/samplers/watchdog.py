@@ -11,7 +11,7 @@ import traceback
 from collections.abc import Iterator
 from types import FrameType
 
-from rl_lightning.core.notices import logger
+from rl_lightning.core.log import logger
 from rl_lightning.samplers import hangs
 from rl_lightning.samplers.heartbeat import own_progress
 from rl_lightning.samplers.process import WorkerError

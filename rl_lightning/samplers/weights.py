@@ -9,8 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rl_lightning.compiler.guards import Guards
-from rl_lightning.compiler.periods import disturb
+from rl_lightning.compiler.guards import Guards, disturb
 from rl_lightning.core.devices import CPU
 from rl_lightning.core.policy import Policy
 from rl_lightning.samplers.attribute_walk import AttributeWalk

@@ -13,7 +13,7 @@ import traceback
 from multiprocessing.connection import Connection
 from typing import Any
 
-from rl_lightning.core.notices import logger
+from rl_lightning.core.log import logger
 from rl_lightning.samplers.heartbeat import adopt_heartbeat, show_progress
 from rl_lightning.samplers.process import pickle_message
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from rl_lightning.core.notices import logger
+from rl_lightning.core.log import logger
 from rl_lightning.core.seeding import Stream, derive_seed
 from rl_lightning.samplers.base import SamplerConfig
 from rl_lightning.samplers.process import WorkerError, WorkerLostError

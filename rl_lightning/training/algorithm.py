@@ -17,7 +17,7 @@ from rl_lightning.core.settings import RemembersSettings
 from rl_lightning.core.specs import Spec
 from rl_lightning.nn import EncoderFactory, Informant, ObservationEncoder, RewardNormalizer, is_image
 from rl_lightning.training.addon import Addon, check_addons
-from rl_lightning.training.lightning.package import pl
+from rl_lightning.training.lightning_package import pl
 from rl_lightning.training.optimization import Optimization, check_learning_rate, find_optimizer
 from rl_lightning.training.run import Encode, Loop, Run
 from rl_lightning.training.saved_encoder import SavedEncoder

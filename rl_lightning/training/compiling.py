@@ -7,10 +7,10 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 import torch
 
 from rl_lightning.compiler import purity
-from rl_lightning.compiler.periods import undisturbed
-from rl_lightning.compiler.team import team_of
+from rl_lightning.compiler.guards import undisturbed
+from rl_lightning.compiler.thread_pool import thread_pool
 from rl_lightning.compiler.toolchain import compiler_problem
-from rl_lightning.core.notices import logger
+from rl_lightning.core.log import logger
 from rl_lightning.core.threads import one_thread
 from rl_lightning.training.algorithm import Algorithm
 from rl_lightning.training.updates.update import Update
@@ -58,18 +58,20 @@ def _planned_updates(module: Algorithm) -> float:
 @contextmanager
 def threads_for_step(updates: Sequence[Update]) -> Iterator[None]:
     """Around a `training_step`. Networks too small to share between threads are so outside the update too."""
-    is_large = any(update.uses_team if update.is_native else update.repays_threads for update in updates)
+    is_large = any(
+        update.uses_thread_pool if update.is_native else update.repays_threads for update in updates
+    )
     with nullcontext() if is_large else one_thread():
         yield
 
 
 @contextmanager
 def threads_for_updates(updates: Sequence[Update]) -> Iterator[None]:
-    """Native updates get a team in place of PyTorch's threads. The two would fight over the cores."""
+    """Native updates get a thread pool in place of PyTorch's threads. The two would fight over the cores."""
     if not all(update.is_native for update in updates):
         yield
         return
-    with team_of(torch.get_num_threads()), one_thread():
+    with thread_pool(torch.get_num_threads()), one_thread():
         yield
 
 

@@ -22,7 +22,7 @@ def weights_that_fit(hidden_sizes: Sequence[int] | None, ranks: int | None) -> I
     Args:
         ranks: how many on this machine will train them. None if they are only to act.
     """
-    room, each = memory.Room(ranks or 1), _BYTES_IN_TRAINING if ranks else 4
+    room, each = memory.MemoryBudget(ranks or 1), _BYTES_IN_TRAINING if ranks else 4
     # An actor and a critic, or a network and its target. The first layers could take hours to fill.
     planned = 2 * sum(inputs * outputs for inputs, outputs in pairwise([1, *(hidden_sizes or ())]))
     room.require(each * planned, f"hidden_sizes={list(hidden_sizes or ())[:8]}", _SMALLER_NETWORKS)
@@ -60,4 +60,4 @@ def require_room_for_minibatches(module: Algorithm) -> None:
         per_row += _BYTES_PER_UNIT * sum(each.out_features for each in layers if each.weight.requires_grad)
     mend = "Lower batch_size" if setting else "Lower num_envs or rollout_steps"
     what = f"batch_size={setting:,}" if setting else f"An update on all {rows:,} steps of a rollout"
-    memory.Room(module.trainer.num_devices).require(rows * per_row, what, mend)
+    memory.MemoryBudget(module.trainer.num_devices).require(rows * per_row, what, mend)

@@ -3,7 +3,7 @@
 from collections import ChainMap
 from collections.abc import Mapping
 from contextlib import ExitStack
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from torch import Tensor
@@ -18,9 +18,9 @@ from rl_lightning.nn.policies.predict import PredictState, Query
 from rl_lightning.training import migrations, records
 from rl_lightning.training.algorithm import Algorithm
 from rl_lightning.training.compiling import decide_on_compiling, threads_for_step
-from rl_lightning.training.lightning import flags, lifecycle
+from rl_lightning.training.lightning import lifecycle, trainer_checks
 from rl_lightning.training.lightning.checkpoints import CheckpointSource
-from rl_lightning.training.lightning.package import pl
+from rl_lightning.training.lightning_package import Trainer, pl
 from rl_lightning.training.limits import require_room_for_minibatches, weights_that_fit
 from rl_lightning.training.loops import ReplayLoop, RolloutLoop
 from rl_lightning.training.run import Run
@@ -219,7 +219,7 @@ class RLModule(Algorithm):
             self.evaluation_seed = plan.seed
         with seeded_globals(derive_seed(plan.seed, Stream.WEIGHTS)):
             self.build(plan.spec)
-        flags.refuse_unworkable(trainer, self)
+        trainer_checks.refuse_unworkable(trainer, self)
         lifecycle.install(trainer)
         if self._is_fitting:
             require_room_for_minibatches(self)
@@ -273,17 +273,18 @@ class RLModule(Algorithm):
     # Lightning's hooks.
 
     @property
-    def trainer(self) -> pl.Trainer:
-        return super().trainer
+    def trainer(self) -> Trainer:
+        return cast(Trainer, super().trainer)
 
     @trainer.setter
     def trainer(self, trainer: pl.Trainer | None) -> None:
         vars(pl.LightningModule)["trainer"].fset(self, trainer)
         if trainer is not None:
-            lifecycle.attach(trainer)
+            lifecycle.attach(self.trainer)
 
     def configure_callbacks(self) -> list[pl.Callback]:
-        flags.refuse_unworkable(self.trainer, self)  # Ahead of Lightning's own checks, which name no mend.
+        # Ahead of Lightning's own checks, which name no mend.
+        trainer_checks.refuse_unworkable(self.trainer, self)
         return []
 
     def training_step(self, batch: Any, batch_idx: int) -> None:

@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 
 from rl_lightning.core import checks, recipes
 from rl_lightning.core.schedules import Schedule, ScheduleLike
-from rl_lightning.training.lightning.package import pl
+from rl_lightning.training.lightning_package import pl
 from rl_lightning.training.updates.update import Update
 
 

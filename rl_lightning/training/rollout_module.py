@@ -8,15 +8,14 @@ from contextlib import nullcontext
 from tensordict import TensorDict
 from torch import Tensor
 
-from rl_lightning.compiler.periods import undisturbed
+from rl_lightning.compiler.guards import undisturbed
 from rl_lightning.compiler.purity import may_run_users_code
 from rl_lightning.core.contracts import DataNeeds
 from rl_lightning.core.declarations import setting
 from rl_lightning.nn import acting_mode
 from rl_lightning.training.compiling import threads_for_updates
 from rl_lightning.training.module import RLModule
-from rl_lightning.training.updates.minibatches import shuffled_columns
-from rl_lightning.training.updates.update import Update
+from rl_lightning.training.updates.update import Update, shuffled_columns
 
 
 class RolloutModule(RLModule):

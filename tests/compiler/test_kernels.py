@@ -18,7 +18,7 @@ from rl_lightning.compiler import lowering, toolchain
 from rl_lightning.compiler.native import NativeProgram
 from rl_lightning.compiler.operands import tensors_in
 from rl_lightning.compiler.recording import record
-from rl_lightning.compiler.team import team_of
+from rl_lightning.compiler.thread_pool import thread_pool
 
 pytestmark = pytest.mark.optimised
 
@@ -252,8 +252,8 @@ def test_threads_change_no_bit_and_are_gone_afterwards():
     )
     alone, threads = shared.clone(), threading.active_count()
     assert_close(alone, expected, atol=1e-4, rtol=1e-4)
-    assert program.uses_team
-    with team_of(3):
+    assert program.uses_thread_pool
+    with thread_pool(3):
         assert threading.active_count() == threads + 2
         for _ in range(200):
             shared.zero_()

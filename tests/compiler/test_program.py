@@ -14,7 +14,7 @@ from torch.testing import assert_close
 from rl_lightning import DQNModule
 from rl_lightning.compiler import program as program_module
 from rl_lightning.compiler.cuda_graphs import Rerun
-from rl_lightning.compiler.periods import disturb, undisturbed
+from rl_lightning.compiler.guards import disturb, undisturbed
 from rl_lightning.compiler.program import CompiledProgram
 from rl_lightning.compiler.recording import record
 from tests.support.helpers import fit, small_data, tensors

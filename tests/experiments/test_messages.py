@@ -10,8 +10,8 @@ import yaml
 
 import rl_lightning
 from rl_lightning import DQNModule, PPOModule, load
-from rl_lightning.core import counterparts, recipes
-from rl_lightning.training.lightning.package import pl
+from rl_lightning.core import argument_advice, recipes
+from rl_lightning.training.lightning_package import pl
 from tests.support.cli import cli
 
 SCRIPT = """
@@ -54,7 +54,9 @@ class Variant(PPOModule):
         (lambda: Variant(n_steps=8), "use rollout_steps of the DataModule"),
         (lambda: DQNModule(n_steps=3), "n-step returns, use n_step of the module"),
         (lambda: DQNModule(buffer_size=3), "replay_capacity of the DataModule"),
-        (lambda: PPOModule(policy_kwargs={}), "hidden_sizes for net_arch"),
+        (lambda: PPOModule(policy_kwargs={}), "activation_fn and log_std_init, .*sizes for net_arch"),
+        (lambda: PPOModule(net_arch=[4]), "hidden_sizes of the module, .* critic_hidden_sizes of the module"),
+        (lambda: rl_lightning.SamplerDataModule(activation_fn="relu"), "Use activation_fn of the module"),
         (lambda: PPOModule(seed=0), "seed of the DataModule"),
         (lambda: PPOModule("MlpPolicy", "CartPole-v1"), "follow from the observation space"),
         (lambda: rl_lightning.SamplerDataModule(n_steps=8), "use rollout_steps of the DataModule"),
@@ -77,7 +79,7 @@ def test_all_advice_names_an_argument_that_exists():
         "evaluation": [rl_lightning.callbacks.Evaluation],
         "snapshot": [rl_lightning.callbacks.Snapshot],
     }
-    for place in counterparts._PLACES.values():
+    for place in argument_advice._PLACES.values():
         owner, name = place.split(".")
         assert any(name in recipes.parameters_of(each) for each in owners[owner]), place
 

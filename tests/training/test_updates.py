@@ -18,9 +18,8 @@ from torch.testing import assert_close
 from rl_lightning import A2CModule, Addon, PPOModule
 from rl_lightning.compiler import toolchain
 from rl_lightning.nn.layers import target_copy
-from rl_lightning.training.updates.minibatches import shuffled_columns
 from rl_lightning.training.updates.targets import TargetUpdate
-from rl_lightning.training.updates.update import Update
+from rl_lightning.training.updates.update import Update, shuffled_columns
 from tests.support.envs import AnySpaces
 from tests.support.helpers import NormEncoder, fit, small_data, small_ppo, tensors
 from tests.support.two_optimizers import TwoOptimizers

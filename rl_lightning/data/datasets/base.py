@@ -11,9 +11,8 @@ import numpy as np
 
 from rl_lightning.core.actions import box_scale
 from rl_lightning.core.arrays import Arrays
-from rl_lightning.core.masks import mask_in_observation
 from rl_lightning.core.spaces import Leaf
-from rl_lightning.core.specs import Spec
+from rl_lightning.core.specs import Spec, mask_in_observation
 
 _MOST_OVERSHOOT = 0.5
 """How far beyond a bound an action may lie, in half-widths of its range. More than noise is other units."""

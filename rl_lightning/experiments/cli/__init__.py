@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from rl_lightning.core import checks
-from rl_lightning.core.startup import heavy_imports
+from rl_lightning.experiments.startup import heavy_imports
 
 _COMMANDS = {
     "fit": "train an agent",

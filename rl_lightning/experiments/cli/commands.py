@@ -5,13 +5,16 @@ import secrets
 import sys
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from rl_lightning.core import checks, configs
 from rl_lightning.core.files import find_checkpoint
-from rl_lightning.core.startup import heavy_imports
 from rl_lightning.experiments import presets as shipped
 from rl_lightning.experiments.cli.user_imports import import_named
+from rl_lightning.experiments.startup import heavy_imports
+
+if TYPE_CHECKING:
+    from rl_lightning.training.module import RLModule
 
 
 class Parser(argparse.ArgumentParser):
@@ -182,7 +185,7 @@ def _read_with_env(parser: Parser, arguments: list[str]) -> argparse.Namespace:
     return options
 
 
-def _add_checkpoint(parser: Parser, count: Any = None, note: str = "") -> None:
+def _add_checkpoint(parser: Parser, count: str | None = None, note: str = "") -> None:
     parser.add_argument(
         "checkpoint", nargs=count, help=f"a .ckpt file, or a run's folder for its last.ckpt{note}"
     )
@@ -196,7 +199,7 @@ def _add_checkpoint(parser: Parser, count: Any = None, note: str = "") -> None:
     )
 
 
-def _load(options: argparse.Namespace) -> Any:
+def _load(options: argparse.Namespace) -> "RLModule":
     options.checkpoint = str(find_checkpoint(options.checkpoint))
     options.imported = import_named(options.imports)
     with heavy_imports():

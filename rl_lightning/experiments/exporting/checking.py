@@ -8,6 +8,8 @@ from rl_lightning.core.actions import box_scale
 from rl_lightning.core.spaces import Leaf
 from rl_lightning.experiments.exporting.formats import Runner
 from rl_lightning.experiments.exporting.graph import Standalone
+from rl_lightning.nn.policies.predict import PredictState
+from rl_lightning.training.module import RLModule
 
 BATCH_SIZES = (1, 2, 64)
 _STEPS = 4
@@ -15,14 +17,14 @@ _TOLERANCE = 1e-4  # Of an action's range. Runtimes add in different orders.
 _MOST_TIES = 0.01  # The share of rows in which such rounding may turn a discrete choice.
 
 
-def check(module: Any, graph: Standalone, run: Runner) -> None:
+def check(module: RLModule, graph: Standalone, run: Runner) -> None:
     """On made-up observations, rewards, masks and episode starts, over several steps."""
     generator, turned = np.random.default_rng(0), []
     for size in BATCH_SIZES:
         state = None
         for _ in range(_STEPS):
             inputs = _make_up(module, graph, size, state, generator)
-            observation = module.spec.observations.assemble([*inputs.values()])
+            observation = module.built_spec().observations.assemble([*inputs.values()])
             extras: dict[str, Any] = {
                 name: inputs.get(name) for name in ("episode_start", "reward", "action_mask")
             }
@@ -31,7 +33,7 @@ def check(module: Any, graph: Standalone, run: Runner) -> None:
             action, state = module.predict(observation, state, **extras)
             outputs = run(inputs)
             is_turned = np.zeros(size, bool)
-            for leaf, got in zip(module.spec.actions.leaves, outputs, strict=False):
+            for leaf, got in zip(module.built_spec().actions.leaves, outputs, strict=False):
                 expected = leaf.pick(action)
                 if leaf.dtype.kind == "f":
                     _require_close(leaf.label, got, expected, box_scale(leaf).radius)
@@ -44,8 +46,10 @@ def check(module: Any, graph: Standalone, run: Runner) -> None:
         raise _disagreement(f"it chose another action in {sum(turned)} of {len(turned)} trials")
 
 
-def _make_up(module: Any, graph: Standalone, size: int, state: Any, generator: Any) -> dict[str, np.ndarray]:
-    spec = module.spec
+def _make_up(
+    module: RLModule, graph: Standalone, size: int, state: PredictState | None, generator: np.random.Generator
+) -> dict[str, np.ndarray]:
+    spec = module.built_spec()
     observations = [_sample(leaf, size, generator) for leaf in spec.observations.leaves]
     # A normaliser would clip most of what a space allows, and so hide mistakes.
     for index, leaf_input in enumerate(getattr(getattr(module.policy, "encoder", None), "inputs", ())):

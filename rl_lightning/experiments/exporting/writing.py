@@ -5,8 +5,8 @@ from pathlib import Path
 
 from rl_lightning.core import checks
 from rl_lightning.core.files import replacing
-from rl_lightning.core.masks import mask_in_observation
 from rl_lightning.core.seeding import seeded_globals
+from rl_lightning.core.specs import mask_in_observation
 from rl_lightning.experiments.exporting import checking
 from rl_lightning.experiments.exporting.formats import WRITERS
 from rl_lightning.experiments.exporting.graph import Port, Standalone

@@ -2,11 +2,14 @@
 
 from typing import Any
 
+from jsonargparse import Namespace
+
 from rl_lightning.callbacks import AsyncThrottle
 from rl_lightning.samplers.placement.codes import AffinityCode, check_affinity
+from rl_lightning.training.lightning_package import pl
 
 
-def follow_code(config: Any) -> None:
+def follow_code(config: Namespace) -> None:
     """Only where the user has left the default. What then still disagrees is refused at setup."""
     trainer, data = config.trainer, config.data
     if not isinstance(code := check_affinity(data.affinity), AffinityCode):
@@ -19,7 +22,7 @@ def follow_code(config: Any) -> None:
         data.sampler = "alternating" if code.alternates else "batched"
 
 
-def callbacks_of_code(affinity: Any, given: list[Any]) -> list[Any]:
+def callbacks_of_code(affinity: Any, given: list[pl.Callback]) -> list[pl.Callback]:
     is_async = isinstance(code := check_affinity(affinity), AffinityCode) and code.is_async
     return (
         [AsyncThrottle()] if is_async and not any(isinstance(each, AsyncThrottle) for each in given) else []

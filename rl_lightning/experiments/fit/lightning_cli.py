@@ -10,15 +10,16 @@ import secrets
 import sys
 from collections.abc import Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import yaml
+from jsonargparse import ArgumentParser, Namespace
 
 import rl_lightning
 from rl_lightning.callbacks import Evaluation, Snapshot
 from rl_lightning.core import recipes, redaction
 from rl_lightning.core.files import holding
-from rl_lightning.core.notices import logger
+from rl_lightning.core.log import logger
 from rl_lightning.experiments.fit import affinity_flags, resuming
 from rl_lightning.experiments.fit.arguments import as_config, choose_data, take_option
 from rl_lightning.experiments.fit.parser_errors import explain
@@ -33,7 +34,7 @@ from rl_lightning.experiments.run_folders.provenance import (
 from rl_lightning.experiments.run_folders.status import RunStatus
 from rl_lightning.training import migrations, records
 from rl_lightning.training.lightning.checkpoints import read_checkpoint
-from rl_lightning.training.lightning.package import pl
+from rl_lightning.training.lightning_package import pl
 from rl_lightning.training.module import RLModule
 
 if TYPE_CHECKING:
@@ -84,7 +85,7 @@ def check_names(every: Iterable[tuple[str, dict[str, Any]]]) -> None:
         by_data.setdefault(choose_data([argument := as_config(config)])[0], []).append((label, argument))
 
     class Checking(CLI):
-        def parse_arguments(self, parser: Any, args: Any) -> None:
+        def parse_arguments(self, parser: ArgumentParser, args: Any) -> None:
             for label, argument in by_data[data_name]:
                 try:
                     _parse(parser, [*args, argument])
@@ -97,7 +98,7 @@ def check_names(every: Iterable[tuple[str, dict[str, Any]]]) -> None:
             Checking(["fit", *_starting_model(None)], [f"--data={data_name}"], None, False, None)
 
 
-def _parse(parser: Any, arguments: list[str]) -> Any:
+def _parse(parser: ArgumentParser, arguments: list[str]) -> Namespace:
     try:
         return parser.parse_args(arguments)
     except argparse.ArgumentError as error:
@@ -181,7 +182,7 @@ class CLI(LightningCLI):
     def init_parser(self, **kwargs: Any) -> Any:
         return super().init_parser(**kwargs, exit_on_error=False)
 
-    def add_arguments_to_parser(self, parser: Any) -> None:
+    def add_arguments_to_parser(self, parser: ArgumentParser) -> None:
         parser.add_class_arguments(Evaluation, "evaluation")
         parser.add_class_arguments(Snapshot, "snapshot")
         parser.epilog = (
@@ -191,7 +192,7 @@ class CLI(LightningCLI):
             "--data OfflineDataModule --help."
         )
 
-    def parse_arguments(self, parser: Any, args: Any) -> None:
+    def parse_arguments(self, parser: ArgumentParser, args: Any) -> None:
         if self._resumes:
             args = [*self._leading, *self._find_earlier_run(parser), *self._given]
         self.config = _parse(parser, args)  # Without the warning that `sys.argv` holds arguments too.
@@ -199,7 +200,7 @@ class CLI(LightningCLI):
     def _parse_ckpt_path(self) -> None:
         """Lightning would import the class that a checkpoint's hyperparameters name."""
 
-    def _find_earlier_run(self, parser: Any) -> list[str]:
+    def _find_earlier_run(self, parser: ArgumentParser) -> list[str]:
         """Returns its settings as an argument."""
 
         def resolve(arguments: list[str]) -> dict[str, Any]:
@@ -234,7 +235,7 @@ class CLI(LightningCLI):
     def after_instantiate_classes(self) -> None:
         if self._record is None:
             return
-        module: Any = self.model
+        module = cast(RLModule, self.model)
         saved_class = records.class_name(self._record)
         if type(module).__qualname__ != saved_class:
             raise ValueError(f"The checkpoint holds a {saved_class}. Pass --model, or its run's --config.")
@@ -307,7 +308,7 @@ class CLI(LightningCLI):
             identity, config["ckpt_path"] = self._earlier.identity, self._earlier.config.get("ckpt_path")
         return RunRecord(folder, identity, sys.argv[1:], functools.partial(_resolve_config, config))
 
-    def _resume_from(self, callbacks: list[Any]) -> None:
+    def _resume_from(self, callbacks: list[pl.Callback]) -> None:
         snapshots = [each for each in callbacks if isinstance(each, Snapshot) and each.mode != "none"]
         if not snapshots:
             raise ValueError("--resume needs snapshots. Leave --snapshot.mode and checkpointing on.")
@@ -317,11 +318,11 @@ class CLI(LightningCLI):
         start = last or self.config_init.fit.ckpt_path or self._earlier.config.get("ckpt_path")
         self.config_init.fit.ckpt_path = str(start) if start else None
 
-    def _dump_settings(self, command: str, config: Any) -> dict[str, Any]:
+    def _dump_settings(self, command: str, config: Namespace) -> dict[str, Any]:
         return yaml.safe_load(self._parser(command).dump(config[command], skip_none=False))
 
 
-def _resolve_config(config: dict[str, Any], module: Any) -> dict[str, Any]:
+def _resolve_config(config: dict[str, Any], module: RLModule) -> dict[str, Any]:
     """The config with the values that were left to the module filled in."""
     plan = module.source.plan
     names = ("num_envs", "rollout_steps", "total_steps", "steps_per_epoch")

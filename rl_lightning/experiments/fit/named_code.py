@@ -9,7 +9,7 @@ import torch
 
 import rl_lightning
 from rl_lightning import callbacks
-from rl_lightning.training.lightning.package import pl
+from rl_lightning.training.lightning_package import pl
 
 SECTIONS = ("trainer", "model", "data", "evaluation", "snapshot")
 _TEXT = re.compile(

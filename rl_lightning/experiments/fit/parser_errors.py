@@ -5,17 +5,19 @@ import sys
 from collections.abc import Iterable
 from typing import Any
 
-from rl_lightning.core import checks, counterparts
+from jsonargparse import ArgumentParser
+
+from rl_lightning.core import argument_advice, checks
 from rl_lightning.core.recipes import parameters_of
 from rl_lightning.training.addon import Addon
-from rl_lightning.training.lightning.package import pl
+from rl_lightning.training.lightning_package import pl
 from rl_lightning.training.module import RLModule
 
 _OUR_FLAGS = ("preset", "resume", "run_dir")
 _CLASS = r"Problem with given class_path '([^']+)':\s+"
 
 
-def explain(message: str, parser: Any, arguments: list[str]) -> str:
+def explain(message: str, parser: ArgumentParser, arguments: list[str]) -> str:
     """What it does not recognise is passed on as it is."""
     if found := re.search(r"unrecognized arguments: --?([^\s=]+)|does not accept option '(.+)'", message):
         key = found[1] or found[2]
@@ -26,7 +28,9 @@ def explain(message: str, parser: Any, arguments: list[str]) -> str:
         if found[2] in getattr(owner, "omitted_settings", ()):
             return f"{name} has no use for {found[2]}, which would do nothing. Leave it out."
         known = [*parameters_of(owner, all_inherited=True), "class_path", "init_args"]
-        hint = counterparts.advice(found[2], known, as_flag=True) or checks.suggestion(found[2], known)
+        hint = argument_advice.in_place_of(found[2], known, as_flag=True) or checks.suggestion(
+            found[2], known
+        )
         return f"{name} has no setting {found[2]!r}.{hint}"
     if found := re.search(
         rf"dot import path string: (.+)|{_CLASS}(module .* no attribute .*|No module .*)", message
@@ -56,7 +60,7 @@ def _nearest(key: str, known: list[str]) -> str:
     if misplaced:
         return f" Did you mean {misplaced[0]!r}?"
     ends = [name.rpartition(".")[2] for name in known]
-    hint = counterparts.advice(key.rpartition(".")[2], ends, as_flag=True)
+    hint = argument_advice.in_place_of(key.rpartition(".")[2], ends, as_flag=True)
     return hint or checks.suggestion(key, known)
 
 
@@ -71,7 +75,8 @@ def _settings(parser: Any, arguments: list[str]) -> list[str]:
     ]
 
 
-def _subclasses(base: Any) -> Iterable[type]:
+def _subclasses(base: type) -> Iterable[type]:
+    each: type
     for each in base.__subclasses__():
         yield each
         yield from _subclasses(each)

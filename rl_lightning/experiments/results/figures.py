@@ -8,6 +8,7 @@ from rl_lightning.experiments.results.series import Series
 from rl_lightning.experiments.results.statistics import estimate, on_one_grid
 
 if TYPE_CHECKING:
+    from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
 _INK = "#222222"
@@ -29,14 +30,15 @@ def draw(every: list[Series], quantity: str, title: str | None) -> "Figure":
         for series in every:
             _draw_series(panels[envs.index(series.env)], series, looks[series.label])
         for env, axes in zip(envs, panels, strict=True):
-            label_axes(axes, env, quantity if axes.get_subplotspec().is_first_col() else "")
+            place = axes.get_subplotspec()
+            label_axes(axes, env, quantity if place and place.is_first_col() else "")
         if title:
             (panels[0].set_title if len(envs) == 1 else figure.suptitle)(title)
         figure.legend(entries.values(), entries.keys(), loc="outside lower center", ncols=columns)
     return figure
 
 
-def _draw_series(axes: Any, series: Series, look: dict[str, str]) -> None:
+def _draw_series(axes: "Axes", series: Series, look: dict[str, Any]) -> None:
     if not series.curves:
         return
     steps, values = on_one_grid(series.curves)

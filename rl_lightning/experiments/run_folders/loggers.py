@@ -12,7 +12,7 @@ from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 
 from rl_lightning.core.files import first_unused, replacing
 from rl_lightning.experiments.results.tables import FORMULA_STARTS
-from rl_lightning.training.lightning.package import pl
+from rl_lightning.training.lightning_package import pl
 
 _STEP = "env_steps"
 

@@ -16,10 +16,11 @@ from typing import Any
 
 from rl_lightning.core import redaction
 from rl_lightning.core.files import first_unused, remove_partials, replacing
-from rl_lightning.core.notices import logger
+from rl_lightning.core.log import logger
 from rl_lightning.experiments import run_config
 from rl_lightning.experiments.results import records
-from rl_lightning.training.lightning.package import pl
+from rl_lightning.training.lightning_package import Trainer, pl
+from rl_lightning.training.module import RLModule
 
 CHECKPOINT_KEY = "run"
 _IDENTITY = "run.json"
@@ -94,10 +95,10 @@ class RunRecord(pl.Callback):
         self._arguments = arguments
         self._config_of = config_of
 
-    def on_save_checkpoint(self, trainer: pl.Trainer, module: Any, checkpoint: dict[str, Any]) -> None:
+    def on_save_checkpoint(self, trainer: Trainer, module: RLModule, checkpoint: dict[str, Any]) -> None:
         checkpoint[CHECKPOINT_KEY] = self._identity.id
 
-    def on_train_start(self, trainer: pl.Trainer, module: Any) -> None:
+    def on_train_start(self, trainer: Trainer, module: RLModule) -> None:
         is_continued = (self._folder / "config.yaml").exists()
         # An attempt with nothing to train has no part in how the run was made.
         if not trainer.is_global_zero or (is_continued and trainer.should_stop):

@@ -10,9 +10,9 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from rl_lightning.core.files import holding, is_held
-from rl_lightning.core.startup import heavy_imports
 from rl_lightning.experiments.results.run import Run
 from rl_lightning.experiments.results.runs import Runs
+from rl_lightning.experiments.startup import heavy_imports
 from rl_lightning.experiments.sweeps import attempts
 from rl_lightning.experiments.sweeps.process import RunProcess, import_paths
 from rl_lightning.experiments.sweeps.progress import Progress

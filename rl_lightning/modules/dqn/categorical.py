@@ -6,9 +6,9 @@ import torch
 from tensordict import TensorDict
 from torch import Tensor
 
-from rl_lightning.compiler.periods import disturb
+from rl_lightning.compiler.guards import disturb
 from rl_lightning.core.declarations import setting
-from rl_lightning.core.notices import logger
+from rl_lightning.core.log import logger
 from rl_lightning.modules.dqn.module import DQNModule
 from rl_lightning.nn import UPDATES_BETWEEN_LOOKS, overshoot, project, value_of, widened
 

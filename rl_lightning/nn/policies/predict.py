@@ -8,10 +8,9 @@ import torch
 from torch import Tensor
 
 from rl_lightning.core.actions import ActionDecoder, blank_actions, box_scale, encode_actions
-from rl_lightning.core.masks import mask_in_observation
 from rl_lightning.core.policy import Policy, State, Step, acting_mode
 from rl_lightning.core.seeding import fresh_seed
-from rl_lightning.core.specs import Spec
+from rl_lightning.core.specs import Spec, mask_in_observation
 
 PredictState = tuple[np.ndarray, ...]
 """The previous action's leaves and then the policy's state, each with one row per env."""

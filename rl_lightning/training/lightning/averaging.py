@@ -9,26 +9,28 @@ import torch
 from torch import Tensor
 from torch.optim.swa_utils import get_swa_avg_fn
 
-from rl_lightning.training.lightning.package import pl
+from rl_lightning.training.algorithm import Algorithm
+from rl_lightning.training.lightning_package import Trainer, pl
 
 
 class AveragedWeights(pl.Callback):
     """Comes before the averaging callback, whose average it keeps sound."""
 
-    def __init__(self, averaging: Any) -> None:
+    def __init__(self, averaging: pl.callbacks.WeightAveraging) -> None:
         self._averaging = averaging
 
-    def setup(self, trainer: pl.Trainer, module: Any, stage: str) -> None:
+    def setup(self, trainer: Trainer, module: Algorithm, stage: str) -> None:
         self._averaging._average_model = None  # That of an earlier `fit` would be scored in `validate`.
 
-    def on_fit_start(self, trainer: pl.Trainer, module: Any) -> None:
+    def on_fit_start(self, trainer: Trainer, module: Algorithm) -> None:
         average = self._averaging._average_model
+        assert average is not None
         if average.multi_avg_fn is None:
             average.avg_fn = functools.partial(_average_one, average.avg_fn or get_swa_avg_fn())
         else:
             average.multi_avg_fn = functools.partial(_average_many, average.multi_avg_fn)
 
-    def _follow_until_started(self, trainer: pl.Trainer, module: Any, *_: Any) -> None:
+    def _follow_until_started(self, trainer: Trainer, module: Algorithm, *_: Any) -> None:
         """Until its first update, the average would be the untrained network."""
         average = self._averaging._average_model
         if average is not None and not average.n_averaged:
@@ -42,15 +44,15 @@ class AveragedWeights(pl.Callback):
 class PlayAverage(pl.Callback):
     """The callbacks between this one and its `end` find the average in the module at the end of an epoch."""
 
-    def __init__(self, averaging: Any) -> None:
+    def __init__(self, averaging: pl.callbacks.WeightAveraging) -> None:
         self._averaging = averaging
         self.end = ResumeTraining()
 
-    def on_train_epoch_end(self, trainer: pl.Trainer, module: Any) -> None:
+    def on_train_epoch_end(self, trainer: Trainer, module: Algorithm) -> None:
         self._averaging._swap_models(module)
         self.end.swapped.callback(self._averaging._swap_models, module)
 
-    def on_save_checkpoint(self, trainer: pl.Trainer, module: Any, checkpoint: dict[str, Any]) -> None:
+    def on_save_checkpoint(self, trainer: Trainer, module: Algorithm, checkpoint: dict[str, Any]) -> None:
         if (current := checkpoint.get("current_model_state")) is not None:
             # The averaged copy has the step counts and settings of the moment at which it was made.
             checkpoint["state_dict"] |= {

@@ -1,4 +1,4 @@
-"""Checkpoint files: written whole or not at all, and read without running any code."""
+"""Checkpoint files: where they go, written whole or not at all, and read without running any code."""
 
 import contextlib
 import io
@@ -12,7 +12,7 @@ import fsspec
 import torch
 
 from rl_lightning.core.files import replacing
-from rl_lightning.training.lightning.package import pl
+from rl_lightning.training.lightning_package import Trainer, pl
 
 CheckpointSource = str | os.PathLike[str] | IO[bytes]
 
@@ -101,3 +101,18 @@ def with_guarantees(plugin: Any) -> Any:
     if type(plugin) is pl.plugins.AsyncCheckpointIO:
         return OrderedAsyncIO(with_guarantees(plugin.checkpoint_io))
     return CheckedIO() if type(plugin) is pl.plugins.TorchCheckpointIO else plugin
+
+
+def run_directory(trainer: Trainer) -> Path:
+    """For a run's snapshots, films and figures, where no folder is given.
+
+    TensorBoard's and the CSV logger have a folder a run. Others have one for all, and name the run.
+    """
+    first = trainer.logger
+    if first is None:
+        return Path(trainer.default_root_dir)
+    if isinstance(first, pl.loggers.TensorBoardLogger | pl.loggers.CSVLogger):
+        return Path(first.log_dir)
+    root = first.save_dir if first.save_dir and is_local(first.save_dir) else trainer.default_root_dir
+    version = f"version_{first.version}" if isinstance(first.version, int) else first.version
+    return Path(root, str(first.name or ""), str(version or ""))

@@ -1,26 +1,26 @@
 """Starts and ends a run. It is a callback so that a subclass's own hooks need no `super()`."""
 
+import traceback
 import warnings
 from contextlib import ExitStack
 from typing import Any
 
 from torch.optim import Optimizer
 
-from rl_lightning.core.notices import logger
+from rl_lightning.core.log import logger
 from rl_lightning.core.seeding import Stream, derive_seed, seeded_globals
 from rl_lightning.nn.observations import ObservationEncoder
+from rl_lightning.training.algorithm import Algorithm
 from rl_lightning.training.lightning import saved_replay
 from rl_lightning.training.lightning.averaging import AveragedWeights, PlayAverage, ResumeTraining
 from rl_lightning.training.lightning.checkpoints import with_guarantees
-from rl_lightning.training.lightning.device_advice import advise_on_device
-from rl_lightning.training.lightning.flags import WEIGHT_CHANGERS, callbacks_of
-from rl_lightning.training.lightning.monitors import Monitors
-from rl_lightning.training.lightning.package import pl
 from rl_lightning.training.lightning.pictures import Pictures
 from rl_lightning.training.lightning.progress_bar import StepsBar
 from rl_lightning.training.lightning.reporter import HeldOutLosses, Reporter
 from rl_lightning.training.lightning.signals import StopSignals
-from rl_lightning.training.lightning.stock_logging import StockLogging, set_aside_earlier_logs
+from rl_lightning.training.lightning.stock_callbacks import Monitors, StockLogging, set_aside_earlier_logs
+from rl_lightning.training.lightning.trainer_checks import WEIGHT_CHANGERS, advise_on_device
+from rl_lightning.training.lightning_package import Trainer, pl
 
 _OPTIMIZERS_KEY = "optimizer_names"
 
@@ -31,17 +31,17 @@ class Lifecycle(pl.Callback):
         self._before_training = ExitStack()
         self._saved_optimizers: str | None = None
 
-    def on_save_checkpoint(self, trainer: pl.Trainer, module: Any, checkpoint: dict[str, Any]) -> None:
+    def on_save_checkpoint(self, trainer: Trainer, module: Algorithm, checkpoint: dict[str, Any]) -> None:
         if broken := [name for name, weight in module.named_parameters() if not weight.isfinite().all()]:
             raise FloatingPointError(f"{broken[0]} holds a NaN or an infinity, so no checkpoint is written.")
         checkpoint[_OPTIMIZERS_KEY] = _optimizer_names(trainer)
 
-    def on_load_checkpoint(self, trainer: pl.Trainer, module: Any, checkpoint: dict[str, Any]) -> None:
+    def on_load_checkpoint(self, trainer: Trainer, module: Algorithm, checkpoint: dict[str, Any]) -> None:
         self._saved_optimizers = checkpoint.get(_OPTIMIZERS_KEY)
         if trainer.state.fn == "fit" and (record := checkpoint.get(saved_replay.RECORD_KEY)):
             saved_replay.resume(trainer, module, record)
 
-    def on_fit_start(self, trainer: pl.Trainer, module: Any) -> None:
+    def on_fit_start(self, trainer: Trainer, module: Algorithm) -> None:
         if self._saved_optimizers not in (None, _optimizer_names(trainer)):
             raise ValueError(
                 f"The checkpoint holds the state of {self._saved_optimizers}, but this run uses "
@@ -60,7 +60,7 @@ class Lifecycle(pl.Callback):
             self._before_training.enter_context(optimizer.register_load_state_dict_pre_hook(_keep_settings))
         _excuse_frozen_encoders(module)
 
-    def on_train_start(self, trainer: pl.Trainer, module: Any) -> None:
+    def on_train_start(self, trainer: Trainer, module: Algorithm) -> None:
         self._before_training.close()
         seed = derive_seed(module.source.plan.seed, Stream.LEARNER, trainer.global_rank, module.env_steps)
         self._run.enter_context(seeded_globals(seed, module.device))
@@ -75,17 +75,17 @@ class Lifecycle(pl.Callback):
                     f"is {module.source.plan.total_steps:,}. Raise total_steps to go on."
                 )
 
-    def on_train_batch_end(self, trainer: pl.Trainer, module: Any, *_: Any) -> None:
+    def on_train_batch_end(self, trainer: Trainer, module: Algorithm, *_: Any) -> None:
         if _is_spent(module):
             trainer.should_stop = True
         elif trainer.world_size > 1:  # Lightning does not share one rank's wish to stop.
             trainer.should_stop = module.sum_over_ranks(int(trainer.should_stop))[0] > 0
 
-    def teardown(self, trainer: pl.Trainer, module: Any, stage: str) -> None:
+    def teardown(self, trainer: Trainer, module: Algorithm, stage: str) -> None:
         self._run.close()
         module.release()
 
-    def on_exception(self, trainer: pl.Trainer, module: Any, exception: BaseException) -> None:
+    def on_exception(self, trainer: Trainer, module: Algorithm, exception: BaseException) -> None:
         self.teardown(trainer, module, "")
 
 
@@ -93,7 +93,7 @@ _ALWAYS_FIRST = (Lifecycle, StockLogging, Monitors, Reporter, HeldOutLosses, Pic
 _INSTALLED = (*_ALWAYS_FIRST, AveragedWeights, PlayAverage, ResumeTraining, StopSignals)
 
 
-def attach(trainer: pl.Trainer) -> None:
+def attach(trainer: Trainer) -> None:
     """What cannot wait for a hook."""
     set_aside_earlier_logs(trainer)
     # Lightning would put 1000 in its place, which could not be told from the user's own.
@@ -101,10 +101,10 @@ def attach(trainer: pl.Trainer) -> None:
         trainer.fit_loop.max_epochs = -1
 
 
-def install(trainer: pl.Trainer) -> None:
+def install(trainer: Trainer) -> None:
     """Add the callbacks that every run needs, and put them in working order."""
     stock_bars = (pl.callbacks.TQDMProgressBar, pl.callbacks.RichProgressBar)
-    callbacks = callbacks_of(trainer)
+    callbacks = trainer.callbacks
     others = [
         StepsBar(getattr(each, "is_enabled", True)) if type(each) in stock_bars else each
         for each in callbacks
@@ -116,7 +116,7 @@ def install(trainer: pl.Trainer) -> None:
     trainer.strategy.checkpoint_io = with_guarantees(trainer.strategy.checkpoint_io)
 
 
-def _in_working_order(trainer: pl.Trainer, callbacks: list[pl.Callback]) -> list[pl.Callback]:
+def _in_working_order(trainer: Trainer, callbacks: list[pl.Callback]) -> list[pl.Callback]:
     """Weights are averaged or pruned, then they play, then scores are read, and saving comes last."""
     changers: list[pl.Callback] = [each for each in callbacks if isinstance(each, WEIGHT_CHANGERS)]
     players = [
@@ -130,14 +130,14 @@ def _in_working_order(trainer: pl.Trainer, callbacks: list[pl.Callback]) -> list
     return [*changers, *players, *rest, *savers]
 
 
-def _excuse_frozen_encoders(module: pl.LightningModule) -> None:
+def _excuse_frozen_encoders(module: Algorithm) -> None:
     """They stay in eval mode on purpose. Any other such part changes the count, so Lightning still warns."""
     frozen = [each for each in module.modules() if isinstance(each, ObservationEncoder) and each.is_frozen]
     if parts := {part for encoder in frozen for part in encoder.modules()}:
         warnings.filterwarnings("ignore", rf"Found {len(parts)} module\(s\) in eval mode")
 
 
-def _optimizer_names(trainer: pl.Trainer) -> str:
+def _optimizer_names(trainer: Trainer) -> str:
     return " and ".join(type(optimizer).__name__ for optimizer in trainer.optimizers)
 
 
@@ -147,6 +147,17 @@ def _keep_settings(optimizer: Optimizer, saved: dict[str, Any]) -> None:
         stored.update({name: value for name, value in own.items() if name != "params"})
 
 
-def _is_spent(module: Any) -> bool:
+def _is_spent(module: Algorithm) -> bool:
     budget = module.source.plan.total_steps
     return budget is not None and module.env_steps >= budget
+
+
+def checkpoint_to_restore(trainer: Trainer) -> tuple[dict[str, Any], Any] | None:
+    """Its content and its path, during `setup`. Lightning sets `trainer.ckpt_path` only after that."""
+    frames = (frame for frame, _ in traceback.walk_stack(None) if frame.f_code is pl.Trainer._run.__code__)
+    arguments = next((frame.f_locals for frame in frames), {})
+    if not (path := arguments.get("ckpt_path")):
+        return None
+    install(trainer)  # For its way of reading checkpoints.
+    options = {name: arguments[name] for name in arguments.keys() & {"weights_only"}}
+    return trainer.strategy.checkpoint_io.load_checkpoint(path, **options), path

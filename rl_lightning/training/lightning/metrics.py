@@ -2,14 +2,13 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import numpy as np
 import torch
 
-from rl_lightning.core.notices import logger
-from rl_lightning.training.lightning.flags import callbacks_of
-from rl_lightning.training.lightning.package import pl
+from rl_lightning.core.log import logger
+from rl_lightning.training.algorithm import Algorithm
+from rl_lightning.training.lightning_package import Trainer
 
 _FEWEST_STEPS_TO_JUDGE = 16
 
@@ -23,23 +22,27 @@ def with_spread(name: str, values: Sequence[float]) -> dict[str, float]:
     return {name + suffix: float(value) for suffix, value in measures.items()}
 
 
-def write(trainer: pl.Trainer, metrics: Mapping[str, float], env_steps: int) -> None:
+OF_EPISODES = {*with_spread("train/return", [0]), *with_spread("train/length", [0])}
+"""The metrics that are sure to come, once an episode ends."""
+
+
+def write(trainer: Trainer, metrics: Mapping[str, float], env_steps: int) -> None:
     # `self.log` would cost a millisecond a key, and would round the step to float32.
     if trainer.is_global_zero:
         for each in trainer.loggers:
             each.log_metrics(dict(metrics), step=env_steps)
             each.save()  # As Lightning does. `CSVLogger` would keep its rows until the end.
-        for callback in callbacks_of(trainer):
+        for callback in trainer.callbacks:
             if hasattr(callback, "on_metrics"):
                 callback.on_metrics(metrics, env_steps)
 
 
-def offer_to_monitors(trainer: pl.Trainer, metrics: Mapping[str, float]) -> None:
+def offer_to_monitors(trainer: Trainer, metrics: Mapping[str, float]) -> None:
     """Put values where `ModelCheckpoint` and `EarlyStopping` look. Nothing is synchronised here."""
     trainer.callback_metrics.update({name: torch.tensor(float(value)) for name, value in metrics.items()})
 
 
-def report(trainer: pl.Trainer, module: Any, scores: Mapping[str, float]) -> None:
+def report(trainer: Trainer, module: Algorithm, scores: Mapping[str, float]) -> None:
     """To loggers and monitors in `fit`, and otherwise as the Trainer's result."""
     if trainer.state.fn == "fit":
         write(trainer, scores, module.env_steps)
@@ -48,7 +51,7 @@ def report(trainer: pl.Trainer, module: Any, scores: Mapping[str, float]) -> Non
         _return_from_trainer(module, scores, module.env_steps)
 
 
-def _return_from_trainer(module: pl.LightningModule, metrics: Mapping[str, float], env_steps: int) -> None:
+def _return_from_trainer(module: Algorithm, metrics: Mapping[str, float], env_steps: int) -> None:
     """Make these the result of `validate` or `test`, which Lightning also prints and logs, at `step`."""
     dtype = torch.float32 if module.device.type == "mps" else torch.float64
     exact = {name: torch.tensor(value, dtype=dtype) for name, value in {**metrics, "step": env_steps}.items()}

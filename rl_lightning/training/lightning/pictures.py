@@ -1,17 +1,17 @@
 """Logs the films that a module makes of its own work."""
 
 from pathlib import Path
-from typing import Any
 from urllib.parse import quote
 
 import numpy as np
 
 from rl_lightning.core.files import replacing
-from rl_lightning.core.notices import logger
+from rl_lightning.core.log import logger
 from rl_lightning.core.policy import acting_mode
 from rl_lightning.core.seeding import seeded_globals
-from rl_lightning.training.lightning.package import pl
-from rl_lightning.training.lightning.run_directory import run_directory
+from rl_lightning.training.algorithm import Algorithm
+from rl_lightning.training.lightning.checkpoints import run_directory
+from rl_lightning.training.lightning_package import Trainer, pl
 
 _LEAST_HEIGHT = 128
 _MILLISECONDS_A_FRAME = 250
@@ -20,10 +20,10 @@ _MILLISECONDS_A_FRAME = 250
 class Pictures(pl.Callback):
     """After each epoch of a run that has a logger: a GIF in its folder, and the same in the logger."""
 
-    def setup(self, trainer: pl.Trainer, module: Any, stage: str) -> None:
+    def setup(self, trainer: Trainer, module: Algorithm, stage: str) -> None:
         self._folder = run_directory(trainer) / "pictures"
 
-    def on_train_epoch_end(self, trainer: Any, module: Any) -> None:
+    def on_train_epoch_end(self, trainer: Trainer, module: Algorithm) -> None:
         if (
             not (trainer.is_global_zero and trainer.loggers)
             or trainer.fast_dev_run
@@ -45,7 +45,7 @@ class Pictures(pl.Callback):
                 _show(each, f"pictures/{name}", frames, path, module.env_steps)
 
 
-def _show(target: Any, name: str, frames: np.ndarray, path: Path, step: int) -> None:
+def _show(target: pl.loggers.Logger, name: str, frames: np.ndarray, path: Path, step: int) -> None:
     if isinstance(target, pl.loggers.TensorBoardLogger):
         from tensorboard.compat.proto.summary_pb2 import Summary
 

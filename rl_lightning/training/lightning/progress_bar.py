@@ -6,9 +6,9 @@ from typing import Any
 
 from tqdm.auto import tqdm
 
-from rl_lightning.training.lightning.flags import callbacks_of
-from rl_lightning.training.lightning.package import pl
+from rl_lightning.training.algorithm import Algorithm
 from rl_lightning.training.lightning.reporter import Reporter
+from rl_lightning.training.lightning_package import Trainer, pl
 
 _WITH_END = "{percentage:3.0f}%|{bar}| {n_fmt}/{total_fmt} steps, {rate_fmt}, {remaining} left{postfix}"
 _ENDLESS = "{n_fmt} steps, {rate_fmt}, {elapsed}{postfix}"
@@ -32,7 +32,7 @@ class StepsBar(pl.callbacks.ProgressBar):
         if self.is_enabled:
             tqdm.write(sep.join(map(str, args)), **kwargs)
 
-    def on_train_batch_end(self, trainer: pl.Trainer, module: Any, *_: Any) -> None:
+    def on_train_batch_end(self, trainer: Trainer, module: Algorithm, *_: Any) -> None:
         if not self.is_enabled:
             return
         if self._bar is None:  # Not before now, so that start-up and its messages stay out of the bar.
@@ -41,7 +41,7 @@ class StepsBar(pl.callbacks.ProgressBar):
         if self._bar.update(self._steps(module) - self._bar.n):
             self._describe(trainer)
 
-    def on_train_end(self, trainer: pl.Trainer, module: Any) -> None:
+    def on_train_end(self, trainer: Trainer, module: Algorithm) -> None:
         if self._bar is not None:
             self._describe(trainer)
         self._close()
@@ -50,11 +50,11 @@ class StepsBar(pl.callbacks.ProgressBar):
         self._close()
 
     @staticmethod
-    def _steps(module: Any) -> int:
+    def _steps(module: Algorithm) -> int:
         """The last collection may overshoot the end."""
         return min(module.env_steps, module.source.plan.horizon or module.env_steps)
 
-    def _open(self, module: Any) -> None:
+    def _open(self, module: Algorithm) -> None:
         horizon = module.source.plan.horizon
         is_watched = sys.stdout.isatty() or "ipykernel" in sys.modules
         self._bar = tqdm(
@@ -70,8 +70,8 @@ class StepsBar(pl.callbacks.ProgressBar):
             file=sys.stdout,
         )
 
-    def _describe(self, trainer: pl.Trainer) -> None:
-        reporter = next(each for each in callbacks_of(trainer) if isinstance(each, Reporter))
+    def _describe(self, trainer: Trainer) -> None:
+        reporter = next(each for each in trainer.callbacks if isinstance(each, Reporter))
         shown: dict[str, Any] = {"return": fmean(reporter.recent_returns)} if reporter.recent_returns else {}
         for label, name in (("eval", "eval/return"), ("val loss", "val/loss")):
             if name in trainer.callback_metrics:

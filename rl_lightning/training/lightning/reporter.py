@@ -7,9 +7,10 @@ from typing import Any
 
 from rl_lightning.core.contracts import Statistics
 from rl_lightning.envs.scoring import differs
+from rl_lightning.training.algorithm import Algorithm
 from rl_lightning.training.lightning import metrics
 from rl_lightning.training.lightning.metrics import InfoColumns
-from rl_lightning.training.lightning.package import pl
+from rl_lightning.training.lightning_package import Trainer, pl
 
 
 class Reporter(pl.Callback):
@@ -18,15 +19,15 @@ class Reporter(pl.Callback):
     def __init__(self) -> None:
         self.recent_returns: deque[float] = deque(maxlen=100)
 
-    def on_train_start(self, trainer: pl.Trainer, module: Any) -> None:
+    def on_train_start(self, trainer: Trainer, module: Algorithm) -> None:
         self._info_columns, self._logs_inner_return = InfoColumns(), False
         self._start_row(module)
 
-    def on_train_batch_start(self, trainer: pl.Trainer, module: Any, *_: Any) -> None:
+    def on_train_batch_start(self, trainer: Trainer, module: Algorithm, *_: Any) -> None:
         self._take_statistics(module)
         self._batch_started = time.perf_counter()
 
-    def on_train_batch_end(self, trainer: Any, module: Any, *_: Any) -> None:
+    def on_train_batch_end(self, trainer: Trainer, module: Algorithm, *_: Any) -> None:
         seconds = time.perf_counter() - self._batch_started
         # An off-policy module samples inside its step.
         self._learning_seconds += seconds - self._take_statistics(module).stalled_seconds
@@ -36,20 +37,20 @@ class Reporter(pl.Callback):
         if self._training_steps == trainer.log_every_n_steps:
             self._log_row(trainer, module)
 
-    def on_train_epoch_end(self, trainer: pl.Trainer, module: Any) -> None:
+    def on_train_epoch_end(self, trainer: Trainer, module: Algorithm) -> None:
         if self._training_steps:
             self._log_row(trainer, module)
 
     on_stop_signal = on_train_epoch_end
 
-    def _take_statistics(self, module: Any) -> Statistics:
+    def _take_statistics(self, module: Algorithm) -> Statistics:
         statistics = module.source.take_statistics()
         self.recent_returns.extend(statistics.returns)
         self._statistics.absorb(statistics)
         module.saw_masks |= statistics.saw_masks
         return statistics
 
-    def _start_row(self, module: Any) -> None:
+    def _start_row(self, module: Algorithm) -> None:
         self._started = time.perf_counter()
         self._env_steps, self._updates = module.env_steps, module.updates
         self._waited_seconds = module.ranks.waited_seconds
@@ -58,7 +59,7 @@ class Reporter(pl.Callback):
         self._statistics = Statistics()
         self._step_metrics: dict[str, list[float]] = {}
 
-    def _log_row(self, trainer: pl.Trainer, module: Any) -> None:
+    def _log_row(self, trainer: Trainer, module: Algorithm) -> None:
         seconds = time.perf_counter() - self._started
         waiting_seconds = module.ranks.waited_seconds - self._waited_seconds
         pooled = Statistics()
@@ -98,11 +99,11 @@ class HeldOutLosses(pl.Callback):
     def __init__(self) -> None:
         self._rows: list[dict[str, float]] = []
 
-    def on_validation_batch_end(self, trainer: pl.Trainer, module: Any, outputs: Any, *_: Any) -> None:
+    def on_validation_batch_end(self, trainer: Trainer, module: Algorithm, outputs: Any, *_: Any) -> None:
         if outputs and module.source.plan.validates:
             self._rows.append(outputs)
 
-    def on_validation_epoch_end(self, trainer: pl.Trainer, module: Any) -> None:
+    def on_validation_epoch_end(self, trainer: Trainer, module: Algorithm) -> None:
         rows, self._rows = self._rows, []
         if not rows:
             return

@@ -6,9 +6,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from rl_lightning.core.files import lack_of_room
-from rl_lightning.core.notices import logger
+from rl_lightning.core.log import logger
 from rl_lightning.data.replay.files import PARTS_FOLDER
-from rl_lightning.training.lightning.package import pl
+from rl_lightning.training.algorithm import Algorithm
+from rl_lightning.training.lightning_package import Trainer
 
 RECORD_KEY = "replay"
 _STEM = f"{'[0-9]' * 9}*-{'[0-9a-f]' * 8}-rank*.npz"
@@ -22,7 +23,7 @@ class Written(NamedTuple):
     nbytes: int
 
 
-def write(trainer: pl.Trainer, module: Any, folder: Path, is_optional: bool) -> Written | None:
+def write(trainer: Trainer, module: Algorithm, folder: Path, is_optional: bool) -> Written | None:
     """Returns once every rank's files are whole, or with None if an optional replay finds no room.
 
     Their names are new, so the files of the checkpoint before stay until this one has replaced it.
@@ -60,14 +61,14 @@ def remove(folder: Path, but: Written | None = None) -> None:
         (folder / PARTS_FOLDER).rmdir()
 
 
-def resume(trainer: pl.Trainer, module: Any, record: dict[str, Any]) -> None:
+def resume(trainer: Trainer, module: Algorithm, record: dict[str, Any]) -> None:
     """The checkpoint's own folder comes first, since it may have been moved or copied."""
     if module.source.plan.is_offline:
         return
     folders = [Path(str(trainer.ckpt_path)).parent, Path(record["folder"])]
     name = _file_name(record, min(trainer.global_rank, record["ranks"] - 1))
     path = next((folder / name for folder in folders if (folder / name).is_file()), None)
-    if module.sum_over_ranks(path is None)[0]:
+    if module.sum_over_ranks(path is None)[0] or path is None:
         problem = f"The checkpoint's replay, {record['name']}-*.npz, is not in {folders[0]}."
     elif record["ranks"] != trainer.world_size:
         problem = f"{path} is from a run of {record['ranks']} ranks, but this one has {trainer.world_size}."

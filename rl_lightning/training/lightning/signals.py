@@ -12,9 +12,9 @@ from pathlib import Path
 from typing import Any
 
 from rl_lightning.core.files import first_unused
-from rl_lightning.core.notices import logger
-from rl_lightning.training.lightning.flags import callbacks_of
-from rl_lightning.training.lightning.package import pl
+from rl_lightning.core.log import logger
+from rl_lightning.training.algorithm import Algorithm
+from rl_lightning.training.lightning_package import Trainer, pl
 
 _SET_PARENT_DEATH_SIGNAL = 1  # Of Linux's `prctl`.
 _ECHO_SECONDS = 0.1  # `timeout` and launchers pass on a signal that the whole group gets as well.
@@ -36,10 +36,10 @@ class StopSignals(pl.Callback):
         self._received: set[int] = set()
         self._first_at: float | None = None
 
-    def on_fit_start(self, trainer: pl.Trainer, module: Any) -> None:
+    def on_fit_start(self, trainer: Trainer, module: Algorithm) -> None:
         self._displaced = {signal.SIGTERM: signal.getsignal(signal.SIGTERM)}  # Lightning is about to wrap it.
 
-    def on_train_start(self, trainer: pl.Trainer, module: Any) -> None:
+    def on_train_start(self, trainer: Trainer, module: Algorithm) -> None:
         if hasattr(signal, "SIGUSR1"):
             environment = trainer._accelerator_connector.cluster_environment
             warning = getattr(environment, "requeue_signal", None) or signal.SIGUSR1
@@ -63,12 +63,12 @@ class StopSignals(pl.Callback):
             self._install(signal.SIGRTMIN, lambda *_: self._received.add(signal.SIGTERM))
             ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGRTMIN)
 
-    def on_train_batch_end(self, trainer: pl.Trainer, module: Any, *_: Any) -> None:
+    def on_train_batch_end(self, trainer: Trainer, module: Algorithm, *_: Any) -> None:
         if not trainer.should_stop and (numbers := self._agree(module)):
             self._save(trainer, module, numbers[0])
             self._leave(trainer, module, numbers)
 
-    def on_train_end(self, trainer: pl.Trainer, module: Any) -> None:
+    def on_train_end(self, trainer: Trainer, module: Algorithm) -> None:
         """The run was ending anyway, so it has been evaluated and saved, and needs no requeueing."""
         if numbers := [each for each in self._agree(module) if each in (signal.SIGINT, signal.SIGTERM)]:
             self._leave(trainer, module, numbers)
@@ -82,7 +82,7 @@ class StopSignals(pl.Callback):
     def _install(self, number: int, handler: Any) -> None:
         self._installed.callback(signal.signal, number, signal.signal(number, handler) or signal.SIG_DFL)
 
-    def _note(self, number: int, _: Any) -> None:
+    def _note(self, number: int, _: object) -> None:
         if self._first_at is None:
             self._first_at = time.monotonic()
             if number == signal.SIGINT and os.getpid() == self._announcer:
@@ -92,7 +92,7 @@ class StopSignals(pl.Callback):
             raise KeyboardInterrupt if number == signal.SIGINT else SystemExit(128 + number)
         self._received.add(number)
 
-    def _agree(self, module: Any) -> list[int]:
+    def _agree(self, module: Algorithm) -> list[int]:
         """The signals that any rank has received."""
         own = set(self._received)
         if not module.sum_over_ranks(len(own))[0]:
@@ -100,13 +100,13 @@ class StopSignals(pl.Callback):
         self._received -= own
         return sorted(set().union(*module.ranks.gather(own)))
 
-    def _save(self, trainer: pl.Trainer, module: Any, number: int) -> None:
-        for callback in callbacks_of(trainer):
+    def _save(self, trainer: Trainer, module: Algorithm, number: int) -> None:
+        for callback in trainer.callbacks:
             if hasattr(callback, "on_stop_signal"):
                 callback.on_stop_signal(trainer, module)
-        paths = [path for each in callbacks_of(trainer) if (path := getattr(each, "last_path", None))]
-        if not paths and getattr(trainer.checkpoint_callback, "dirpath", None):
-            paths = [trainer.strategy.broadcast(_own_last_path(trainer))]
+        paths = [path for each in trainer.callbacks if (path := getattr(each, "last_path", None))]
+        if not paths and (folder := getattr(trainer.checkpoint_callback, "dirpath", None)):
+            paths = [trainer.strategy.broadcast(_own_last_path(trainer, folder))]
             trainer.save_checkpoint(paths[0], weights_only=False)
         if trainer.is_global_zero:
             saved = f"Resume from {paths[0]}" if paths else "Nothing is saved without a Snapshot"
@@ -114,7 +114,7 @@ class StopSignals(pl.Callback):
                 f"Stopped by {signal.Signals(number).name} at env step {module.env_steps:,}. {saved}."
             )
 
-    def _leave(self, trainer: pl.Trainer, module: Any, numbers: list[int]) -> None:
+    def _leave(self, trainer: Trainer, module: Algorithm, numbers: list[int]) -> None:
         for number in numbers:
             if callable(handler := self._displaced.get(number)):
                 handler(number, None)
@@ -127,14 +127,13 @@ class StopSignals(pl.Callback):
         trainer.fit_loop.min_epochs = 0
 
 
-def _own_last_path(trainer: Any) -> str:
+def _own_last_path(trainer: Trainer, folder: str) -> str:
     """In `ModelCheckpoint`'s folder, which other runs may share. It numbers its own files in the same way."""
-    folder = trainer.checkpoint_callback.dirpath
     path = os.path.join(folder, "last.ckpt")
     if os.path.exists(path) and Path(path).resolve() != Path(trainer.ckpt_path or "").resolve():
         return str(first_unused(lambda number: Path(folder, f"last-v{number}.ckpt")))
     return path
 
 
-def _is_spawned(trainer: pl.Trainer) -> bool:
+def _is_spawned(trainer: Trainer) -> bool:
     return "MultiProcessing" in type(trainer.strategy.launcher).__name__

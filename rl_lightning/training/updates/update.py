@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 from torch.optim import LBFGS, Optimizer
 
-from rl_lightning.compiler.periods import Recheck, disturb
+from rl_lightning.compiler.guards import DirtyFlag, disturb
 from rl_lightning.compiler.program import CompiledProgram
 from rl_lightning.core.devices import HostToDevice
-from rl_lightning.core.notices import logger
+from rl_lightning.core.log import logger
 from rl_lightning.core.threads import repays_threads
 from rl_lightning.training.updates.optimizers import FlatRule, has_flat_rule, trainable, views_like
 from rl_lightning.training.updates.ranks import Ranks
@@ -56,7 +56,7 @@ class Update:
         self._copied: list[Any] = []
         self._rules: list[FlatRule] = []
         self._gradient_programs: dict[int | None, CompiledProgram] = {}
-        self._inputs_recheck, self._rules_recheck = Recheck(), Recheck()
+        self._inputs_dirty, self._rules_dirty = DirtyFlag(), DirtyFlag()
         self._has_warned = False
 
     @property
@@ -72,9 +72,9 @@ class Update:
         )
 
     @property
-    def uses_team(self) -> bool:
+    def uses_thread_pool(self) -> bool:
         return any(
-            program.executable and program.executable.uses_team
+            program.executable and program.executable.uses_thread_pool
             for program in self._gradient_programs.values()
         )
 
@@ -104,12 +104,12 @@ class Update:
                 and its rows are marked as not `valid`. Equal sizes let one compiled program serve all.
             unless: is shown the loss terms, averaged over ranks, and can call the step off on all ranks.
         """
-        if self._inputs_recheck.is_due():
+        if self._inputs_dirty.test_and_clear():
             self._follow_inputs()
         self._find_gradient(columns)
         if unless is not None and unless(self._terms):
             return False
-        if self._compiled and self._rules_recheck.is_due():
+        if self._compiled and self._rules_dirty.test_and_clear():
             self._follow_optimizer()
         if isinstance(self.optimizer, LBFGS):
             self._step_stock(lambda: self._reevaluate(columns))
@@ -184,7 +184,7 @@ class Update:
         self._checksum_array = self._checksum.numpy() if self._message.is_cpu else np.zeros(1)
         self._gradient_programs = {}
         self._columns: dict[int, HostToDevice] = {}
-        self._rules, self._rules_recheck = [], Recheck()
+        self._rules, self._rules_dirty = [], DirtyFlag()
 
     def _find_gradient(self, columns: np.ndarray | None) -> None:
         width = None if columns is None else len(columns)
@@ -263,3 +263,14 @@ def _minibatch(batch: "TensorDict", columns: Tensor) -> "TensorDict":
     columns = torch.where(is_real, columns, columns + batch.shape[1])
     rows = batch.apply(lambda field: field.index_select(1, columns), batch_size=[len(batch), len(columns)])
     return rows.set("valid", rows["valid"] & is_real)
+
+
+def shuffled_columns(width: int, size: int) -> np.ndarray:
+    """One epoch over `width` columns, as rows of `size` indices in the form that `Update.step` takes.
+
+    A short last row is padded with other columns, written as negative indices so that they are masked. All
+    minibatches then have one shape, and none is too small for BatchNorm.
+    """
+    size = min(size, width)
+    order = torch.randperm(width, device="cpu").numpy()
+    return np.concatenate([order, order[: -width % size] - width]).reshape(-1, size)

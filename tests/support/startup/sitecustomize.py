@@ -1,4 +1,4 @@
-"""A quicker start and end for the processes that tests start, as in `rl_lightning.core.startup`."""
+"""A quicker start and end for the processes that tests start, as in `rl_lightning.experiments.startup`."""
 
 import atexit
 import gc

@@ -74,7 +74,7 @@ _UNMATCHED = {
 }
 
 
-def advice(name: str, known: Collection[str], *, as_flag: bool = False) -> str:
+def in_place_of(name: str, known: Collection[str], *, as_flag: bool = False) -> str:
     """A sentence, or nothing for any other name.
 
     Args:

@@ -1,10 +1,26 @@
-"""Has the Lightning package that we do not use say what to do when it is given one of our modules."""
+"""The one place that picks between `pytorch_lightning` and `lightning.pytorch`.
 
+They reject each other's modules. `RL_LIGHTNING_PACKAGE` decides; else the one that is already imported;
+else `pytorch_lightning`.
+"""
+
+import importlib
 import importlib.util
+import os
 import sys
 from importlib.machinery import ModuleSpec
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+from rl_lightning.core import checks
+
+_PACKAGES = ["pytorch_lightning", "lightning.pytorch"]
+
+
+def _pick() -> str:
+    if chosen := os.environ.get("RL_LIGHTNING_PACKAGE"):
+        return checks.choice("RL_LIGHTNING_PACKAGE", chosen, _PACKAGES)
+    return next((name for name in sys.modules if name in _PACKAGES), _PACKAGES[0])
 
 
 def describe_mix(subject: str, ours: str, other: str) -> str:
@@ -15,7 +31,7 @@ def describe_mix(subject: str, ours: str, other: str) -> str:
     )
 
 
-class MixedImports:
+class _MixedImports:
     """An import hook, since the other Trainer refuses a module without calling any code of the module's."""
 
     def __init__(self, ours: str, other: str) -> None:
@@ -53,3 +69,27 @@ class MixedImports:
             stock_check(instance)
 
         vars(checker)["_check_mixed_imports"] = check
+
+
+if TYPE_CHECKING:
+    import pytorch_lightning as pl
+
+    class Trainer(pl.Trainer):
+        """With the attributes that Lightning's connectors set, and that its class does not declare."""
+
+        callbacks: list[pl.Callback]
+        datamodule: pl.LightningDataModule | None
+        fast_dev_run: int
+        limit_train_batches: int | float
+        overfit_batches: int | float
+        num_sanity_val_steps: int
+        log_every_n_steps: int
+
+else:
+    pl = importlib.import_module(_pick())
+    Trainer = pl.Trainer
+
+OTHER_PACKAGE = next(name for name in _PACKAGES if name != pl.__name__)
+_MixedImports(pl.__name__, OTHER_PACKAGE).install()
+
+__all__ = ["OTHER_PACKAGE", "Trainer", "describe_mix", "pl"]

@@ -1,12 +1,13 @@
-"""Refuses the Trainer settings that cannot work in an RL loop, each with its alternative."""
+"""Refuses the Trainer settings that cannot work in an RL loop, and warns of a device that would be slow."""
 
 from collections.abc import Iterator
-from typing import Any
 
 import torch
+from torch import nn
 
-from rl_lightning.training.lightning.mixed_imports import describe_mix
-from rl_lightning.training.lightning.package import OTHER_PACKAGE, pl
+from rl_lightning.core.log import logger
+from rl_lightning.training.algorithm import Algorithm
+from rl_lightning.training.lightning_package import OTHER_PACKAGE, Trainer, describe_mix, pl
 
 _BACKWARD_HOOKS = (
     "on_before_backward",
@@ -18,17 +19,20 @@ _EPOCH_IS_PERIOD = "Evaluation runs once an epoch: set SamplerDataModule(steps_p
 _USE_BATCH_SIZE = "Raise the module's batch_size"
 _FINDERS = {pl.callbacks.LearningRateFinder: "learning_rate", pl.callbacks.BatchSizeFinder: "batch_size"}
 WEIGHT_CHANGERS = (pl.callbacks.WeightAveraging, pl.callbacks.ModelPruning)
+# Weights times rows of a minibatch. A rule of thumb, not measured on a GPU: below it, launching an update's
+# hundreds of operations should cost more than a CPU needs to compute them.
+_LEAST_WORK_FOR_A_GPU = 50_000_000
 
 
-def refuse_unworkable(trainer: Any, module: pl.LightningModule) -> None:
-    for each in (*callbacks_of(trainer), trainer.datamodule):
+def refuse_unworkable(trainer: Trainer, module: Algorithm) -> None:
+    for each in (*trainer.callbacks, trainer.datamodule):
         if any(base.__module__.startswith(f"{OTHER_PACKAGE}.") for base in type(each).__mro__):
             raise TypeError(describe_mix(type(each).__name__, pl.__name__, OTHER_PACKAGE))
     if problems := [f"{setting} cannot work here. {mend}." for setting, mend in _problems(trainer, module)]:
         raise ValueError("\n".join(problems))
 
 
-def _problems(trainer: Any, module: pl.LightningModule) -> Iterator[tuple[str, str]]:
+def _problems(trainer: Trainer, module: Algorithm) -> Iterator[tuple[str, str]]:
     if not isinstance(trainer.strategy, pl.strategies.SingleDeviceStrategy | pl.strategies.DDPStrategy) or (
         isinstance(trainer.strategy, pl.strategies.DeepSpeedStrategy)
     ):
@@ -63,11 +67,11 @@ def _problems(trainer: Any, module: pl.LightningModule) -> Iterator[tuple[str, s
         yield from _weight_changing_problems(trainer)
 
 
-def _tuning_problems(trainer: pl.Trainer) -> Iterator[tuple[str, str]]:
+def _tuning_problems(trainer: Trainer) -> Iterator[tuple[str, str]]:
     for kind, setting in _FINDERS.items():
-        for finder in [each for each in callbacks_of(trainer) if isinstance(each, kind)]:
+        for finder in [each for each in trainer.callbacks if isinstance(each, kind)]:
             if getattr(finder, "_early_exit", False):  # The Tuner's own, which an error would leave behind.
-                callbacks_of(trainer).remove(finder)
+                trainer.callbacks.remove(finder)
             yield (
                 f"The Tuner's {kind.__name__}",
                 f"Neither the loss nor the free memory tells a good {setting} in RL: compare returns "
@@ -75,12 +79,12 @@ def _tuning_problems(trainer: pl.Trainer) -> Iterator[tuple[str, str]]:
             )
 
 
-def _weight_changing_problems(trainer: pl.Trainer) -> Iterator[tuple[str, str]]:
-    changers = [each for each in callbacks_of(trainer) if isinstance(each, WEIGHT_CHANGERS)]
+def _weight_changing_problems(trainer: Trainer) -> Iterator[tuple[str, str]]:
+    changers = [each for each in trainer.callbacks if isinstance(each, WEIGHT_CHANGERS)]
     names = " with ".join(type(each).__name__ for each in changers)
     if len(changers) > 1 and any(isinstance(each, pl.callbacks.WeightAveraging) for each in changers):
         yield names, "An average needs the weights to itself: keep one of them"
-    if changers and any(getattr(each, "save_weights_only", False) for each in callbacks_of(trainer)):
+    if changers and any(getattr(each, "save_weights_only", False) for each in trainer.callbacks):
         yield (
             f"save_weights_only with {names}",
             "It would not save the weights that were scored: leave it out",
@@ -98,7 +102,7 @@ def _weight_changing_problems(trainer: pl.Trainer) -> Iterator[tuple[str, str]]:
             )
 
 
-def _training_problems(trainer: Any) -> Iterator[tuple[str, str]]:
+def _training_problems(trainer: Trainer) -> Iterator[tuple[str, str]]:
     if trainer.gradient_clip_val or trainer.gradient_clip_algorithm:
         yield "gradient_clip_val or gradient_clip_algorithm", "Set the module's max_grad_norm"
     if trainer.accumulate_grad_batches != 1:
@@ -118,8 +122,8 @@ def _training_problems(trainer: Any) -> Iterator[tuple[str, str]]:
         yield "sync_batchnorm", "Leave it out: BatchNorm's statistics are averaged over ranks anyway"
 
 
-def _hook_problems(trainer: pl.Trainer, module: pl.LightningModule) -> Iterator[tuple[str, str]]:
-    for callback in callbacks_of(trainer):
+def _hook_problems(trainer: Trainer, module: Algorithm) -> Iterator[tuple[str, str]]:
+    for callback in trainer.callbacks:
         name = type(callback).__name__
         if isinstance(callback, pl.callbacks.GradientAccumulationScheduler):
             yield name, _USE_BATCH_SIZE
@@ -142,7 +146,7 @@ def _hook_problems(trainer: pl.Trainer, module: pl.LightningModule) -> Iterator[
             getattr(callback, "_check_on_train_epoch_end", None) is False
         ):
             yield f"{name} at the end of validation", "There is no validation loop: let it act at epoch ends"
-    owners = [(module, pl.LightningModule), *((callback, pl.Callback) for callback in callbacks_of(trainer))]
+    owners = [(module, pl.LightningModule), *((callback, pl.Callback) for callback in trainer.callbacks)]
     for owner, base in owners:
         for hook in _BACKWARD_HOOKS:
             method = getattr(owner, hook)
@@ -153,16 +157,29 @@ def _hook_problems(trainer: pl.Trainer, module: pl.LightningModule) -> Iterator[
                 )
 
 
-def _lacks_backbone(module: Any) -> bool:
+def _lacks_backbone(module: Algorithm) -> bool:
     return module.spec is not None and not hasattr(module, "backbone")  # It may come with the networks.
 
 
-def callbacks_of(trainer: pl.Trainer) -> list[pl.Callback]:
-    """The Trainer's own list, which may be edited before the callbacks are set up."""
-    return trainer.callbacks  # type: ignore[attr-defined]
+def _evaluates(trainer: Trainer) -> bool:
+    return trainer.state.fn != "fit" or any(getattr(each, "evaluates", False) for each in trainer.callbacks)
 
 
-def _evaluates(trainer: pl.Trainer) -> bool:
-    return trainer.state.fn != "fit" or any(
-        getattr(each, "evaluates", False) for each in callbacks_of(trainer)
-    )
+def advise_on_device(module: Algorithm) -> None:
+    if module.device.type == "cpu" or not module.trainer.is_global_zero:
+        return
+    if any(isinstance(part, nn.modules.conv._ConvNd) for part in module.modules()):
+        return  # It uses each weight all over a picture, so their number says little.
+    weights, rows = sum(weight.numel() for weight in module.parameters()), _minibatch_rows(module)
+    if weights * rows < _LEAST_WORK_FOR_A_GPU:
+        logger.info(
+            f"Training on {module.device}. For networks this small ({weights:,} weights, {rows:,} steps a "
+            'minibatch), Trainer(accelerator="cpu") is faster as a rule.'
+        )
+
+
+def _minibatch_rows(module: Algorithm) -> int:
+    if (replay := module.data_needs().replay) is not None:
+        return replay.samples_per_update
+    rollout = module.source.plan.rollout_steps * module.source.plan.num_envs
+    return min(getattr(module, "batch_size", None) or rollout, rollout)

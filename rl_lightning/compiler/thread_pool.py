@@ -16,27 +16,27 @@ from rl_lightning.compiler import toolchain
 from rl_lightning.compiler.loops import PARTS
 
 _CACHE_LINE = 64
-_TEAM_BYTES = 1024  # Room for `Team` in thread_pool.h, whose first word is `stop`.
+_POOL_BYTES = 1024  # Room for `Pool` in thread_pool.h, whose first word is `stop`.
 
-current: ContextVar[ctypes.c_void_p | None] = ContextVar("team", default=None)
+current: ContextVar[ctypes.c_void_p | None] = ContextVar("pool", default=None)
 
 
 @contextmanager
-def team_of(threads: int) -> Iterator[None]:
+def thread_pool(threads: int) -> Iterator[None]:
     """For a block, native programs in this thread use up to `threads` threads. Their results are the same."""
     threads = min(threads, PARTS)
     if threads < 2 or current.get() is not None:
         yield
         return
-    memory = ctypes.create_string_buffer(_TEAM_BYTES + _CACHE_LINE)
+    memory = ctypes.create_string_buffer(_POOL_BYTES + _CACHE_LINE)
     address = ctypes.addressof(memory) + -ctypes.addressof(memory) % _CACHE_LINE
-    team = ctypes.c_void_p(address)
+    pool = ctypes.c_void_p(address)
     helpers = []
     cpu = ctypes.CDLL(None).sched_getcpu() if sys.platform == "linux" else None
-    token = current.set(team)
+    token = current.set(pool)
     try:
         for index in range(1, threads):
-            helper = threading.Thread(target=_help, args=(team, index, threads, cpu, memory), daemon=True)
+            helper = threading.Thread(target=_help, args=(pool, index, threads, cpu, memory), daemon=True)
             helper.start()
             helpers.append(helper)
         yield
@@ -47,7 +47,7 @@ def team_of(threads: int) -> Iterator[None]:
             helper.join()
 
 
-def _help(team: ctypes.c_void_p, index: int, threads: int, busy_cpu: int | None, memory: object) -> None:
+def _help(pool: ctypes.c_void_p, index: int, threads: int, busy_cpu: int | None, memory: object) -> None:
     """Holding `memory` keeps it alive, even if an interrupt stops the wait for this thread."""
     if busy_cpu is not None:
         # A new thread can start on its parent's CPU, and one that keeps yielding is slow to be moved.
@@ -55,7 +55,7 @@ def _help(team: ctypes.c_void_p, index: int, threads: int, busy_cpu: int | None,
         with suppress(OSError):
             os.sched_setaffinity(0, allowed - {busy_cpu})
             os.sched_setaffinity(0, allowed)
-    _library().help(team, index, threads)
+    _library().help(pool, index, threads)
 
 
 @functools.cache
