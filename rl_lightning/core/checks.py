@@ -75,11 +75,6 @@ def sizes(name: str, value: Any) -> tuple[int, ...]:
     return tuple(count(f"Each of {name}", size) for size in value)
 
 
-def as_given(name: str, value: Option) -> Option:
-    """For an argument that is checked with others, or where it is used."""
-    return value
-
-
 def choice(name: str, value: Option, options: Sequence[Option]) -> Option:
     if value not in options:
         listed = ", ".join(map(repr, options))

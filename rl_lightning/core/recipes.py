@@ -65,7 +65,7 @@ def parameters_of(owner: Any, all_inherited: bool = False) -> dict[str, inspect.
         return {}
     parameters = dict(inspect.signature(owner.__init__).parameters)
     named = {name: each for name, each in parameters.items() if each.kind is not each.VAR_KEYWORD}
-    hands_on = named != parameters and (all_inherited or owner.__module__.startswith("rl_lightning."))
+    hands_on = named != parameters and all_inherited
     return parameters_of(owner.__base__, all_inherited) | named if hands_on else parameters
 
 

@@ -16,8 +16,6 @@ from rl_lightning.core.log import logger
 from rl_lightning.core.schedules import Schedule
 from rl_lightning.core.setting_history import Record, SettingHistory
 
-SET_UP = Stage.SET_UP
-
 
 def _is_ours(owner: type) -> bool:
     return owner.__module__.startswith("rl_lightning.")
@@ -38,7 +36,6 @@ class HasSettings:
     argument_mend = "Pass {name}=... to the constructor."
     _declarations: ClassVar[dict[str, dict[str, Any]]]
     _all_settings: ClassVar[dict[str, Setting]] = {}
-    _argument_names: ClassVar[frozenset[str]] = frozenset()
     _settings: dict[str, Setting]
     _users_names: set[str]
     _followed: dict[str, tuple[Schedule, Tensor]]
@@ -56,9 +53,6 @@ class HasSettings:
             cls.__init__ = _constructor(cls)  # type: ignore[method-assign]
             cls.__doc__ = declarations.with_arguments(cls.__doc__, cls.declared_settings)
         super().__init_subclass__(**kwargs)
-        ours = [each for each in cls.__mro__[:-1] if _is_ours(each) and "__init__" in vars(each)]
-        names = frozenset(name for each in ours for name in recipes.parameters_of(each))
-        cls._argument_names = names | cls._all_settings.keys()
         if "__init__" in vars(cls):
             cls.__init__ = _constructing(cls, cls.__init__)  # type: ignore[method-assign]
 
@@ -81,32 +75,6 @@ class HasSettings:
     def setting_history(self) -> SettingHistory:
         """Of the settings that may change in mid-run."""
         return SettingHistory()
-
-    def changeable(
-        self,
-        name: str,
-        value: Any,
-        check: Callable[..., Any],
-        *limits: Any,
-        until: Stage | None = None,
-        attribute: str | None = None,
-    ) -> Any:
-        """Declare an argument of a hand-written constructor, and return `check(name, value, *limits)`."""
-        self._settings[name] = Setting(
-            None,
-            check=functools.partial(_check_within, check, limits),
-            until=None if until is None else until.name.lower(),
-            attribute=attribute,
-        )
-        self._users_names.discard(name)
-        if until is None:
-            self.setting_history.start(name, _as_plain(value))
-        return check(name, value, *limits)
-
-    def make_readable(self, name: str, value: Any) -> None:
-        """For a setting that the library keeps elsewhere, and whose name a subclass may have taken."""
-        if name not in vars(self) and not hasattr(type(self), name):
-            setattr(self, name, value)
 
     # What a class with settings defines.
 
@@ -190,7 +158,7 @@ class HasSettings:
             logger.info(f"{type(self).__name__} goes on with {name}={value!r}, which the run was assigned.")
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name not in self._argument_names or (self._writer is not None and _is_ours(self._writer)):
+        if name not in self._all_settings or (self._writer is not None and _is_ours(self._writer)):
             super().__setattr__(name, value)
         elif self._writer is not None and not (name in self._settings and self._settings[name].is_assignable):
             self._users_names.add(name)
@@ -241,10 +209,6 @@ def _constructor(owner: type[HasSettings]) -> Callable[..., None]:
     __init__.__annotations__ = {name: each.annotation for name, each in owner.declared_settings.items()}
     __init__.__module__, __init__.__qualname__ = owner.__module__, f"{owner.__qualname__}.__init__"
     return __init__
-
-
-def _check_within(check: Callable[..., Any], limits: tuple[Any, ...], name: str, value: Any) -> Any:
-    return check(name, value, *limits)
 
 
 def _unused(owner: type, name: str) -> str:

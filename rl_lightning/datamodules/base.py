@@ -4,9 +4,9 @@ from typing import Any, TypeVar, cast
 
 from rl_lightning.callbacks import Evaluation, Video
 from rl_lightning.core import checks
-from rl_lightning.core.checks import Count
 from rl_lightning.core.contracts import Learner
-from rl_lightning.core.settings import SET_UP, HasSettings
+from rl_lightning.core.declarations import setting
+from rl_lightning.core.settings import HasSettings
 from rl_lightning.envs.maker import EnvLike, EnvMaker, wrappers_in
 from rl_lightning.envs.wrappers import WrappersLike
 from rl_lightning.samplers.watchdog import Watchdog
@@ -18,24 +18,43 @@ Kind = TypeVar("Kind")
 
 
 class RLDataModule(HasSettings, pl.LightningDataModule):
-    def __init__(
-        self,
-        env: EnvLike | None,
-        env_kwargs: dict[str, Any] | None,
-        wrappers: WrappersLike | None,
-        total_steps: Count | None,
-        steps_per_epoch: Count | None,
-        seed: int | None,
-    ) -> None:
-        super().__init__()
-        self.env = self.changeable("env", env, checks.as_given, until=SET_UP)
-        self.env_kwargs = self.changeable("env_kwargs", env_kwargs, checks.as_given, until=SET_UP)
-        self.wrappers = self.changeable("wrappers", wrappers, checks.as_given, until=SET_UP)
-        self.total_steps = self.changeable("total_steps", total_steps, checks.optional_count, until=SET_UP)
-        self.steps_per_epoch = self.changeable(
-            "steps_per_epoch", steps_per_epoch, checks.optional_count, until=SET_UP
-        )
-        self.seed = self.changeable("seed", seed, checks.optional_count, 0, until=SET_UP)
+    env: EnvLike | None = setting(
+        None,
+        "a Gymnasium id, a class, a factory or its import path, of a single or a vector env.",
+        until="set_up",
+    )
+    env_kwargs: dict[str, Any] | None = setting(None, "arguments for making it.", until="set_up")
+    wrappers: WrappersLike | None = setting(
+        None,
+        "go around each env, the first innermost: classes or functions of the env, partials, import paths, "
+        "or dicts of `class_path` and `init_args`. None is those of the data or the trained module.",
+        until="set_up",
+    )
+    total_steps: int | None = setting(
+        None,
+        "the budget in env steps, over all ranks. The Trainer's limits may end the run sooner.",
+        until="set_up",
+    )
+    steps_per_epoch: int | None = setting(
+        None,
+        "env steps between evaluations and snapshots. None is 10,000, or 1% of a longer run.",
+        until="set_up",
+    )
+    seed: int | None = setting(
+        None,
+        "of the envs, the weights and the learner. None follows `seed_everything`.",
+        low=0,
+        accepts=int | None,
+        until="set_up",
+    )
+    worker_timeout: float | None = setting(
+        60.0,
+        "the seconds without progress after which an env or a worker counts as hung. None waits forever.",
+        check=checks.optional_positive,
+        until="set_up",
+    )
+
+    def after_settings(self) -> None:
         self._own_evaluation: Evaluation | None = None
         self._watchdog: Watchdog | None = None
 
@@ -49,7 +68,7 @@ class RLDataModule(HasSettings, pl.LightningDataModule):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self.resume_settings(state_dict)
 
-    def parties(self) -> tuple[Trainer, Learner]:
+    def attached(self) -> tuple[Trainer, Learner]:
         name = type(self).__name__
         if self.trainer is None:
             raise RuntimeError(f"A {name} works only inside trainer.fit, validate or test.")
@@ -60,7 +79,7 @@ class RLDataModule(HasSettings, pl.LightningDataModule):
 
     def coming_record(self) -> dict[str, Any] | None:
         """That of the checkpoint which the Trainer is about to restore."""
-        coming = checkpoint_to_restore(self.parties()[0])
+        coming = checkpoint_to_restore(self.attached()[0])
         return None if coming is None else find_record(*coming)
 
     def trained_wrappers(self) -> list[Any]:
@@ -68,20 +87,20 @@ class RLDataModule(HasSettings, pl.LightningDataModule):
         if self.wrappers is not None:
             return []
         record = self.coming_record()
-        return wrappers_in(self.parties()[1].task if record is None else record["task"])
+        return wrappers_in(self.attached()[1].task if record is None else record["task"])
 
     def callbacks(self, kind: type[Kind]) -> list[Kind]:
-        return [each for each in self.parties()[0].callbacks if isinstance(each, kind)]
+        return [each for each in self.attached()[0].callbacks if isinstance(each, kind)]
 
     def evaluate_by_default(self, stage: str) -> None:
         if stage != "fit" and not self.callbacks(Evaluation):
             self._own_evaluation = Evaluation()
-            self.parties()[0].callbacks.append(self._own_evaluation)
+            self.attached()[0].callbacks.append(self._own_evaluation)
 
-    def watch_envs(self, timeout: float | None) -> None:
+    def watch_envs(self) -> None:
         """From now until `teardown`, an env that hangs in this process ends the run."""
         self._stop_watching()
-        self._watchdog = Watchdog(timeout)
+        self._watchdog = Watchdog(self.worker_timeout)
 
     def raise_if_an_env_hung(self) -> None:
         if self._watchdog is not None:
@@ -101,7 +120,7 @@ class RLDataModule(HasSettings, pl.LightningDataModule):
         finally:
             self._stop_watching()
         if self._own_evaluation is not None:
-            self.parties()[0].callbacks.remove(self._own_evaluation)
+            self.attached()[0].callbacks.remove(self._own_evaluation)
             self._own_evaluation = None
 
     def on_exception(self, exception: BaseException) -> None:

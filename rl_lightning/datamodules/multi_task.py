@@ -11,42 +11,45 @@ import numpy as np
 
 from rl_lightning.core import checks
 from rl_lightning.core.contracts import Learner
-from rl_lightning.core.settings import SET_UP
+from rl_lightning.core.declarations import setting
 from rl_lightning.datamodules.sampler import SamplerDataModule
-from rl_lightning.envs.maker import EnvLike, EnvMaker
+from rl_lightning.envs.maker import EnvMaker
 from rl_lightning.envs.task_sets import TaskSet, own_tasks
 
 _DEFAULT_ENV = "rl_lightning/HiddenGoal-v0"
+
+
+def _check_tasks(name: str, tasks: Any) -> list[Any] | None:
+    if tasks is None:
+        return None
+    if not (isinstance(tasks, list | tuple | np.ndarray) and len(tasks)):
+        raise ValueError(f"{name} must be a list with at least one task, not {tasks!r}.")
+    return tasks.tolist() if isinstance(tasks, np.ndarray) else list(tasks)
 
 
 class MultiTaskDataModule(SamplerDataModule):
     """Each training task has an env, and a part of replay, of its own. `Evaluation` plays the held-out ones.
 
     The env needs a method `set_task(task)`, and a list `tasks` unless one is passed here. rlkit's
-    `reset_task(index)` works too. Ranks divide the training tasks. It takes every argument of
-    `SamplerDataModule`, and `num_envs=None` is one for each task.
-
-    Args:
-        env: a Gymnasium id, a class, a factory or its import path, of a single env.
-        tasks: whatever `set_task` takes. None is the env's own.
-        held_out: how many tasks, from the end of the list, are never trained on; or below 1, their share.
-            With 0, evaluation plays the training tasks.
-        show_task: append the task's numbers to a vector observation. Any other becomes a Dict with them.
+    `reset_task(index)` works too. Ranks divide the training tasks. `num_envs=None` is one for each task.
     """
 
-    def __init__(
-        self,
-        env: EnvLike | None = None,
-        *,
-        tasks: list[Any] | None = None,
-        held_out: float = 0.2,
-        show_task: bool = False,
-        **settings: Any,
-    ) -> None:
-        super().__init__(env, **settings)
-        self.tasks = self.changeable("tasks", tasks, _check_tasks, until=SET_UP)
-        self.held_out = self.changeable("held_out", held_out, checks.number, 0, until=SET_UP)
-        self.show_task = self.changeable("show_task", show_task, checks.flag, until=SET_UP)
+    env = setting(None, "a Gymnasium id, a class, a factory or its import path, of a single env.")
+    tasks: list[Any] | None = setting(
+        None, "whatever `set_task` takes. None is the env's own.", check=_check_tasks, until="set_up"
+    )
+    held_out: float = setting(
+        0.2,
+        "how many tasks, from the end of the list, are never trained on; or below 1, their share. With 0, "
+        "evaluation plays the training tasks.",
+        low=0,
+        until="set_up",
+    )
+    show_task: bool = setting(
+        False,
+        "append the task's numbers to a vector observation. Any other becomes a Dict with them.",
+        until="set_up",
+    )
 
     def check_settings(self) -> None:
         super().check_settings()
@@ -58,7 +61,7 @@ class MultiTaskDataModule(SamplerDataModule):
             )
 
     def _choose_env(self, learner: Learner, default: str) -> EnvMaker:
-        trainer, maker = self.parties()[0], super()._choose_env(learner, _DEFAULT_ENV)
+        trainer, maker = self.attached()[0], super()._choose_env(learner, _DEFAULT_ENV)
         self.maker, stored, maker.tasks = maker, maker.tasks, None
         tasks = self.tasks or (stored and stored.tasks) or None
         count = len(tasks) if tasks else self._probe(functools.partial(_count_tasks, maker), 0)
@@ -80,14 +83,6 @@ class MultiTaskDataModule(SamplerDataModule):
 
     def _recommend_envs(self, by_module: int) -> int:
         return self._least_envs
-
-
-def _check_tasks(name: str, tasks: Any) -> list[Any] | None:
-    if tasks is None:
-        return None
-    if not (isinstance(tasks, list | tuple | np.ndarray) and len(tasks)):
-        raise ValueError(f"{name} must be a list with at least one task, not {tasks!r}.")
-    return tasks.tolist() if isinstance(tasks, np.ndarray) else list(tasks)
 
 
 def _count_tasks(maker: EnvMaker) -> int:

@@ -12,11 +12,10 @@ from tensordict import TensorDict
 from rl_lightning.callbacks import AsyncThrottle, Evaluation, Snapshot, Transfer
 from rl_lightning.core import checks
 from rl_lightning.core.arrays import Arrays
-from rl_lightning.core.checks import Count
 from rl_lightning.core.contracts import Learner, ReplayNeeds, RunPlan, Statistics
+from rl_lightning.core.declarations import REQUIRED, Stage, setting
 from rl_lightning.core.log import logger
 from rl_lightning.core.seeding import Stream, derive_seed, fresh_seed, seeded_globals
-from rl_lightning.core.settings import SET_UP, Stage
 from rl_lightning.core.specs import Spec
 from rl_lightning.data.datasets.combined import CombinedDataset, Paths, as_paths, task_of
 from rl_lightning.datamodules.base import RLDataModule
@@ -24,9 +23,9 @@ from rl_lightning.datamodules.budget import Budget, settle_budget
 from rl_lightning.datamodules.offline_stream import OfflineStream, updates_per_training_step
 from rl_lightning.datamodules.replay_plan import ReplayArguments, ReplayPlan
 from rl_lightning.datamodules.stored_blocks import require_stored_data_suits, with_blanks
-from rl_lightning.envs.maker import EnvLike, EnvMaker, maker_of_task, with_wrappers, wrappers_in
+from rl_lightning.envs.maker import EnvMaker, maker_of_task, with_wrappers, wrappers_in
 from rl_lightning.envs.trust import names_a_file
-from rl_lightning.envs.wrappers import WrappersLike, describe_wrappers, read_wrappers
+from rl_lightning.envs.wrappers import describe_wrappers, read_wrappers
 from rl_lightning.samplers.reaper import reaping_env_processes
 from rl_lightning.training.batches import to_batch
 
@@ -38,52 +37,49 @@ _VALIDATION_BATCHES = 16
 
 
 class OfflineDataModule(RLDataModule):
-    """Trains on stored episodes. No env is stepped, so each update counts as one of the run's env steps.
+    """Trains on stored episodes. No env is stepped, so each update counts as one of the run's env steps."""
 
-    Args:
-        path: a Minari data set's folder or local id; an HDF5 or `.npz` file with D4RL's arrays; saved replay,
-            or the run that saved it; or a list of any of these.
-        env: gives the spaces, and is where `Evaluation` plays. None is the env that the data names, if any.
-        env_kwargs: arguments for making it.
-        wrappers: go around each env, the first innermost: classes or functions of the env, partials, import
-            paths, or dicts of `class_path` and `init_args`. None is the data's, or else the module's.
-        validation: the share of episodes that are held out. None is 0.1 for a module with validation losses.
-        total_steps: the budget in updates. None is the module's recommended value.
-        steps_per_epoch: updates between validations, evaluations and snapshots. None is 1,000, or 1% of a
-            longer run.
-        seed: of the weights and the learner. None follows `seed_everything`. The split does not depend on it.
-        replay_capacity: the most steps held in memory, per rank. None is all, up to a gigabyte.
-        replay_ratio: where the data does not fit, the samples trained on per step read. None is 16.
-        worker_timeout: the seconds without progress after which the env counts as hung. None waits forever.
-    """
+    path: Paths = setting(
+        REQUIRED,
+        "a Minari data set's folder or local id; an HDF5 or `.npz` file with D4RL's arrays; saved replay, or "
+        "the run that saved it; or a list of any of these.",
+        check=as_paths,
+        attribute="paths",
+        positional=True,
+        until="set_up",
+    )
+    env = setting(
+        None,
+        "gives the spaces, and is where `Evaluation` plays. None is the env that the data names, if any.",
+    )
+    validation: float | None = setting(
+        None,
+        "the share of episodes that are held out. None is 0.1 for a module with validation losses.",
+        low=0,
+        high=0.99,
+        until="set_up",
+    )
+    total_steps = setting(None, "the budget in updates. None is the module's recommended value.")
+    steps_per_epoch = setting(
+        None, "updates between validations, evaluations and snapshots. None is 1,000, or 1% of a longer run."
+    )
+    seed = setting(
+        None,
+        "of the weights and the learner. None follows `seed_everything`. The split does not depend on it.",
+    )
+    replay_capacity: int | None = setting(
+        None, "the most steps held in memory, per rank. None is all, up to a gigabyte.", until="set_up"
+    )
+    replay_ratio: float | None = setting(
+        None,
+        "where the data does not fit, the samples trained on per step read. None is 16.",
+        check=lambda name, value: checks.optional_positive(name, value) or _DEFAULT_REPLAY_RATIO,
+        until="set_up",
+    )
+    paths: list[Path]
 
-    def __init__(
-        self,
-        path: Paths,
-        *,
-        env: EnvLike | None = None,
-        env_kwargs: dict[str, Any] | None = None,
-        wrappers: WrappersLike | None = None,
-        validation: float | None = None,
-        total_steps: Count | None = None,
-        steps_per_epoch: Count | None = None,
-        seed: int | None = None,
-        replay_capacity: Count | None = None,
-        replay_ratio: float | None = None,
-        worker_timeout: float | None = 60.0,
-    ) -> None:
-        super().__init__(env, env_kwargs, wrappers, total_steps, steps_per_epoch, seed)
-        self.paths = self.changeable("path", path, as_paths, until=SET_UP, attribute="paths")
-        self.validation = self.changeable(
-            "validation", validation, checks.optional_number, 0, 0.99, until=SET_UP
-        )
-        self.replay_capacity = self.changeable(
-            "replay_capacity", replay_capacity, checks.optional_count, until=SET_UP
-        )
-        self.replay_ratio = self.changeable("replay_ratio", replay_ratio, _check_ratio, until=SET_UP)
-        self.worker_timeout = self.changeable(
-            "worker_timeout", worker_timeout, checks.optional_positive, until=SET_UP
-        )
+    def after_settings(self) -> None:
+        super().after_settings()
         self._dataset: CombinedDataset | None = None
         self._stored_wrappers: list[Any] = []
         self._stream: OfflineStream | None = None
@@ -91,7 +87,7 @@ class OfflineDataModule(RLDataModule):
         self._drawn_for: ReplayNeeds | None = None
 
     def settings_stage(self) -> Stage:
-        return Stage.CONSTRUCTED if self._dataset is None else SET_UP
+        return Stage.CONSTRUCTED if self._dataset is None else Stage.SET_UP
 
     @property
     def maker(self) -> EnvMaker:
@@ -112,10 +108,10 @@ class OfflineDataModule(RLDataModule):
         return maker
 
     def setup(self, stage: str) -> None:
-        trainer, learner = self.parties()
+        trainer, learner = self.attached()
         require_stored_data_suits(learner, "an OfflineDataModule")
         self._refuse_callbacks()
-        self.watch_envs(self.worker_timeout)
+        self.watch_envs()
         seed = trainer.strategy.broadcast(fresh_seed() if self.seed is None else self.seed)
         self._stored_wrappers = wrappers_in(task_of(self.paths[0])) or self.trained_wrappers()
         with seeded_globals(derive_seed(seed, Stream.PROBE)), reaping_env_processes():
@@ -179,7 +175,7 @@ class OfflineDataModule(RLDataModule):
 
     def _trained_spec(self) -> Spec | None:
         """What the module's weights were learnt with, or those that are about to be restored."""
-        if (spec := self.parties()[1].spec) is not None:
+        if (spec := self.attached()[1].spec) is not None:
             return spec
         plain = (self.coming_record() or {}).get("spec")
         return plain and Spec.from_plain(plain)
@@ -192,7 +188,7 @@ class OfflineDataModule(RLDataModule):
         return with_wrappers(None, self._stored_wrappers if self.wrappers is None else given)
 
     def _refuse_callbacks(self) -> None:
-        for each in self.parties()[0].callbacks:
+        for each in self.attached()[0].callbacks:
             if isinstance(each, AsyncThrottle | Transfer) or (isinstance(each, Snapshot) and each.replay):
                 name = "Snapshot's replay=True" if isinstance(each, Snapshot) else type(each).__name__
                 raise ValueError(
@@ -200,7 +196,7 @@ class OfflineDataModule(RLDataModule):
                 )
 
     def _split(self, dataset: CombinedDataset, learner: Learner) -> None:
-        share, ranks = self.validation, self.parties()[0].world_size
+        share, ranks = self.validation, self.attached()[0].world_size
         if share and not learner.validates:
             raise ValueError(f"{type(learner).__name__} has no validation losses. Leave out validation.")
         count = len(dataset.episodes)
@@ -234,10 +230,10 @@ class OfflineDataModule(RLDataModule):
             self.evaluate_by_default(stage)
         else:
             for each in unasked:
-                self.parties()[0].callbacks.remove(each)
+                self.attached()[0].callbacks.remove(each)
 
     def _plan_replay(self, episodes: np.ndarray) -> ReplayPlan:
-        (trainer, learner), dataset = self.parties(), self._dataset
+        (trainer, learner), dataset = self.attached(), self._dataset
         needs = learner.data_needs().replay
         assert dataset is not None and needs is not None
 
@@ -266,13 +262,13 @@ class OfflineDataModule(RLDataModule):
 
     def _held_out(self) -> list[Arrays]:
         """They are drawn again if the module's batch size or discount has changed."""
-        if (needs := self.parties()[1].data_needs().replay) != self._drawn_for:
+        if (needs := self.attached()[1].data_needs().replay) != self._drawn_for:
             self._drawn_for, self._held_out_batches = needs, list(self._draw_held_out())
         return self._held_out_batches
 
     def _draw_held_out(self) -> Iterator[Arrays]:
         """The same minibatches on every rank and in every epoch, from as many episodes as replay holds."""
-        dataset, learner = self._dataset, self.parties()[1]
+        dataset, learner = self._dataset, self.attached()[1]
         assert dataset is not None
         plan, replay = self._plan_replay(self.held_out_episodes), None
         for block in with_blanks(
@@ -283,10 +279,6 @@ class OfflineDataModule(RLDataModule):
         assert replay is not None
         generator = np.random.default_rng(0)
         return (replay.sample(plan.batch_size, generator)[0] for _ in range(_VALIDATION_BATCHES))
-
-
-def _check_ratio(name: str, value: Any) -> float:
-    return checks.optional_positive(name, value) or _DEFAULT_REPLAY_RATIO
 
 
 class _HeldOut:

@@ -2,8 +2,8 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, fields
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,7 +14,6 @@ from rl_lightning.core.contracts import PACKED_INFO, ReplayNeeds
 from rl_lightning.core.policy import Policy
 from rl_lightning.core.schedules import Schedule, ScheduleLike
 from rl_lightning.core.specs import Spec
-from rl_lightning.data.datasets.combined import as_paths
 from rl_lightning.data.replay.buffer import Replay
 from rl_lightning.data.replay.stacks import Stack
 from rl_lightning.datamodules.memory_limits import require_memory
@@ -27,40 +26,26 @@ _ENV_STEPS_PER_STEP = 256
 _HAND_OVERS_PER_STEP = 4
 
 
-@dataclass
-class ReplayArguments:
-    """Those of `SamplerDataModule`, checked."""
+def check_hindsight(name: str, value: Any) -> bool | float | None:
+    is_flag = value is None or isinstance(value, bool)
+    return value if is_flag else checks.number(f"{name}, if not True or False,", value, 0, 1)
 
-    replay_capacity: Any
-    warmup_steps: Any
+
+class ReplayArguments(NamedTuple):
+    """The settings of `SamplerDataModule` that are about replay."""
+
+    replay_capacity: int | None
+    warmup_steps: int | None
     replay_ratio: float | None
     prioritized: bool | None = None
     priority_alpha: float | None = None
     priority_beta: ScheduleLike | None = None
     hindsight: bool | float | None = None
-    prefill: Any = None
-
-    def __post_init__(self) -> None:
-        self.replay_capacity = checks.optional_count("replay_capacity", self.replay_capacity)
-        self.warmup_steps = checks.optional_count("warmup_steps", self.warmup_steps, 0)
-        if self.replay_ratio is not None:
-            self.replay_ratio = checks.number("replay_ratio", self.replay_ratio, 0)
-        if self.prioritized is not None:
-            self.prioritized = checks.flag("prioritized", self.prioritized)
-        if self.priority_alpha is not None:
-            self.priority_alpha = checks.number("priority_alpha", self.priority_alpha, 0, 1)
-        if self.priority_beta is not None:
-            Schedule("priority_beta", self.priority_beta)
-        if self.prefill is not None:
-            self.prefill = as_paths("prefill", self.prefill)
-        if self.hindsight is True:
-            self.hindsight = _DEFAULT_HINDSIGHT_SHARE
-        elif self.hindsight is not None and self.hindsight is not False:
-            self.hindsight = checks.number("hindsight, if not True or False,", self.hindsight, 0, 1)
+    prefill: list[Path] | None = None
 
     def refuse_for(self, module: object) -> None:
         """A module without replay would ignore them."""
-        given = [each.name for each in fields(self) if getattr(self, each.name) not in (None, False)]
+        given = [name for name, value in self._asdict().items() if value not in (None, False)]
         if given:
             raise ValueError(
                 f"{type(module).__name__} learns from fresh rollouts and has no replay, so {given[0]} would "
@@ -142,6 +127,7 @@ class ReplayPlan:
         self._fields = _fields_of(spec, policy)
         if goal_rules is not None and goal_rules.info_width:
             self._fields[PACKED_INFO] = ((goal_rules.info_width,), np.uint8)
+        share = _DEFAULT_HINDSIGHT_SHARE if self._given.hindsight is True else self._given.hindsight
         self._settings: dict[str, Any] = {
             "num_envs": num_envs,
             "capacity": capacity,
@@ -149,7 +135,7 @@ class ReplayPlan:
             "sequences": needs.sequences,
             "per_task": needs.per_task,
             "alpha": self.alpha,
-            "hindsight": None if goal_rules is None else (goal_rules, self._given.hindsight),
+            "hindsight": None if goal_rules is None else (goal_rules, share),
             "first_priorities": needs.first_priorities,
         }
         self.nbytes = self._replay(self._fields).nbytes

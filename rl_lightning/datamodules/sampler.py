@@ -1,132 +1,117 @@
 """The DataModule for online algorithms."""
 
-import dataclasses
 import functools
 import math
 from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from rl_lightning.callbacks import AsyncThrottle, Evaluation, Transfer, Video
 from rl_lightning.core import checks
-from rl_lightning.core.checks import Count
 from rl_lightning.core.contracts import Learner, RunPlan, Statistics
+from rl_lightning.core.declarations import Stage, setting
 from rl_lightning.core.log import logger
-from rl_lightning.core.schedules import ScheduleLike
+from rl_lightning.core.schedules import Schedule, ScheduleLike
 from rl_lightning.core.seeding import Stream, derive_seed, fresh_seed, seeded_globals
-from rl_lightning.core.settings import SET_UP, Stage
-from rl_lightning.data.datasets.combined import Paths
+from rl_lightning.data.datasets.combined import Paths, as_paths
 from rl_lightning.datamodules import memory_limits
 from rl_lightning.datamodules.base import RLDataModule
 from rl_lightning.datamodules.budget import Budget, settle_budget
-from rl_lightning.datamodules.replay_plan import ReplayArguments, ReplayPlan
+from rl_lightning.datamodules.replay_plan import ReplayArguments, ReplayPlan, check_hindsight
 from rl_lightning.datamodules.replay_stream import ReplayStream
 from rl_lightning.datamodules.rollout_stream import RolloutStream, SamplingSchedule
-from rl_lightning.datamodules.sampling_arguments import SamplingArguments
+from rl_lightning.datamodules.sampling_arguments import SamplingArguments, check_sampler
 from rl_lightning.datamodules.sampling_plan import SamplingPlan
 from rl_lightning.datamodules.stored_blocks import Prefill, require_stored_data_suits
 from rl_lightning.envs.goals import GoalRules, require_goals
-from rl_lightning.envs.maker import EnvFacts, EnvLike, EnvMaker, maker_of_task, with_wrappers
+from rl_lightning.envs.maker import EnvFacts, EnvMaker, maker_of_task, with_wrappers
 from rl_lightning.envs.running_statistics import refuse_running_statistics
-from rl_lightning.envs.wrappers import WrappersLike
 from rl_lightning.samplers.base import SamplerConfig, SamplerLike
 from rl_lightning.samplers.custom import SamplerChoice
 from rl_lightning.samplers.probing import find_missing_info, find_stacks, may_hold_stacks
 from rl_lightning.samplers.process import Found, probe_in_worker
 from rl_lightning.samplers.reaper import reaping_env_processes
 
-_FREE_IN_A_RUN = ("replay_ratio", "priority_beta")
+Group = TypeVar("Group", SamplingArguments, ReplayArguments)
 
 
 class SamplerDataModule(RLDataModule):
-    """Where experience comes from, and how much of it. None means the module's recommended value.
+    """Where experience comes from, and how much of it. None means the module's recommended value."""
 
-    Args:
-        env: a Gymnasium id, a class, a factory or its import path, of a single or a vector env.
-        env_kwargs: arguments for making it.
-        wrappers: go around each env, the first innermost: classes or functions of the env, partials, import
-            paths, or dicts of `class_path` and `init_args`. None is those that the module was trained with.
-        num_envs: envs per rank.
-        rollout_steps: steps of each env per collection.
-        total_steps: the budget in env steps, over all ranks. The Trainer's limits may end the run sooner.
-        steps_per_epoch: env steps between evaluations and snapshots. None is 10,000, or 1% of a longer run.
-        seed: of the envs, the weights and the learner. None follows `seed_everything`.
-        sampler: "serial" collects in this process, "parallel" in workers, and "auto" picks one of those.
-            With "batched" workers only step envs, and one policy acts for all. "alternating" does that for
-            two halves in turn. "ray" has its workers on a Ray cluster. Or your own subclass of `Sampler`: the
-            class, an instance, a partial, its import path, or a dict of `class_path` and `init_args`.
-        num_workers: worker processes per rank. 0 is serial.
-        affinity: where processes are pinned: "auto", a list of CPUs, an rlpyt code, or None for nowhere.
-        sampler_device: where a batched or alternating sampler's policy acts. None is the learner's device.
-        max_decorrelation_steps: each env first takes up to this many steps, which are not counted.
-        wait_reset: an env whose episode ends idles until the collection is over.
-        worker_timeout: the seconds without progress after which an env or a worker counts as hung. None
-            waits forever.
-        worker_restarts: how many workers that fail may be replaced, per rank. None is 0, except that with
-            Ray each actor may be lost three times on average.
-        replay_capacity: the most transitions kept, per rank.
-        warmup_steps: env steps of random actions before learning starts, over all ranks.
-        replay_ratio: samples trained on per sample collected after the warm-up.
-        prioritized: draw samples by their TD error, and weigh their losses to make up for it.
-        priority_alpha: the exponent of priorities. 0 is uniform.
-        priority_beta: how fully the weights make up for priorities, from 0 to 1. A number or a schedule.
-        hindsight: the share of samples whose goal is replaced by one reached later. True is 0.8.
-        prefill: stored data that replay starts with, in place of a warm-up. See `OfflineDataModule`.
-    """
+    env = setting(None, positional=True)
+    num_envs: int | None = setting(None, "envs per rank.", until="set_up")
+    rollout_steps: int | None = setting(None, "steps of each env per collection.", until="set_up")
+    sampler: SamplerChoice = setting(
+        "auto",
+        '"serial" collects in this process, "parallel" in workers, and "auto" picks one of those. With '
+        '"batched" workers only step envs, and one policy acts for all. "alternating" does that for two '
+        'halves in turn. "ray" has its workers on a Ray cluster. Or your own subclass of `Sampler`: the '
+        "class, an instance, a partial, its import path, or a dict of `class_path` and `init_args`.",
+        check=check_sampler,
+        until="set_up",
+    )
+    num_workers: int | None = setting(None, "worker processes per rank. 0 is serial.", low=0, until="set_up")
+    affinity: list[int] | str | None = setting(
+        "auto",
+        'where processes are pinned: "auto", a list of CPUs, an rlpyt code, or None for nowhere.',
+        until="set_up",
+    )
+    sampler_device: str | None = setting(
+        None,
+        "where a batched or alternating sampler's policy acts. None is the learner's device.",
+        until="set_up",
+    )
+    max_decorrelation_steps: int | None = setting(
+        None, "each env first takes up to this many steps, which are not counted.", low=0, until="set_up"
+    )
+    wait_reset: bool = setting(
+        False,
+        "an env whose episode ends idles until the collection is over.",
+        check=lambda name, value: checks.flag(name, value or False),
+        until="set_up",
+    )
+    worker_restarts: int | None = setting(
+        None,
+        "how many workers that fail may be replaced, per rank. None is 0, except that with Ray each actor "
+        "may be lost three times on average.",
+        low=0,
+        until="set_up",
+    )
+    replay_capacity: int | None = setting(None, "the most transitions kept, per rank.", until="set_up")
+    warmup_steps: int | None = setting(
+        None, "env steps of random actions before learning starts, over all ranks.", low=0, until="set_up"
+    )
+    replay_ratio: float | None = setting(
+        None, "samples trained on per sample collected after the warm-up.", low=0
+    )
+    prioritized: bool | None = setting(
+        None, "draw samples by their TD error, and weigh their losses to make up for it.", until="set_up"
+    )
+    priority_alpha: float | None = setting(
+        None, "the exponent of priorities. 0 is uniform.", low=0, high=1, until="set_up"
+    )
+    priority_beta: ScheduleLike | None = setting(
+        None,
+        "how fully the weights make up for priorities, from 0 to 1. A number or a schedule.",
+        check=lambda name, value: None if value is None else Schedule(name, value).setting,
+    )
+    hindsight: bool | float | None = setting(
+        None,
+        "the share of samples whose goal is replaced by one reached later. True is 0.8.",
+        check=check_hindsight,
+        until="set_up",
+    )
+    prefill: list[Path] | None = setting(
+        None,
+        "stored data that replay starts with, in place of a warm-up. See `OfflineDataModule`.",
+        check=lambda name, value: None if value is None else as_paths(name, value),
+        accepts=Paths | None,
+        until="set_up",
+    )
 
-    def __init__(
-        self,
-        env: EnvLike | None = None,
-        *,
-        env_kwargs: dict[str, Any] | None = None,
-        wrappers: WrappersLike | None = None,
-        num_envs: Count | None = None,
-        rollout_steps: Count | None = None,
-        total_steps: Count | None = None,
-        steps_per_epoch: Count | None = None,
-        seed: int | None = None,
-        sampler: SamplerChoice = "auto",
-        num_workers: Count | None = None,
-        affinity: list[int] | str | None = "auto",
-        sampler_device: str | None = None,
-        max_decorrelation_steps: Count | None = None,
-        wait_reset: bool = False,
-        worker_timeout: float | None = 60.0,
-        worker_restarts: Count | None = None,
-        replay_capacity: Count | None = None,
-        warmup_steps: Count | None = None,
-        replay_ratio: float | None = None,
-        prioritized: bool | None = None,
-        priority_alpha: float | None = None,
-        priority_beta: ScheduleLike | None = None,
-        hindsight: bool | float | None = None,
-        prefill: Paths | None = None,
-    ) -> None:
-        super().__init__(env, env_kwargs, wrappers, total_steps, steps_per_epoch, seed)
-        self._given: dict[str, Any] = {}
-        self.num_envs = self.changeable("num_envs", num_envs, checks.optional_count, until=SET_UP)
-        self.rollout_steps = self.changeable(
-            "rollout_steps", rollout_steps, checks.optional_count, until=SET_UP
-        )
-        self.sampling_arguments = self._changeable_group(
-            SamplingArguments, sampler, num_workers, affinity, sampler_device, worker_timeout, worker_restarts
-        )
-        self.max_decorrelation_steps = self.changeable(
-            "max_decorrelation_steps", max_decorrelation_steps, checks.optional_count, 0, until=SET_UP
-        )
-        self.wait_reset = self.changeable("wait_reset", wait_reset or False, checks.flag, until=SET_UP)
-        self.replay_arguments = self._changeable_group(
-            ReplayArguments,
-            replay_capacity,
-            warmup_steps,
-            replay_ratio,
-            prioritized,
-            priority_alpha,
-            priority_beta,
-            hindsight,
-            prefill,
-        )
+    def after_settings(self) -> None:
+        super().after_settings()
         self._rollouts: RolloutStream | None = None
         self._prefill: Prefill | None = None
         self._sampling: SamplingPlan | None = None
@@ -134,44 +119,34 @@ class SamplerDataModule(RLDataModule):
         self._saved_replay: Path | None = None
         self._goal_rules: GoalRules | None = None
 
-    def _changeable_group(self, group: type[Any], *values: Any) -> Any:
-        """Declare the arguments that the dataclass `group` checks together."""
-        for name, value in zip(_names_in(group), values, strict=True):
-            self.changeable(name, value, checks.as_given, until=None if name in _FREE_IN_A_RUN else SET_UP)
-            self._given[name] = value
-            self.make_readable(name, value)
-        return group(*values)
+    def _group(self, kind: type[Group]) -> Group:
+        return kind(*(getattr(self, name) for name in kind._fields))
 
     def check_settings(self) -> None:
         super().check_settings()
-        if self.sampling_arguments.own_sampler and (self.wait_reset or self.max_decorrelation_steps):
+        (sampling := self._group(SamplingArguments)).check()
+        if sampling.is_users_own and (self.wait_reset or self.max_decorrelation_steps):
             raise ValueError(
                 "A sampler of your own decides when its envs step, so leave out wait_reset and "
                 "max_decorrelation_steps."
             )
 
     def settings_stage(self) -> Stage:
-        return Stage.CONSTRUCTED if self._sampling is None else SET_UP
+        return Stage.CONSTRUCTED if self._sampling is None else Stage.SET_UP
 
     def apply_setting(self, name: str, value: Any) -> None:
-        if name not in self._given:
-            return
-        given = self._given | {name: value}
-        sampling = SamplingArguments(*(given[each] for each in _names_in(SamplingArguments)))
-        replay = ReplayArguments(*(given[each] for each in _names_in(ReplayArguments)))
         if self._replay_plan is not None:
-            self._replay_plan.obey(replay)
-        elif self._sampling is not None and (learner := self.parties()[1]).data_needs().replay is None:
-            replay.refuse_for(learner)
-        self._given, self.sampling_arguments, self.replay_arguments = given, sampling, replay
+            self._replay_plan.obey(self._group(ReplayArguments))
+        elif self._sampling is not None and (learner := self.attached()[1]).data_needs().replay is None:
+            self._group(ReplayArguments).refuse_for(learner)
 
     def setup(self, stage: str) -> None:
-        trainer, learner = self.parties()
-        self.watch_envs(self.sampling_arguments.worker_timeout)
+        trainer, learner = self.attached()
+        self.watch_envs()
         needs = learner.data_needs()
         throttles = self.callbacks(AsyncThrottle) if stage == "fit" else []
         self._ahead = throttles[0].collections_ahead(needs.replay is not None) if throttles else 0
-        self._sampling = SamplingPlan(self.sampling_arguments, bool(throttles))
+        self._sampling = SamplingPlan(self._group(SamplingArguments), bool(throttles))
         self.maker = self._choose_env(learner, needs.env)
         self.maker.info = learner.needed_info()
         seed = trainer.strategy.broadcast(fresh_seed() if self.seed is None else self.seed)
@@ -188,9 +163,9 @@ class SamplerDataModule(RLDataModule):
             self._require_room(facts, num_envs, rollout_steps, seed)
             width = num_envs * trainer.world_size
             if needs.replay is None:
-                self.replay_arguments.refuse_for(learner)
+                self._group(ReplayArguments).refuse_for(learner)
             else:
-                plan_for = functools.partial(ReplayPlan, self.replay_arguments, needs.replay)
+                plan_for = functools.partial(ReplayPlan, self._group(ReplayArguments), needs.replay)
                 if throttles and self.rollout_steps is None:
                     rollout_steps *= plan_for(
                         width * rollout_steps, trainer.world_size
@@ -209,7 +184,7 @@ class SamplerDataModule(RLDataModule):
             task=self.maker.task(),
             frames_per_step=facts.frames_per_step,
             replay_ratio=replay.ratio if replay else 0.0,
-            warmup_steps=replay.warmup_steps if replay and not vars(trainer)["fast_dev_run"] else 0,
+            warmup_steps=replay.warmup_steps if replay and not trainer.fast_dev_run else 0,
             is_async=bool(throttles),
         )
         learner.bind(self)
@@ -221,11 +196,11 @@ class SamplerDataModule(RLDataModule):
             self._sampling.settle(trainer, self.plan, facts)
 
     def train_dataloader(self) -> RolloutStream:
-        (trainer, learner), plan = self.parties(), self.plan
+        (trainer, learner), plan = self.attached(), self.plan
         if self._rollouts is None:
             # A collection has at least one real step per env in two. Resuming may use up an epoch's worth,
             # and Lightning warns about a length below its logging interval.
-            most = 4 * math.ceil(plan.steps_per_epoch / plan.num_envs) + vars(trainer)["log_every_n_steps"]
+            most = 4 * math.ceil(plan.steps_per_epoch / plan.num_envs) + trainer.log_every_n_steps
             calls = [(transfer.step, transfer.call) for transfer in self.callbacks(Transfer)]
             collection = plan.num_envs * plan.rollout_steps * trainer.world_size
             common = (
@@ -279,12 +254,12 @@ class SamplerDataModule(RLDataModule):
     def _probe(self, probe: Callable[[], Found], seed: int) -> Found:
         assert self._sampling is not None
         if self._sampling.kind not in ("auto", "serial") and not self.maker.is_stock_or_unknown_id():
-            return probe_in_worker(probe, self.sampling_arguments.worker_timeout)
+            return probe_in_worker(probe, self.worker_timeout)
         with seeded_globals(seed), reaping_env_processes():
             return probe()
 
     def _require_room(self, facts: EnvFacts, num_envs: int, rollout_steps: int, seed: int) -> None:
-        ranks = self.parties()[0].num_devices
+        ranks = self.attached()[0].num_devices
         memory_limits.require_room_for_rollouts(facts.spec, num_envs, rollout_steps, self._ahead, ranks)
         are_elsewhere = self._sampling is not None and self._sampling.kind == "ray"
         if not facts.width and num_envs > memory_limits.MOST_UNMEASURED_ENVS and not are_elsewhere:
@@ -292,16 +267,16 @@ class SamplerDataModule(RLDataModule):
             memory_limits.require_room_for_envs(num_envs, each, ranks)
 
     def _reserve(self, replay: ReplayPlan) -> None:
-        (trainer, learner), plan = self.parties(), self.plan
+        (trainer, learner), plan = self.attached(), self.plan
         goal_seed, stack_seed = (derive_seed(plan.seed, Stream.PROBE, trainer.global_rank, n) for n in (0, 1))
-        if self.replay_arguments.hindsight:
+        if self.hindsight:
             require_goals(plan.spec)
             with seeded_globals(goal_seed), reaping_env_processes():
                 self._goal_rules = GoalRules(self.maker, goal_seed)
         stacks = {}
         if may_hold_stacks(plan.spec):
             stacks = self._probe(functools.partial(find_stacks, self.maker, stack_seed), stack_seed)
-        if paths := self.replay_arguments.prefill:
+        if paths := self.prefill:
             require_stored_data_suits(learner, "prefill")
             self._prefill = Prefill(paths, plan.spec, plan.num_envs, trainer.global_rank, trainer.world_size)
         depth = max((stack.depth for stack in stacks.values()), default=1)
@@ -317,7 +292,7 @@ class SamplerDataModule(RLDataModule):
         )
 
     def _refuse_unworkable(self, facts: EnvFacts) -> None:
-        learner = self.parties()[1]
+        learner = self.attached()[1]
         playing: list[Evaluation | Video] = [*self.callbacks(Evaluation), *self.callbacks(Video)]
         if any(each.env is None for each in playing):
             refuse_running_statistics(facts.running_statistics)
@@ -352,7 +327,7 @@ class SamplerDataModule(RLDataModule):
                 logger.warning(f"The run ends before the Transfer at step {transfer.step:,}.")
 
     def _start_sampler(self) -> SamplerLike:
-        trainer, learner = self.parties()
+        trainer, learner = self.attached()
         assert self._sampling is not None
         config = SamplerConfig(
             maker=self.maker,
@@ -371,7 +346,3 @@ class SamplerDataModule(RLDataModule):
             device=self._sampling.device,
         )
         return self._sampling.start(config, learner.acting_policy(), learner.env_steps)
-
-
-def _names_in(group: type[Any]) -> list[str]:
-    return [field.name for field in dataclasses.fields(group)]

@@ -2,16 +2,14 @@
 
 import math
 import os
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from rl_lightning.core import checks
 from rl_lightning.core.contracts import RunPlan
 from rl_lightning.envs.maker import EnvFacts
-from rl_lightning.samplers.custom import Sampler, sampler_factory
+from rl_lightning.samplers.custom import sampler_factory
 from rl_lightning.samplers.placement.codes import check_affinity
 from rl_lightning.samplers.worker_pool import FaultTolerance
 
@@ -28,50 +26,50 @@ _RESTARTS_PER_ACTOR = 3
 _OWN_IS_SERIAL = "A sampler of your own runs in the learner's process, on the CPU and with no workers"
 
 
-@dataclass
-class SamplingArguments:
+def check_sampler(name: str, value: Any) -> Any:
+    if value is None or (isinstance(value, str) and not set(value) & set(".:")):
+        return checks.choice(name, value or "auto", SAMPLERS)
+    sampler_factory(value)
+    return value
+
+
+class SamplingArguments(NamedTuple):
     sampler: Any
-    num_workers: Any
+    num_workers: int | None
     affinity: Any
     sampler_device: Any
     worker_timeout: float | None
-    worker_restarts: Any
+    worker_restarts: int | None
 
-    def __post_init__(self) -> None:
-        self.own_sampler: Callable[[], Sampler] | None = None
-        if self.sampler is None or (isinstance(self.sampler, str) and not set(self.sampler) & set(".:")):
-            self.sampler = checks.choice("sampler", self.sampler or "auto", SAMPLERS)
-        else:
-            self.own_sampler, self.sampler = sampler_factory(self.sampler), "serial"
-            for name in ("num_workers", "worker_restarts", "sampler_device"):
-                if getattr(self, name):
-                    raise ValueError(f"{_OWN_IS_SERIAL}, so leave out {name}.")
-        self.num_workers = checks.optional_count("num_workers", self.num_workers, 0)
-        self.affinity = check_affinity(self.affinity)
-        self.worker_timeout = checks.optional_positive("worker_timeout", self.worker_timeout)
-        self.worker_restarts = checks.optional_count("worker_restarts", self.worker_restarts, 0)
-        if self.sampler_device is not None:
-            self.sampler_device = self._check_device()
+    @property
+    def is_users_own(self) -> bool:
+        return self.sampler not in SAMPLERS
+
+    def check(self) -> None:
+        """Refuse those that do not go together."""
+        check_affinity(self.affinity)
+        for name in ("num_workers", "worker_restarts", "sampler_device") if self.is_users_own else ():
+            if getattr(self, name):
+                raise ValueError(f"{_OWN_IS_SERIAL}, so leave out {name}.")
+        self.device()
         if self.sampler == "serial" and (given := self.num_workers or self.worker_restarts):
             name = "num_workers" if self.num_workers else "worker_restarts"
             raise ValueError(f"sampler='serial' has no workers, but {name}={given}. Drop one of them.")
         if self.sampler == "alternating" and self.num_workers == 1:
             raise ValueError("sampler='alternating' needs a worker for each half. Raise num_workers to 2.")
-        if self.num_workers == 0:
-            self.sampler = "serial"
-        elif self.sampler == "auto" and (self.num_workers or self.worker_restarts):
-            self.sampler = "parallel"
 
     def kind(self, is_async: bool) -> str:
         """The sampler, or "auto" if that depends on the env."""
-        if is_async and self.own_sampler:
+        kind = "serial" if self.num_workers == 0 or self.is_users_own else self.sampler
+        if is_async and self.is_users_own:
             raise ValueError(f"{_OWN_IS_SERIAL}, so it cannot overlap with learning. Drop AsyncThrottle.")
-        if is_async and self.sampler == "serial":
+        if is_async and kind == "serial":
             raise ValueError(
                 "AsyncThrottle needs workers, to sample while the learner trains. Drop it, or drop "
                 "sampler='serial' and num_workers=0."
             )
-        kind = "parallel" if is_async and self.sampler == "auto" else self.sampler
+        if kind == "auto" and (is_async or self.num_workers or self.worker_restarts):
+            kind = "parallel"
         if kind not in ("auto", "serial") and os.name != "posix":
             raise ValueError("Workers need Linux or macOS. Use sampler='serial', or WSL.")
         return kind
@@ -100,7 +98,9 @@ class SamplingArguments:
             return FaultTolerance(self.worker_timeout, _RESTARTS_PER_ACTOR * workers, only_lost=True)
         return FaultTolerance(self.worker_timeout, self.worker_restarts or 0)
 
-    def _check_device(self) -> torch.device:
+    def device(self) -> torch.device | None:
+        if self.sampler_device is None:
+            return None
         if self.sampler not in SERVED:
             raise ValueError(
                 f"With sampler={self.sampler!r} the policy acts on the CPU, beside its envs. For "

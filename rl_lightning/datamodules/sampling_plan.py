@@ -16,10 +16,10 @@ from rl_lightning.envs.maker import EnvFacts
 from rl_lightning.samplers import ray_cluster
 from rl_lightning.samplers.base import SamplerConfig, SamplerLike
 from rl_lightning.samplers.batched import BatchedCollector
-from rl_lightning.samplers.custom import CustomSamplerRunner
+from rl_lightning.samplers.custom import CustomSamplerRunner, sampler_factory
 from rl_lightning.samplers.parallel import ParallelSampler
 from rl_lightning.samplers.placement.claims import CpuClaims
-from rl_lightning.samplers.placement.codes import AffinityCode
+from rl_lightning.samplers.placement.codes import AffinityCode, check_affinity
 from rl_lightning.samplers.placement.machine import Machine, this_machine
 from rl_lightning.samplers.placement.plan import Placement, share_of
 from rl_lightning.samplers.process import UnpicklableError
@@ -34,6 +34,7 @@ class SamplingPlan:
 
     def __init__(self, given: SamplingArguments, is_async: bool) -> None:
         self._given = given
+        self._affinity = check_affinity(given.affinity)
         self._is_async = is_async
         self._resources = ExitStack()
         self.close = self._resources.close
@@ -50,11 +51,9 @@ class SamplingPlan:
         ranks = Ranks(trainer.global_rank, trainer.world_size)
         machines = ranks.gather(this_machine())
         self._plan, self._facts, self._learner_device = plan, facts, trainer.strategy.root_device
-        self.device = self._given.sampler_device or (
-            trainer.strategy.root_device if self.kind in SERVED else CPU
-        )
-        if isinstance(self._given.affinity, AffinityCode):
-            self.placement = self._follow_code(self._given.affinity, trainer, machines[ranks.rank])
+        self.device = self._given.device() or (trainer.strategy.root_device if self.kind in SERVED else CPU)
+        if isinstance(self._affinity, AffinityCode):
+            self.placement = self._follow_code(self._affinity, trainer, machines[ranks.rank])
         else:
             self.placement = self._place(machines, ranks.rank)
         self._require_device()
@@ -78,8 +77,10 @@ class SamplingPlan:
         return sampler
 
     def _make(self, config: SamplerConfig, env_steps: int) -> SamplerLike:
-        if self._given.own_sampler:
-            return CustomSamplerRunner(config, self._given.own_sampler(), self._plan.spec, env_steps)
+        if self._given.is_users_own:
+            return CustomSamplerRunner(
+                config, sampler_factory(self._given.sampler)(), self._plan.spec, env_steps
+            )
         cpus, tolerance = self.placement.workers, self._given.tolerance(self.workers)
         if not self.workers:
             return SerialSampler(config)
@@ -87,7 +88,7 @@ class SamplingPlan:
             return RaySampler(config, self._ray, self.workers, tolerance)
         if self.kind not in SERVED:
             return ParallelSampler(
-                config, cpus, tolerance, balances=self._given.affinity == "auto" and not config.ahead
+                config, cpus, tolerance, balances=self._affinity == "auto" and not config.ahead
             )
         serve = functools.partial(
             BatchedCollector, cpus=cpus, tolerance=tolerance, alternates=self.kind == "alternating"
@@ -106,7 +107,7 @@ class SamplingPlan:
         return self.workers
 
     def _place(self, machines: list[Machine], rank: int) -> Placement:
-        affinity = self._given.affinity
+        affinity = self._affinity
         share = share_of(
             machines, rank, affinity if isinstance(affinity, list) else None, affinity is not None
         )

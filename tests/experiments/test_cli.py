@@ -168,7 +168,7 @@ def test_an_affinity_code_becomes_the_arguments_that_it_implies(code, expected, 
         sys.exit((settings["accelerator"], settings["devices"], samplers[0], throttles))
 
     def note_sampler(self):
-        samplers.append(self.datamodule.sampling_arguments.sampler)
+        samplers.append(self.datamodule.sampler)
         monkeypatch.setattr(lightning_cli.pl, "Trainer", trainer)
         make_trainer(self)
 
