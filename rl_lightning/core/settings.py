@@ -36,7 +36,8 @@ class HasSettings:
     argument_mend = "Pass {name}=... to the constructor."
     _declarations: ClassVar[dict[str, dict[str, Any]]]
     _all_settings: ClassVar[dict[str, Setting]] = {}
-    _settings: dict[str, Setting]
+    _has_values = False
+    """Whether the generated constructor has given the settings theirs."""
     _users_names: set[str]
     _followed: dict[str, tuple[Schedule, Tensor]]
     _writer: type | None = None
@@ -62,12 +63,12 @@ class HasSettings:
             value, attribute = given.get(name, each.default), each.attribute or name
             checked = each.checked(name, value)
             if name in self.declared_settings:
-                self._settings[name] = each
                 self._users_names.discard(name)
                 if each.until is None:
                     self.setting_history.start(name, _as_plain(value))
             if not isinstance(getattr(type(self), attribute, None), property):  # A subclass's own.
                 self._store({attribute: checked})
+        vars(self)["_has_values"] = True
         with self.writing_attributes(HasSettings):
             self.after_settings()
 
@@ -97,13 +98,13 @@ class HasSettings:
 
     def schedules(self) -> list[Schedule]:
         """Those that it follows, which need a run of known length."""
-        waiting = (vars(self).get(name) for name in self._settings)
+        waiting = (vars(self).get(name) for name in self.declared_settings)
         followed = [schedule for schedule, _ in self._followed.values()]
         return followed + [each for each in waiting if isinstance(each, Schedule)]
 
     def start_schedules(self, device: torch.device) -> None:
         """Put a tensor in the place of each, whose value may change without compiling anything again."""
-        for name in self._settings:
+        for name in self.declared_settings:
             if isinstance(schedule := vars(self).get(name), Schedule):
                 vars(self)[name] = torch.zeros((), device=device)
                 self._followed[name] = schedule, vars(self)[name]
@@ -160,13 +161,18 @@ class HasSettings:
     def __setattr__(self, name: str, value: Any) -> None:
         if name not in self._all_settings or (self._writer is not None and _is_ours(self._writer)):
             super().__setattr__(name, value)
-        elif self._writer is not None and not (name in self._settings and self._settings[name].is_assignable):
+        elif self._writer is not None and not self._is_assignable(name):
             self._users_names.add(name)
             super().__setattr__(name, value)
         elif name in self._users_names or self._is_a_part(name, value):
             super().__setattr__(name, value)
         else:
             self.assign_settings({name: value})
+
+    def _is_assignable(self, name: str) -> bool:
+        return (
+            self._has_values and name in self.declared_settings and self.declared_settings[name].is_assignable
+        )
 
     def _is_a_part(self, name: str, value: Any) -> bool:
         """Whether it is a network, an optimiser or a learned number that only shares an argument's name."""
@@ -180,8 +186,9 @@ class HasSettings:
         subject, mend = f"{type(self).__name__}.{name}", self.argument_mend.format(name=name)
         if name in self.omitted_settings:
             raise AttributeError(_unused(type(self), name))
-        if (setting := self._settings.get(name)) is None or not setting.is_assignable:
+        if not self._is_assignable(name):
             raise AttributeError(f"{subject} cannot be assigned. {mend}")
+        setting = self.declared_settings[name]
         checked, attribute = setting.checked(name, value), setting.attribute or name
         is_fixed = setting.fixed_from is not None and self.settings_stage() >= setting.fixed_from
         if is_fixed and self._writer is None and checked != getattr(self, attribute):
@@ -223,7 +230,7 @@ def _constructing(owner: type, init: Callable[..., None]) -> Callable[..., None]
         # A subclass's constructor may hand on settings that only the subclass declares.
         own = self.declared_settings if hasattr(init, "is_generated") else ()
         recipes.refuse_unknown(owner, args, [name for name in kwargs if name not in own])
-        vars(self).update({"_settings": {}, "_users_names": set(), "_followed": {}} | vars(self))
+        vars(self).update({"_users_names": set(), "_followed": {}} | vars(self))
         with self.writing_attributes(owner):
             init(self, *args, **kwargs)
         if self._writer is None:

@@ -495,6 +495,7 @@ def test_a_datamodules_arguments_change_between_runs_and_are_refused_in_one():
 
 @pytest.mark.parametrize("data", [SamplerDataModule(), MultiTaskDataModule(), OfflineDataModule("data")])
 def test_every_argument_of_a_datamodule_is_checked(data):
+    data = pickle.loads(pickle.dumps(data))  # As a spawned rank gets it.
     for name in recipes.parameters_of(type(data)).keys() - {"self", "env_kwargs"}:
         with pytest.raises((ValueError, TypeError), match=name):
             setattr(data, name, -1.5)
