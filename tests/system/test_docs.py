@@ -8,33 +8,34 @@ from pathlib import Path
 
 import pytest
 
+import rl_lightning
+from rl_lightning import nn
 from rl_lightning.experiments.cli import main
 from rl_lightning.experiments.fit import lightning_cli
 from tests.support.cli import SHORT, cli
-from tests.support.helpers import fit
 from tests.support.runs import make_run, write
 
 ROOT = Path(__file__).parents[2]
 PAGES = {
     path.relative_to(ROOT).as_posix(): path.read_text("utf-8")
-    for path in [ROOT / "README.md", *ROOT.glob("docs/*.md")]
+    for path in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]
 }
 # What must hold once a page's samples have run, in order, as one script.
 OUTCOMES = {
     "README.md": "action.shape == (3,)",
-    "docs/customising.md": "{'loss/reward', 'loss/small_values'} <= set(module.step_metrics)",
-    "docs/from-rlpyt.md": "module.updates == (2016 - 500) * 8 // 32",
-    "docs/from-stable-baselines3.md": "mean > 30",
-    "docs/model-based.md": "views.shape == (3, 5, 5)",
-    "docs/offline.md": "{'val/loss', 'eval/return'} <= set(trainer.callback_metrics)",
-    "docs/skills.md": "action.shape == (2,) and 'eval/first_return' in trainer.callback_metrics",
-    "docs/structure.md": "'train/state_accuracy' in module.step_metrics",
-    "docs/replay.md": "'loss/conservative' in module.step_metrics",
-    "docs/results.md": "len(figure.axes[0].lines) == 1 and '3.0' in open('scores.csv').read()",
+    "docs/getting-started.md": "action in (0, 1)",
+    "docs/algorithms.md": "views.shape == (3, 5, 5) and action.shape == (2,)"
+    " and 'eval/first_return' in trainer.callback_metrics and 'train/state_accuracy' in module.step_metrics",
+    "docs/envs.md": "data.plan.total_steps == 4096",
+    "docs/settings.md": "data.hindsight",
+    "docs/using-a-policy.md": "truncated and state.any() and np.ndim(value) == 0 and len(probabilities) == 2",
+    "docs/experiments.md": "len(figure.axes[0].lines) == 1 and '3.0' in open('scores.csv').read()"
+    " and len(study.trials) == 2 and all(each.intermediate_values for each in study.trials)",
     "docs/scale.md": "data.plan.is_async",
-    "docs/settings.md": "action in (0, 1)",
-    "docs/sweeps.md": "len(study.trials) == 2 and all(each.intermediate_values for each in study.trials)",
-    "docs/using-a-policy.md": "truncated and state.any()",
+    "docs/offline.md": "{'val/loss', 'eval/return'} <= set(trainer.callback_metrics)",
+    "docs/customising.md": "{'loss/reward', 'loss/small_values'} <= set(module.step_metrics)"
+    " and 'loss/conservative' in conservative.step_metrics and reinforce.updates == 15",
+    "docs/migrating.md": "mean > 30 and module.updates == (2016 - 500) * 8 // 32",
 }
 SHORTENED = {
     "total_steps=1e6": "total_steps=2048",
@@ -55,15 +56,12 @@ def test_python_samples(page, monkeypatch):
         source = source.replace(long, short)
     monkeypatch.setitem(sys.modules, "__main__", script := types.ModuleType("__main__"))
     names = vars(script)
-    if page == "docs/settings.md":
-        names |= dict.fromkeys(["state", "episode_start", "reward", "mask"], None)
-        names |= {"module": fit(), "observation": [0] * 4}
     exec(source, names)
     assert eval(OUTCOMES[page], names)
 
 
 def test_optunas_sample_prunes():
-    definitions = blocks("python", "docs/sweeps.md")[0].partition("study =")[0]
+    definitions = blocks("python", "docs/experiments.md")[-1].partition("study =")[0]
     exec(definitions, names := {})
     optuna = names["optuna"]
     study = optuna.create_study(direction="maximize", pruner=optuna.pruners.ThresholdPruner(lower=501))
@@ -116,7 +114,7 @@ def test_commands(monkeypatch, capsys):
 def test_links(page):
     broken = []
     for target, anchor in re.findall(
-        r"\]\(([^)#]*)#?([^)]*)\)", re.sub(r"```.*?```", "", PAGES[page], flags=re.DOTALL)
+        r"\]\((?!https:)([^)#]*)#?([^)]*)\)", re.sub(r"```.*?```", "", PAGES[page], flags=re.DOTALL)
     ):
         path = (ROOT / page).parent / target if target else ROOT / page
         headings = (
@@ -126,3 +124,20 @@ def test_links(page):
         if not path.exists() or (anchor and anchor not in anchors):
             broken.append(f"{target}#{anchor}")
     assert not broken
+
+
+def test_the_readme_lists_every_page():
+    listed = re.findall(r"^\| \d+ \| \[.*?\]\((.*?)\)", PAGES["README.md"], re.MULTILINE)
+    assert sorted(listed) == sorted(page for page in PAGES if page.startswith("docs/"))
+
+
+def test_the_guide_names_every_algorithm():
+    guide = PAGES["docs/algorithms.md"] + PAGES["docs/offline.md"] + PAGES["docs/customising.md"]
+    assert [
+        name for name in rl_lightning.__all__ if name.endswith("Module") and f"`{name}`" not in guide
+    ] == []
+
+
+def test_the_toolkits_table_names_only_what_is_there():
+    table = PAGES["docs/customising.md"].partition("| For | Names |")[2].partition("\n\n")[0]
+    assert set() < set(re.findall(r"`(\w+)`", table)) <= set(nn.__all__)
