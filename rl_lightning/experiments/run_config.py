@@ -17,7 +17,7 @@ _OF_EVERY_FIRST_MODULE = {
     *("optimizer", "optimizer_kwargs", "encoder", "addons", "compiled"),
 }
 # What version 1 did before there was a setting for it, where None does not say so.
-_ADDED = {"model.log_std_init": 0.0}
+_ADDED = {"model.log_std_init": 0.0, "model.policy_delay": 1, "model.clip_returns": False}
 _DEEP_PATH = re.compile(r"rl_lightning\.([\w.]+)[.:](\w+)")
 
 
@@ -40,14 +40,12 @@ def settings_in(config: dict[str, Any], source: object) -> dict[str, Any]:
 
 def upgraded(config: dict[str, Any], source: object) -> dict[str, Any]:
     """The settings of a config that the user has named. One written by hand keeps any that are wrong."""
-    given = _model_arguments(config).keys()
-    is_whole = given >= _OF_EVERY_FIRST_MODULE or ("normalize_rewards" in given and "weights_only" in config)
     settings = settings_in(config, source)
-    return without_ignored(settings) if is_whole and version_of(config, source) == 1 else settings
+    return for_its_module(settings) if _is_whole(config) and version_of(config, source) == 1 else settings
 
 
-def without_ignored(config: dict[str, Any]) -> dict[str, Any]:
-    """Less the settings that its module omits. This imports the module's class, so it must be trusted."""
+def for_its_module(config: dict[str, Any]) -> dict[str, Any]:
+    """A stored config as its module takes it now. This imports the module's class, so it must be trusted."""
     if not (arguments := _model_arguments(config)):
         return config
     from rl_lightning.core.recipes import parameters_of  # It loads PyTorch, which plots do without.
@@ -57,9 +55,11 @@ def without_ignored(config: dict[str, Any]) -> dict[str, Any]:
         owner = pkgutil.resolve_name(path if "." in path else f"rl_lightning.{path}")
     except (ImportError, AttributeError, ValueError):
         return config  # The parser says what is wrong with the name.
-    # A user's own constructor may have an argument of such a name.
-    ignored = set(getattr(owner, "omitted_settings", ())) - parameters_of(owner).keys()
+    taken = parameters_of(owner).keys()  # A user's own constructor may have an argument of an omitted name.
+    ignored = set(getattr(owner, "omitted_settings", ())) - taken
     kept = {name: value for name, value in arguments.items() if name not in ignored}
+    if "reads_reward" in taken and _is_whole(config) and _has_lstm(configs.flatten(config)):
+        kept.setdefault("reads_reward", True)
     return {**config, "model": {**config["model"], "init_args": kept}}
 
 
@@ -71,7 +71,21 @@ def in_terms_of(old: dict[str, Any], new: dict[str, Any]) -> dict[str, Any]:
         for key, value in old.items()
         if not key.startswith("model.") or tuple(key.split(".")[:2]) in taken
     }
-    return {key: _ADDED.get(key) for key in new if key.count(".") == 1} | kept
+    added = _ADDED | {"model.reads_reward": _has_lstm(old) or None}
+    return {key: added.get(key) for key in new if key.count(".") == 1} | kept
+
+
+def _is_whole(config: dict[str, Any]) -> bool:
+    """Whether it holds every argument, as a run or `--print_config` writes it."""
+    given = _model_arguments(config).keys()
+    return given >= _OF_EVERY_FIRST_MODULE or ("normalize_rewards" in given and "weights_only" in config)
+
+
+def _has_lstm(dotted: dict[str, Any]) -> bool:
+    """In version 1 each read the last reward, which PPO and its relatives now do only if asked."""
+    addons = [each for each in dotted.get("model.addons") or () if isinstance(each, dict)]
+    of_addons = (configs.flatten(each, "addon").get("addon.recurrent") for each in addons)
+    return bool(dotted.get("model.recurrent")) or any(of_addons)
 
 
 def _model_arguments(config: dict[str, Any]) -> dict[str, Any]:

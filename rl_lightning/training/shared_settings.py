@@ -1,8 +1,7 @@
 """Groups of settings that several kinds of algorithm inherit."""
 
 from collections.abc import Callable, Sequence
-
-from torch import nn
+from typing import Any
 
 from rl_lightning.core.declarations import setting
 from rl_lightning.core.settings import HasSettings
@@ -13,11 +12,10 @@ class ActivationSetting(HasSettings):
     activation_fn: Activation | None = setting(
         None,
         'what follows each hidden layer of the MLPs that act and estimate values: a name such as "relu", or '
-        "a "
-        "class. None is the module's own choice.",
+        "a class. None is the module's own choice.",
         until="built",
         check=check_activation,
-        accepts=str | Callable[[], nn.Module] | None,
+        accepts=str | Callable[..., Any] | None,  # With `nn.Module`, the help would list every subclass.
         must_match=True,
     )
 

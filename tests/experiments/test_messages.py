@@ -88,6 +88,7 @@ def test_all_advice_names_an_argument_that_exists():
     ("flags", "advice"),
     [
         ("--model.n_steps 8", "use --data.rollout_steps"),
+        ("--model.policy_kwargs '{net_arch: [4]}'", "critic_hidden_sizes for net_arch"),
         ("--data.n_envs 8", "use --data.num_envs"),
         ("--total_timesteps 8", "use --data.total_steps"),
         ("--model.hidden_sizes 64x64", r"list of layer widths such as \[64,64\]"),

@@ -9,9 +9,11 @@ import torch
 import yaml
 from torch import nn
 
+import rl_lightning
 from rl_lightning import VAEModule, load, read_runs, sweep
 from rl_lightning.experiments import run_config
 from tests.support.cli import cli, last
+from tests.support.modules import MODULES
 
 RELEASED = Path(__file__).parents[1] / "promises/v1-runs"
 TINY = "--data.total_steps 16 --data.num_envs 2 --data.rollout_steps 8 --evaluation.episodes 1"
@@ -51,6 +53,31 @@ def test_a_new_setting_tells_a_run_from_a_released_one():
     cli("fit --config ppo/version_0/config.yaml --model.log_std_init -1")
     table = str(read_runs("ppo").table())
     assert "log_std_init=0 " in table and "log_std_init=-1 " in table
+
+
+def test_a_released_lstm_goes_on_reading_the_reward():
+    rewrite("ppo/version_0/config.yaml", "recurrent: false", "recurrent: 4")
+    cli("fit --config ppo/version_0/config.yaml")
+    assert load("ppo/version_1/snapshots/last.ckpt").policy.reads_reward
+    assert len(str(read_runs("ppo").table()).splitlines()) == 2
+
+
+@pytest.mark.parametrize("name", [name for name in MODULES if (RELEASED.parent / f"v1/{name}.ckpt").exists()])
+def test_released_settings_are_grouped_with_todays_defaults(name):
+    stored = torch.load(RELEASED.parent / f"v1/{name}.ckpt", weights_only=True)["state_dict"]["_extra_state"]
+    old = {f"model.{key}": value for key, value in stored["arguments"].items()}
+    defaults = {
+        f"model.{key}": each.default for key, each in getattr(rl_lightning, name).declared_settings.items()
+    }
+    added = {key: value for key, value in run_config.in_terms_of(old, defaults).items() if key not in old}
+    assert added == {key: value for key, value in defaults.items() if key not in old}
+
+
+def test_a_modules_help_lists_its_settings_and_not_every_network(capsys):
+    with pytest.raises(SystemExit):
+        cli("fit --model.help PPOModule")
+    said = capsys.readouterr().out
+    assert "what follows each hidden layer" in " ".join(said.split()) and "torch.nn.Linear" not in said
 
 
 @pytest.mark.parametrize("name", ["ppo", "vae"])

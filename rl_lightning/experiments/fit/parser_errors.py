@@ -28,10 +28,8 @@ def explain(message: str, parser: ArgumentParser, arguments: list[str]) -> str:
         if found[2] in getattr(owner, "omitted_settings", ()):
             return f"{name} has no use for {found[2]}, which would do nothing. Leave it out."
         known = [*parameters_of(owner, all_inherited=True), "class_path", "init_args"]
-        hint = argument_advice.in_place_of(found[2], known, as_flag=True) or checks.suggestion(
-            found[2], known
-        )
-        return f"{name} has no setting {found[2]!r}.{hint}"
+        hint = argument_advice.in_place_of(found[2].partition(".")[0], known, as_flag=True)
+        return f"{name} has no setting {found[2]!r}.{hint or checks.suggestion(found[2], known)}"
     if found := re.search(
         rf"dot import path string: (.+)|{_CLASS}(module .* no attribute .*|No module .*)", message
     ):

@@ -151,7 +151,7 @@ class Search:
                 "new run, pass a --run_dir."
             )
         seed = run.config.get("seed_everything")
-        return run_config.without_ignored(settings) | (
+        return run_config.for_its_module(settings) | (
             {"seed_everything": seed} if isinstance(seed, int) else {}
         )
 

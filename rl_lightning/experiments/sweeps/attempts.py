@@ -32,7 +32,7 @@ def state_of(trial: Trial) -> str:
         for each in (former["config"], records.as_stored(trial.config))
     )
     if configs.flatten(before).get("model") == configs.flatten(now).get("model"):  # The sweep's own class.
-        before = run_config.without_ignored(before)
+        before = run_config.for_its_module(before)
     before, now = configs.flatten(before), configs.flatten(now)
     changed = sorted(key for key in before.keys() | now.keys() if before.get(key) != now.get(key))
     changed = [key for key in changed if not _OPERATIONAL.fullmatch(key)]
