@@ -26,9 +26,6 @@ class SettingHistory:
     def start(self, name: str, value: Any) -> None:
         self._values[name] = [_described(name, value)]
 
-    def drop(self, name: str) -> None:
-        del self._values[name]
-
     def add(self, name: str, value: Any) -> None:
         if name in self._values:
             self._values[name][_FIRST_KEPT:] = [_described(name, value)]
