@@ -15,7 +15,7 @@ from rl_lightning import A2CModule, Addon, ConstrainedPPOModule, PPOModule
 from rl_lightning.core.spaces import Layout
 from rl_lightning.envs.tasks import Counter
 from rl_lightning.modules.ppo.constrained import PIDController
-from rl_lightning.modules.ppo.module import Outputs
+from rl_lightning.nn import Outputs
 from rl_lightning.nn.heads import ActionHead
 from rl_lightning.nn.policies import unrolling
 from tests.support.envs import Masked, uneven_counters
