@@ -8,7 +8,9 @@ from pathlib import Path
 from typing import Any
 
 import cloudpickle
+import numpy as np
 import torch
+from gymnasium import spaces
 from tensordict import TensorDict
 from torch import Tensor
 
@@ -37,8 +39,8 @@ def check_module(
 ) -> None:
     """Train an algorithm for a few steps in several ways, and raise an AssertionError if it breaks a rule.
 
-    It must train, act within the action space and read its settings. One seed must give one run, whether or
-    not that is evaluated. Its checkpoint must load and resume. Normalisers and addons must take effect, holes
+    It must train, act within the action space and any masks, and read its settings. One seed must give one
+    run, whether or not that is evaluated. Its checkpoint must load and resume. Addons must take effect, holes
     in a rollout must not, its policy must work in a worker, and its compiled update must equal the eager one.
     Whether it learns a task is not checked.
 
@@ -55,7 +57,7 @@ def check_module(
         checks.training(sometimes_unused)
         checks.repeating()
         checks.storing()
-        checks.addons_and_normalizers()
+        checks.addons()
         if checks.replay is None:
             checks.holes()
         checks.workers()
@@ -146,6 +148,13 @@ class _Checks:
         for deterministic in (True, False):
             action = self._predict(module, deterministic)
             self._require(spec.action_space.contains(action), f"gave {action}, not in {spec.action_space}")
+        if module.saw_masks and isinstance(spec.action_space, spaces.Discrete):
+            for index, only in enumerate(np.eye(spec.action_space.n, dtype=bool)):
+                actions = {self._predict(module, each, only) for each in (True, False)}
+                self._require(
+                    actions == {spec.action_space.start + index},
+                    "takes actions that the env's mask forbids. Its policy must heed `step.action_mask`",
+                )
 
     def repeating(self) -> None:
         evaluated = self._fit(
@@ -173,7 +182,7 @@ class _Checks:
             "does not go on from its checkpoint. `make_updates` must leave the networks as they are",
         )
 
-    def addons_and_normalizers(self) -> None:
+    def addons(self) -> None:
         watch = _Watch()
         module = self._fit(self._module(addons=[_Probe()], normalize_observations=True), watch)
         self._require(
@@ -182,10 +191,6 @@ class _Checks:
             "does not apply its addons. Learn through the updates of `add_update`, from all fields of a "
             "batch",
         )
-        if "normalize_rewards" not in self._kind.omitted_settings and not getattr(
-            self.replay, "per_task", None
-        ):
-            self._fit(self._module(normalize_rewards=True))
 
     def holes(self) -> None:
         one, other = (self._fit(self._module(addons=[_Holes(reward)])) for reward in (0, 100))
@@ -234,10 +239,10 @@ class _Checks:
         trainer.fit(module, SamplerDataModule(**self._data | data), ckpt_path=ckpt_path)
         return module
 
-    def _predict(self, module: RLModule, deterministic: bool = True) -> Any:
+    def _predict(self, module: RLModule, deterministic: bool = True, mask: Any = True) -> Any:
         space = copy.deepcopy(module.built_spec().observation_space)
         space.seed(0)
-        return module.predict(space.sample(), deterministic=deterministic, action_mask=True)[0]
+        return module.predict(space.sample(), deterministic=deterministic, action_mask=mask)[0]
 
     def _require(self, holds: bool, fault: str) -> None:
         if not holds:

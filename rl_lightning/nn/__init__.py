@@ -73,7 +73,8 @@ from rl_lightning.nn.normalizers import BatchRenorm, RewardNormalizer, RunningMo
 from rl_lightning.nn.observations import EncoderFactory, ObservationEncoder
 from rl_lightning.nn.policies.actor import Actor
 from rl_lightning.nn.policies.continuous import BoundedActor, NoisyActor, SquashedActor, with_latent
-from rl_lightning.nn.policies.encoding import EncodingPolicy, Informant
+from rl_lightning.nn.policies.encoding import Informant
+from rl_lightning.nn.policies.greedy import EpsilonGreedy
 from rl_lightning.nn.policies.predict import PredictState, read_observation
 from rl_lightning.nn.policies.uniform import UniformPolicy
 from rl_lightning.nn.policies.unrolling import (
@@ -115,7 +116,7 @@ __all__ = [
     "DiscreteCritics",
     "Distribution",
     "EncoderFactory",
-    "EncodingPolicy",
+    "EpsilonGreedy",
     "FlatActions",
     "FloatLeaves",
     "Gaussian",

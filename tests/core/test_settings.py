@@ -27,7 +27,7 @@ from rl_lightning.callbacks import AsyncThrottle, Snapshot
 from rl_lightning.core import recipes
 from rl_lightning.envs.tasks import Counter
 from tests.support.envs import in_threes
-from tests.support.helpers import are_identical, fit, small_data, small_ppo, trainer
+from tests.support.helpers import LastValue, are_identical, fit, small_data, small_ppo, trainer
 from tests.support.modules import MODULES, Subject
 
 ADDONS = {
@@ -42,13 +42,16 @@ NEVER = {"encoder", "optimizer", "optimizer_kwargs", "addons", "normalize_reward
 NEVER |= {"critic", "density", "predictor", "explorer", "CPCModule.horizon", "InverseModelModule.delta"}
 # Where half of a float, one more than a count or the opposite of a flag will not do.
 OTHER_VALUES = {
+    "activation_fn": "ELU",
     "batch_size": 6,
     "compiled": False,
     "core": "variational",
+    "critic_hidden_sizes": [5],
     "exploration_fraction": 0.9,
     "hidden_sizes": [6],
     "kernel": "gaussian",
     "label": "label",
+    "log_std_init": 0.0,
     "max_grad_norm": 1e-3,
     "multiplier": 3.0,
     "network": "mlp",
@@ -250,7 +253,8 @@ def test_max_grad_norm_and_learning_rate_set_the_length_of_a_step():
 
 @pytest.mark.parametrize(("value", "clip"), [(0.05, 0.05), ("linear:0.4:0", 0.2), (lambda left: left, 0.5)])
 def test_clip_range(value, clip):
-    assert fit(small_ppo(), small_data(), assigning(32, clip_range=value)).clip.item() == pytest.approx(clip)
+    fit(small_ppo(), small_data(), assigning(32, clip_range=value), last := LastValue("clip_range"))
+    assert last.value == pytest.approx(clip)
 
 
 class Grouped(PPOModule):
@@ -348,7 +352,9 @@ def test_an_addon_and_a_datamodule_resume_with_what_was_assigned_and_the_tempera
         module.ent_coef, module.addons[0].coef, module.trainer.datamodule.replay_ratio = "auto_0.1", 0.25, 4
 
     def make():
-        module = SACModule(hidden_sizes=[8], batch_size=8, addons=[rl_lightning.RND(hidden_sizes=[4])])
+        module = SACModule(
+            hidden_sizes=[8], batch_size=8, addons=[rl_lightning.RND(hidden_sizes=[4], warmup_steps=0)]
+        )
         return module, Subject("SACModule").data()
 
     first, temperatures = fit(*make(), At(32, change), Snapshot(dirpath="run", replay=False)), []
@@ -448,7 +454,7 @@ class Narrow(PPOModule):
 def test_a_subclass_keeps_its_own_attributes_and_its_checkpoints_keep_assigned_settings():
     change = assigning(32, weight="any", gamma=0.5, learning_rate=0.02)
     module = fit(Narrow(), small_data("rl_lightning/Dot-v0"), change, Snapshot(dirpath="run"))
-    assert (module.weight, rates(module), module.clip.item()) == ("any", [0.02], pytest.approx(0.3))
+    assert (module.weight, rates(module), module.clip_range) == ("any", [0.02], pytest.approx(0.3))
     loaded = load("run/last.ckpt")
     assert (loaded.gamma, loaded.learning_rate) == (0.5, 0.02) and are_identical(loaded, module)
     assert load("run/last.ckpt", gamma=0.25).gamma == 0.25

@@ -34,7 +34,7 @@ from tests.support.modules import ADDONS, Subject
         (ConstrainedPPOModule, r"needs info\['cost'\].* third of six values"),
         (lambda: small_ppo(addons=[StateInference(classes=3)]), r"needs info\['label'\].* from 0 to 2"),
         (lambda: small_ppo(addons=[DurationDiscount()]), r"needs info\['duration'\].* MacroSteps"),
-        (lambda: DQNModule(addons=[StateInference()]), "works with PPOModule"),
+        (lambda: DQNModule(addons=[StateInference()]), "StateInference informs the policy.* DQNModule"),
         (lambda: DQNModule(addons=[DurationDiscount()]), "Set n_step=1"),
     ],
 )
@@ -102,7 +102,7 @@ def test_with_replay_the_bonus_is_that_of_the_moment():
     addon.scaler.moments.update(torch.tensor([-2.0, 2.0]), lambda sums: sums)
     assert addon.transform_minibatch(one_step(reward=1.0))["reward"].item() == 1 + 2 * 5 / 2
     assert values(addon.losses(one_step(), None)) == {"rnd": 5}
-    fit(module := Subject("R2D1Module").module(addons=[RND()]), Subject("R2D1Module").data())
+    fit(module := Subject("R2D1Module").module(addons=[RND(warmup_steps=0)]), Subject("R2D1Module").data())
     assert module.step_metrics["loss/rnd"] > 0
 
 
@@ -167,7 +167,7 @@ def test_with_the_gradient_stopped_only_the_addon_moves_the_encoder(name):
 def test_atcs_updates_follow_their_schedule():
     addon = ATC(updates_per_step="linear:1:0", batch_size=2, delta=1)
     fit(Subject("PPOModule").module(encoder=LatentEncoder, addons=[addon]), Subject("PPOModule").data())
-    assert addon.updates == pytest.approx(sum(8 * (1 - done / 12) for done in range(1, 13)), abs=1)
+    assert addon.updates == pytest.approx(sum(8 * (1 - done / 12) for done in range(12)), abs=1)
 
 
 def test_addons_for_pictures_and_encoders_refuse_to_do_nothing():
@@ -175,3 +175,19 @@ def test_addons_for_pictures_and_encoders_refuse_to_do_nothing():
         built("PPOModule", BOX, BOX, addons=[Augmentation()])
     with pytest.raises(ValueError, match="ATC trains the encoder, but this one is frozen or has no weights"):
         built("PPOModule", BOX, BOX, addons=[ATC()])
+
+
+def test_with_replay_nothing_is_learned_during_rnds_warm_up():
+    subject = Subject("DQNModule")
+    module = fit(subject.module(addons=[RND(warmup_steps=65)]), subject.data())
+    assert module.updates == (96 - 64) * 2 // 8
+
+
+@pytest.mark.parametrize(
+    ("name", "addon"),
+    [("VAEModule", RND), ("VAEModule", DurationDiscount), ("WorldModelModule", DurationDiscount)],
+)
+def test_an_addon_for_rewards_is_refused_where_none_are_read(name, addon):
+    subject = Subject(name)
+    with pytest.raises(ValueError, match=f"{addon.__name__} would do nothing"):
+        fit(subject.module(addons=[addon()]), subject.data(in_threes))

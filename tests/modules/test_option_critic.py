@@ -28,7 +28,8 @@ def test_an_option_is_worth_what_follows_it_less_the_cost_of_a_switch():
 
 def test_an_option_learns_to_end_where_another_is_better_by_more_than_the_cost():
     batch = one_step(**ACTED, log_prob=HALF, advantage=0.0, value_target=3.0, option=1, previous_option=0)
-    terms = values(option_critic().minibatch_losses(batch))
+    module = option_critic()
+    terms = values(module.minibatch_losses(batch, module.encode(batch)))
     assert [terms[name] for name in ("ending", "choice", "value")] == pytest.approx(
         [0.5 * (1 - 5 + 0.5), -2, 2]
     )

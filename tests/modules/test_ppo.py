@@ -166,7 +166,6 @@ def test_an_addon_can_change_rewards_and_minibatches_and_add_a_loss():
 )
 def test_each_loss_term(module_class, policy_loss):
     module = module_class(ent_coef=0.1, vf_coef=0.5, normalize_advantage=False)
-    module.clip.fill_(0.2)
     rows = {
         "valid": [True, True, False],
         "advantage": [2.0, -0.5, 1e6],
@@ -183,9 +182,9 @@ def test_each_loss_term(module_class, policy_loss):
 
 
 def test_the_controller_floors_its_integral_and_its_output_and_resists_only_a_rise():
-    controller, outputs = PIDController([1, 0.5, 2]), []
+    controller, outputs = PIDController(), []
     for error in (2, 3, 1, -10, 1):
-        controller.update(error)
+        controller.update(error, [1, 0.5, 2])
         outputs.append(controller.output.item())
     assert outputs == [2 + 1, 3 + 2.5 + 2, 1 + 3, 0, 1 + 0.5 + 22]
 
@@ -197,7 +196,7 @@ def test_the_constrained_loss_weighs_cost_by_the_multiplier():
     batch = one_step(
         **ACTED, log_prob=HALF, advantage=2.0, value_target=0.0, cost_advantage=4.0, cost_target=5.0
     )
-    terms = values(module.minibatch_losses(batch))
+    terms = values(module.minibatch_losses(batch, module.encode(batch)))
     assert (terms["policy"], terms["cost_value"]) == ((-2 + 3 * 4) / 4, 0.5 * 16)
 
 

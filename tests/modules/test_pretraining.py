@@ -39,7 +39,8 @@ def test_atc_and_ats_train_through_the_earlier_frame_only():
     # Less their mean, the later codes are (0.5, -1) and its opposite.
     assert values(ats.losses(batch, features))["similarity"] == pytest.approx(2 - 1.5 / math.sqrt(2 * 1.25))
     for name in ("ATCModule", "ATSModule"):
-        assert not any(each.requires_grad for each in built(name, BOX, BOX).momentum_encoder().parameters())
+        (target,) = built(name, BOX, BOX).target_networks()
+        assert not any(each.requires_grad for each in target.parameters())
 
 
 def test_cpc_picks_among_real_frames_only():

@@ -53,7 +53,7 @@ def test_virels_temperature_follows_the_squared_residual():
     for network in module.critics.mlps:
         constant(network, 3)
     module.critic_losses(one_step(reward=0, discount=0), torch.zeros(1, 1, 1))
-    assert module.temperature().item() == pytest.approx(0.99 * 0.5 + 0.01 * 0.1 * 9)
+    assert module.entropy_weight().item() == pytest.approx(0.99 * 0.5 + 0.01 * 0.1 * 9)
 
 
 def test_discrete_sac_takes_exact_expectations_over_the_allowed_actions():

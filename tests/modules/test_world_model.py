@@ -17,16 +17,9 @@ from tests.support.losses import LN2, column, floats, replace, with_two_actions
 from tests.support.modules import Subject
 
 
-@pytest.mark.parametrize(
-    ("module", "env", "message"),
-    [
-        (lambda: WorldModelModule(core="conv-gru"), "CartPole-v1", "one picture or board.*core='lstm'"),
-        (lambda: WorldModelModule(normalize_rewards=True), "CartPole-v1", "reads no rewards"),
-    ],
-)
-def test_refusals(module, env, message):
-    with pytest.raises(ValueError, match=message):
-        fit(module(), small_data(env))
+def test_a_conv_gru_needs_a_picture():
+    with pytest.raises(ValueError, match=r"one picture or board.*core='lstm'"):
+        fit(WorldModelModule(core="conv-gru"), small_data())
 
 
 def test_the_variational_world_models_losses():

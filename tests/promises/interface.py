@@ -10,7 +10,7 @@ from pathlib import Path
 import gymnasium
 
 import rl_lightning
-from rl_lightning import callbacks
+from rl_lightning import callbacks, nn, testing
 from rl_lightning.core import recipes
 from rl_lightning.experiments import presets
 from rl_lightning.experiments.cli import main
@@ -20,9 +20,13 @@ from rl_lightning.experiments.results.runs import Runs
 RECORD = Path(__file__).with_name("interface.json")
 COMMANDS = "fit validate test presets sweep plot play export collect"
 METHODS = {
-    "RLModule": "predict data_needs build_networks make_updates learn make_encoder add_update only_optimizer",
+    "RLModule": "predict data_needs build_networks make_updates learn make_encoder add_update only_optimizer "
+    "predict_values action_probabilities target_networks update_targets layer_sizes anneal",
+    "RolloutModule": "with_targets encode losses",
+    "ReplayModule": "replay_needs encode losses",
+    "ActorCriticModule": "critic_losses actor_losses make_critics seen_by_critics",
     "PPOModule": "losses",
-    "DQNModule": "losses",
+    "DQNModule": "losses predict_action_values",
     "SACModule": "critic_losses actor_losses",
     "TD3Module": "critic_losses actor_losses",
     "DIAYNModule": "predict choose_skill",
@@ -56,7 +60,9 @@ def flags(command):
 
 
 def interface():
-    public = {name: getattr(home, name) for home in (rl_lightning, callbacks) for name in home.__all__}
+    public = {
+        name: getattr(home, name) for home in (rl_lightning, callbacks, testing) for name in home.__all__
+    }
     del public["Trainer"]  # Lightning's own.
     found = {
         name: signature(
@@ -64,6 +70,7 @@ def interface():
         )
         for name, each in public.items()
     }
+    found["nn"] = sorted(nn.__all__)
     for owner, names in METHODS.items():
         for name in names.split():
             method = getattr((public | {"Run": Run, "Runs": Runs})[owner], name)

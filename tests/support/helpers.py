@@ -71,6 +71,16 @@ class Batches(Callback):
         self.batches.append(batch)
 
 
+class LastValue(Callback):
+    """What a setting was in the last training step."""
+
+    def __init__(self, name):
+        self.name = name
+
+    def on_train_batch_end(self, trainer, module, *_):
+        self.value = float(getattr(module, self.name))
+
+
 class KeepReplay(Callback):
     def on_train_end(self, trainer, module):
         self.replay = trainer.datamodule.train_dataloader().replay

@@ -111,7 +111,7 @@ class Subject:
         self.still = {"step_size": 0} if name == "PreQNModule" else {}
 
     def module(self, **settings):
-        if "normalize_rewards" not in self.takes or self.name in ("WorldModelModule", "PEARLModule"):
+        if "normalize_rewards" not in self.takes or self.name == "PEARLModule":
             settings.pop("normalize_rewards", None)  # It reads no rewards, or needs them raw.
         return self.module_class(**{"hidden_sizes": [8], "learning_rate": 1e-3} | self.settings | settings)
 

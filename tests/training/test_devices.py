@@ -150,20 +150,20 @@ def test_an_update_reads_no_value_and_keeps_to_its_device(name):
     """On the meta device, tensors have no values to wait for, and cannot be mixed with the CPU's."""
 
     class Moved(Subject(name).module_class):
-        def add_update(self, losses, optimizer):
+        def _make_update(self, losses, optimizer):
             def keeping(batch):
-                examples[losses] = batch.clone(), self._source, self._replay_loop
+                examples[losses] = batch.clone(), self._run
                 return losses(batch)
 
-            return super().add_update(keeping, optimizer)
+            return super()._make_update(keeping, optimizer)
 
     examples, subject = {}, Subject(name)
     module = fit(Moved(hidden_sizes=[8], normalize_observations=True, **subject.settings), subject.data())
     assert examples
     module.to("meta")
-    for losses, (batch, module._source, loop) in examples.items():
-        if loop is not None:  # It made this on the module's device of the time.
-            loop._priorities = loop._priorities.to("meta")
+    for losses, (batch, module._run) in examples.items():
+        if subject.uses_replay:  # The loop made this on the module's device of the time.
+            module._run.loop._priorities = module._run.loop._priorities.to("meta")
         update = Update(losses, torch.optim.SGD(module.parameters()), max_grad_norm=1.0)
         update.load(batch.to("meta"))
         update.step(np.arange(batch.shape[1]))

@@ -16,7 +16,7 @@ from rl_lightning import A2CModule, PPOModule, SamplerDataModule, load
 from rl_lightning.callbacks import Evaluation, Snapshot
 from rl_lightning.core.contracts import DataNeeds
 from rl_lightning.envs.tasks import Counter
-from tests.support.helpers import MemoryLogger, fit, run_script, small_data, small_ppo, trainer
+from tests.support.helpers import LastValue, MemoryLogger, fit, run_script, small_data, small_ppo, trainer
 
 
 class ShortPPO(PPOModule):
@@ -76,10 +76,9 @@ def test_stopping_annealing_evaluating_and_saving_keep_to_the_marks(make, num_en
 
 
 def test_annealing_follows_the_trainers_limit_when_that_comes_first():
-    module = fit(
-        small_ppo(clip_range="linear:0.4:0"), small_data(total_steps=1e6, steps_per_epoch=64), max_epochs=2
-    )
-    assert module.clip.item() == pytest.approx(0.1)
+    data, last = small_data(total_steps=1e6, steps_per_epoch=64), LastValue("clip_range")
+    fit(small_ppo(clip_range="linear:0.4:0"), data, last, max_epochs=2)
+    assert last.value == pytest.approx(0.1)
 
 
 def test_a_budget_of_1500_epochs_completes():

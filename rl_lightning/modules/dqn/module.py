@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from rl_lightning.core import checks
 from rl_lightning.core.contracts import DataNeeds
 from rl_lightning.core.declarations import setting
-from rl_lightning.modules.dqn.policy import EpsilonGreedy
 from rl_lightning.nn import (
+    EpsilonGreedy,
     PredictState,
     QHead,
     Spec,

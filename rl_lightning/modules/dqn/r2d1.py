@@ -10,8 +10,8 @@ from rl_lightning.core.arrays import Arrays
 from rl_lightning.core.contracts import DataNeeds, SequenceShape
 from rl_lightning.core.declarations import setting
 from rl_lightning.modules.dqn.module import DQNModule
-from rl_lightning.modules.dqn.policy import EpsilonGreedy
 from rl_lightning.nn import (
+    EpsilonGreedy,
     Spec,
     State,
     Step,

@@ -35,13 +35,14 @@ class DIAYNModule(Skills, SACModule):
         self.mixture = SkillMixture([self.policy])
         self.target_critics = target_copy(self.critics)
 
+    def rewards(self, batch: TensorDict) -> Tensor:
+        gain = self.discriminator.reward(batch["next_observation"], batch["skill"])
+        return self.reward_scale * batch["reward"] + self.skill_coef * gain
+
     def critic_losses(self, batch: TensorDict, features: Tensor) -> dict[str, Tensor]:
-        successor, skill = batch["next_observation"], batch["skill"]
-        guessing = self.discriminator.losses(successor, skill)
-        reward = self.reward_scale * batch["reward"] + self.skill_coef * self.discriminator.reward(
-            successor, skill
-        )
-        return self.soft_critic_losses(batch, features, reward, one_hot(skill, self.n_skills)) | guessing
+        guessing = self.discriminator.losses(batch["next_observation"], batch["skill"])
+        latent = one_hot(batch["skill"], self.n_skills)
+        return self.soft_critic_losses(batch, features, self.rewards(batch), latent) | guessing
 
     def actor_losses(self, batch: TensorDict, features: Tensor) -> dict[str, Tensor]:
         return self.soft_actor_losses(batch, features, one_hot(batch["skill"], self.n_skills))

@@ -74,13 +74,13 @@ class SMMModule(Skills, SACModule):
         self.policy = SkillActor(spec, self.make_encoder(spec), sizes, self.n_skills, self.activation_fn)
         self.critics = self.make_critics(spec, sizes, latent_size=self.n_skills)
         self.discriminator = self.make_discriminator(spec, sizes)
-        self.state_vector = StateVector(spec.observations, self.state_dims)
-        shared = self.state_vector, self.n_skills, self.n_bins
-        self.density = DensityVAE(*shared, sizes) if self.density_kind == "vae" else Histogram(*shared)
         earlier = [target_copy(self.policy) for _ in range(self.history)]
         for actor in earlier:
             actor.encoder.freeze()  # With the statistics that it acted on.
         self.mixture = SkillMixture([self.policy, *earlier], self.success_return, self.adaptation_episodes)
+        self.state_vector = StateVector(spec.observations, self.state_dims)
+        shared = self.state_vector, self.n_skills, self.n_bins
+        self.density = DensityVAE(*shared, sizes) if self.density_kind == "vae" else Histogram(*shared)
         self.target_critics = target_copy(self.critics)
 
     def learn(self, batch: TensorDict) -> None:
@@ -90,8 +90,8 @@ class SMMModule(Skills, SACModule):
             self.mixture.actors[1 + (copies - 1) % self.history].load_state_dict(self.policy.state_dict())
             self.mixture.filled.fill_(1 + min(copies, self.history))
 
-    def rewards(self, batch: TensorDict, latent: Tensor) -> Tensor:
-        successor = batch["next_observation"]
+    def rewards(self, batch: TensorDict) -> Tensor:
+        successor, latent = batch["next_observation"], one_hot(batch["skill"], self.n_skills)
         with acting_mode(self):
             log_density = self.density(self.state_vector(successor), latent)
         gain = self.discriminator.reward(successor, batch["skill"])
@@ -100,7 +100,7 @@ class SMMModule(Skills, SACModule):
     def critic_losses(self, batch: TensorDict, features: Tensor) -> dict[str, Tensor]:
         successor, latent = batch["next_observation"], one_hot(batch["skill"], self.n_skills)
         guessing = self.discriminator.losses(successor, batch["skill"])
-        terms = self.soft_critic_losses(batch, features, self.rewards(batch, latent), latent) | guessing
+        terms = self.soft_critic_losses(batch, features, self.rewards(batch), latent) | guessing
         return terms | {"density": self.density.fit(self.state_vector(successor), latent)}
 
     def actor_losses(self, batch: TensorDict, features: Tensor) -> dict[str, Tensor]:

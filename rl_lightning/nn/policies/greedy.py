@@ -6,23 +6,20 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from rl_lightning.nn import (
-    ActionDistribution,
-    ActionHead,
-    EncodingPolicy,
-    ObservationEncoder,
-    QHead,
-    Spec,
-    State,
-    Step,
-    Tree,
-    best_action,
-    value_of,
-)
+from rl_lightning.core.policy import State, Step
+from rl_lightning.core.spaces import Tree
+from rl_lightning.core.specs import Spec
+from rl_lightning.nn.critics import QHead
+from rl_lightning.nn.functional.values import best_action, value_of
+from rl_lightning.nn.heads import ActionDistribution, ActionHead
+from rl_lightning.nn.observations import ObservationEncoder
+from rl_lightning.nn.policies.encoding import EncodingPolicy
 
 
 class EpsilonGreedy(EncodingPolicy):
     """Takes the allowed action of the highest value, or with probability `epsilon` any allowed one.
+
+    Give it a `head`, a `QHead` on its `feature_size`.
 
     Args:
         spread: an env's own rate is `epsilon ** (1 + spread * place)`, as in Ape-X (Horgan et al. 2018).
@@ -36,7 +33,7 @@ class EpsilonGreedy(EncodingPolicy):
         self,
         spec: Spec,
         encoder: ObservationEncoder,
-        spread: float,
+        spread: float = 0.0,
         memory_size: int = 0,
         reads_past: bool = True,
         records_values: bool = False,
