@@ -176,7 +176,8 @@ class _Checks:
         self._require(
             _are_close(pickle.loads(cloudpickle.dumps(loaded)), copy.deepcopy(loaded)), "cannot be copied"
         )
-        resumed = self._fit(self._module(), watch, total_steps=2 * first.env_steps, ckpt_path=path)
+        again = Snapshot(dirpath=path.parent)
+        resumed = self._fit(self._module(), watch, again, total_steps=2 * first.env_steps, ckpt_path=path)
         self._require(
             _are_close(watch.start, first) and resumed.updates > first.updates,
             "does not go on from its checkpoint. `make_updates` must leave the networks as they are",

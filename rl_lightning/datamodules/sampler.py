@@ -171,8 +171,10 @@ class SamplerDataModule(RLDataModule):
                         width * rollout_steps, trainer.world_size
                     ).rounds_per_hand_over()
                 self._replay_plan = replay = plan_for(width * rollout_steps, trainer.world_size)
-            steps = width * rollout_steps * (replay.rounds if replay else 1)
-            budget = settle_budget(trainer, self.total_steps, self.steps_per_epoch, needs.total_steps, steps)
+            given = self.total_steps, self.steps_per_epoch, needs.total_steps
+            budget = settle_budget(
+                trainer, *given, width * rollout_steps, rounds=replay.rounds if replay else 1
+            )
         self.evaluate_by_default(stage)
         self.plan = RunPlan(
             spec=facts.spec,

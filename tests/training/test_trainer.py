@@ -17,6 +17,7 @@ from rl_lightning.callbacks import Evaluation, Snapshot
 from rl_lightning.core.contracts import DataNeeds
 from rl_lightning.envs.tasks import Counter
 from tests.support.helpers import LastValue, MemoryLogger, fit, run_script, small_data, small_ppo, trainer
+from tests.support.modules import Subject
 
 
 class ShortPPO(PPOModule):
@@ -73,6 +74,19 @@ def test_stopping_annealing_evaluating_and_saving_keep_to_the_marks(make, num_en
         step: 1e-3 * (1 - (step - collection) / 750) for step in range(collection, marks[-1] + 1, collection)
     }
     assert logger.series("train/learning_rate") == pytest.approx(rates)
+
+
+@pytest.mark.parametrize(
+    ("steps_per_epoch", "limit", "end"),
+    [(40, {"max_epochs": 2}, 80), (40, {"max_steps": 3}, 120), (280, {"max_steps": 3}, 280 + 256)],
+)
+def test_with_replay_a_schedule_ends_with_the_run_though_epochs_cut_its_steps_short(
+    steps_per_epoch, limit, end
+):
+    subject = Subject("DQNModule")
+    data = subject.data(total_steps=1e6, steps_per_epoch=steps_per_epoch, replay_ratio=0.5)
+    module = fit(subject.module(learning_rate="linear:1:0", compiled=False), data, **limit)
+    assert (module.env_steps, module.step_metrics["train/learning_rate"]) == (end, 0)
 
 
 def test_annealing_follows_the_trainers_limit_when_that_comes_first():

@@ -6,6 +6,7 @@ import torch
 from tensordict import TensorDict
 from torch import Tensor
 
+from rl_lightning.compiler.guards import disturb
 from rl_lightning.core.declarations import setting
 from rl_lightning.core.log import logger
 from rl_lightning.modules.dqn.module import DQNModule

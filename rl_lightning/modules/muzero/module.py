@@ -8,6 +8,7 @@ import torch
 from tensordict import TensorDict
 from torch import Tensor, nn
 
+from rl_lightning.compiler.guards import disturb
 from rl_lightning.core.contracts import DataNeeds, SequenceShape
 from rl_lightning.core.declarations import setting
 from rl_lightning.core.schedules import Schedule, ScheduleLike
