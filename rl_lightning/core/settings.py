@@ -256,7 +256,7 @@ class RemembersSettings(HasSettings, recipes.RemembersArguments):
     def after_settings(self) -> None:
         # A name is stored as what it named, since `load` never imports on a file's word.
         for name, each in self.declared_settings.items():
-            given, checked = self.init_arguments.get(name), vars(self).get(each.attribute or name)
+            given, checked = self.init_arguments.get(name), getattr(self, each.attribute or name, None)
             is_name = each.names_code and isinstance(given, str | os.PathLike | Mapping)
             if is_name or (
                 each.must_match and given is not None and hasattr(type(self).__init__, "is_generated")
