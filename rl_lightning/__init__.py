@@ -4,126 +4,69 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from rl_lightning.core.contracts import DataNeeds, ReplayNeeds, SequenceShape, TaskShape
-    from rl_lightning.core.declarations import setting
-    from rl_lightning.core.policy import Policy
-    from rl_lightning.datamodules.multi_task import MultiTaskDataModule
-    from rl_lightning.datamodules.offline import OfflineDataModule
-    from rl_lightning.datamodules.sampler import SamplerDataModule
-    from rl_lightning.envs.macro_steps import MacroSteps
-    from rl_lightning.experiments.collecting import collect
-    from rl_lightning.experiments.exporting.writing import export
-    from rl_lightning.experiments.results.runs import read_runs
-    from rl_lightning.experiments.sweeps.running import sweep
-    from rl_lightning.modules.addons.atc import ATC
-    from rl_lightning.modules.addons.augmentation import Augmentation
-    from rl_lightning.modules.addons.duration import DurationDiscount
-    from rl_lightning.modules.addons.reconstruction import Autoencoder, TwoViewVAE
-    from rl_lightning.modules.addons.rnd import RND
-    from rl_lightning.modules.addons.state_inference import StateInference
-    from rl_lightning.modules.bear.module import BEARModule
-    from rl_lightning.modules.dqn.categorical import CategoricalDQNModule
-    from rl_lightning.modules.dqn.module import DQNModule
-    from rl_lightning.modules.dqn.r2d1 import R2D1Module
-    from rl_lightning.modules.dreamer.module import DreamerModule
-    from rl_lightning.modules.muzero.module import MuZeroModule
-    from rl_lightning.modules.option_critic.module import OptionCriticModule
-    from rl_lightning.modules.pearl.module import PEARLModule
-    from rl_lightning.modules.player_observer.module import PlayerObserverModule
-    from rl_lightning.modules.ppo.a2c import A2CModule
-    from rl_lightning.modules.ppo.constrained import ConstrainedPPOModule
-    from rl_lightning.modules.ppo.module import PPOModule
-    from rl_lightning.modules.preqn.module import PreQNModule
-    from rl_lightning.modules.pretraining.atc import ATCModule, ATSModule
-    from rl_lightning.modules.pretraining.attentive_vae import AttentiveVAEModule
-    from rl_lightning.modules.pretraining.base import PretrainingModule
-    from rl_lightning.modules.pretraining.bigan import BiGANModule
-    from rl_lightning.modules.pretraining.cpc import CPCModule
-    from rl_lightning.modules.pretraining.dynamics import DynamicsModule
-    from rl_lightning.modules.pretraining.inverse import InverseModelModule
-    from rl_lightning.modules.pretraining.pixel_control import PixelControlModule
-    from rl_lightning.modules.pretraining.vae import VAEModule
-    from rl_lightning.modules.sac.discrete import DiscreteSACModule
-    from rl_lightning.modules.sac.module import SACModule
-    from rl_lightning.modules.sac.sac_v import SACVModule, VIRELModule
-    from rl_lightning.modules.skills.diayn import DIAYNModule
-    from rl_lightning.modules.skills.smm import SMMModule
-    from rl_lightning.modules.td3.module import DDPGModule, TD3Module
-    from rl_lightning.modules.world_model.module import WorldModelModule
-    from rl_lightning.nn.latents import LatentEncoder
-    from rl_lightning.samplers.custom import Sampler
-    from rl_lightning.training.actor_critic_module import ActorCriticModule
-    from rl_lightning.training.addon import Addon, AddonHost
-    from rl_lightning.training.lightning_package import Trainer
-    from rl_lightning.training.module import RLModule, load
-    from rl_lightning.training.replay_module import ReplayModule
-    from rl_lightning.training.rollout_module import RolloutModule
-
-__all__ = [
-    "ATC",
-    "RND",
-    "A2CModule",
-    "ATCModule",
-    "ATSModule",
-    "ActorCriticModule",
-    "Addon",
-    "AddonHost",
-    "AttentiveVAEModule",
-    "Augmentation",
-    "Autoencoder",
-    "BEARModule",
-    "BiGANModule",
-    "CPCModule",
-    "CategoricalDQNModule",
-    "ConstrainedPPOModule",
-    "DDPGModule",
-    "DIAYNModule",
-    "DQNModule",
-    "DataNeeds",
-    "DiscreteSACModule",
-    "DreamerModule",
-    "DurationDiscount",
-    "DynamicsModule",
-    "InverseModelModule",
-    "LatentEncoder",
-    "MacroSteps",
-    "MuZeroModule",
-    "MultiTaskDataModule",
-    "OfflineDataModule",
-    "OptionCriticModule",
-    "PEARLModule",
-    "PPOModule",
-    "PixelControlModule",
-    "PlayerObserverModule",
-    "Policy",
-    "PreQNModule",
-    "PretrainingModule",
-    "R2D1Module",
-    "RLModule",
-    "ReplayModule",
-    "ReplayNeeds",
-    "RolloutModule",
-    "SACModule",
-    "SACVModule",
-    "SMMModule",
-    "Sampler",
-    "SamplerDataModule",
-    "SequenceShape",
-    "StateInference",
-    "TD3Module",
-    "TaskShape",
-    "Trainer",
-    "TwoViewVAE",
-    "VAEModule",
-    "VIRELModule",
-    "WorldModelModule",
-    "collect",
-    "export",
-    "load",
-    "read_runs",
-    "setting",
-    "sweep",
-]
+    from rl_lightning.core.contracts import DataNeeds as DataNeeds
+    from rl_lightning.core.contracts import ReplayNeeds as ReplayNeeds
+    from rl_lightning.core.contracts import SequenceShape as SequenceShape
+    from rl_lightning.core.contracts import TaskShape as TaskShape
+    from rl_lightning.core.declarations import setting as setting
+    from rl_lightning.core.policy import Policy as Policy
+    from rl_lightning.datamodules.multi_task import MultiTaskDataModule as MultiTaskDataModule
+    from rl_lightning.datamodules.offline import OfflineDataModule as OfflineDataModule
+    from rl_lightning.datamodules.sampler import SamplerDataModule as SamplerDataModule
+    from rl_lightning.envs.macro_steps import MacroSteps as MacroSteps
+    from rl_lightning.experiments.collecting import collect as collect
+    from rl_lightning.experiments.exporting.writing import export as export
+    from rl_lightning.experiments.results.runs import read_runs as read_runs
+    from rl_lightning.experiments.sweeps.running import sweep as sweep
+    from rl_lightning.modules.addons.atc import ATC as ATC
+    from rl_lightning.modules.addons.augmentation import Augmentation as Augmentation
+    from rl_lightning.modules.addons.duration import DurationDiscount as DurationDiscount
+    from rl_lightning.modules.addons.reconstruction import Autoencoder as Autoencoder
+    from rl_lightning.modules.addons.reconstruction import TwoViewVAE as TwoViewVAE
+    from rl_lightning.modules.addons.rnd import RND as RND
+    from rl_lightning.modules.addons.state_inference import StateInference as StateInference
+    from rl_lightning.modules.bear.module import BEARModule as BEARModule
+    from rl_lightning.modules.dqn.categorical import CategoricalDQNModule as CategoricalDQNModule
+    from rl_lightning.modules.dqn.module import DQNModule as DQNModule
+    from rl_lightning.modules.dqn.r2d1 import R2D1Module as R2D1Module
+    from rl_lightning.modules.dreamer.module import DreamerModule as DreamerModule
+    from rl_lightning.modules.muzero.module import MuZeroModule as MuZeroModule
+    from rl_lightning.modules.option_critic.module import OptionCriticModule as OptionCriticModule
+    from rl_lightning.modules.pearl.module import PEARLModule as PEARLModule
+    from rl_lightning.modules.player_observer.module import PlayerObserverModule as PlayerObserverModule
+    from rl_lightning.modules.ppo.a2c import A2CModule as A2CModule
+    from rl_lightning.modules.ppo.constrained import ConstrainedPPOModule as ConstrainedPPOModule
+    from rl_lightning.modules.ppo.module import PPOModule as PPOModule
+    from rl_lightning.modules.preqn.module import PreQNModule as PreQNModule
+    from rl_lightning.modules.pretraining.atc import ATCModule as ATCModule
+    from rl_lightning.modules.pretraining.atc import ATSModule as ATSModule
+    from rl_lightning.modules.pretraining.attentive_vae import AttentiveVAEModule as AttentiveVAEModule
+    from rl_lightning.modules.pretraining.base import PretrainingModule as PretrainingModule
+    from rl_lightning.modules.pretraining.bigan import BiGANModule as BiGANModule
+    from rl_lightning.modules.pretraining.cpc import CPCModule as CPCModule
+    from rl_lightning.modules.pretraining.dynamics import DynamicsModule as DynamicsModule
+    from rl_lightning.modules.pretraining.inverse import InverseModelModule as InverseModelModule
+    from rl_lightning.modules.pretraining.pixel_control import PixelControlModule as PixelControlModule
+    from rl_lightning.modules.pretraining.vae import VAEModule as VAEModule
+    from rl_lightning.modules.sac.discrete import DiscreteSACModule as DiscreteSACModule
+    from rl_lightning.modules.sac.module import SACModule as SACModule
+    from rl_lightning.modules.sac.sac_v import SACVModule as SACVModule
+    from rl_lightning.modules.sac.sac_v import VIRELModule as VIRELModule
+    from rl_lightning.modules.skills.diayn import DIAYNModule as DIAYNModule
+    from rl_lightning.modules.skills.smm import SMMModule as SMMModule
+    from rl_lightning.modules.td3.module import DDPGModule as DDPGModule
+    from rl_lightning.modules.td3.module import TD3Module as TD3Module
+    from rl_lightning.modules.world_model.module import WorldModelModule as WorldModelModule
+    from rl_lightning.nn.latents import LatentEncoder as LatentEncoder
+    from rl_lightning.samplers.custom import Sampler as Sampler
+    from rl_lightning.training.actor_critic_module import ActorCriticModule as ActorCriticModule
+    from rl_lightning.training.addon import Addon as Addon
+    from rl_lightning.training.addon import AddonHost as AddonHost
+    from rl_lightning.training.lightning_package import Trainer as Trainer
+    from rl_lightning.training.module import RLModule as RLModule
+    from rl_lightning.training.module import load as load
+    from rl_lightning.training.replay_module import ReplayModule as ReplayModule
+    from rl_lightning.training.rollout_module import RolloutModule as RolloutModule
 
 # Imported on use, so that a worker process does not spend seconds loading Lightning.
 _HOMES = {
@@ -191,6 +134,7 @@ _HOMES = {
     "setting": "core.declarations",
     "sweep": "experiments.sweeps.running",
 }
+__all__ = list(_HOMES)
 
 
 def __getattr__(name: str) -> Any:

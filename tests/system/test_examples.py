@@ -1,4 +1,4 @@
-"""The programs in examples/. That CrossQ learns is a check of `benchmarks.learning`."""
+"""The programs in examples/."""
 
 import ast
 from pathlib import Path

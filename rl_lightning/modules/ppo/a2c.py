@@ -4,6 +4,7 @@ from tensordict import TensorDict
 from torch import Tensor
 
 from rl_lightning.core.contracts import DataNeeds
+from rl_lightning.core.declarations import setting
 from rl_lightning.modules.ppo.policy_gradient import PolicyGradientModule
 from rl_lightning.nn import masked_mean
 
@@ -12,7 +13,7 @@ class A2CModule(PolicyGradientModule):
     """A2C: one plain policy-gradient step on each whole rollout."""
 
     learning_rate = 7e-4
-    optimizer = "RMSprop"
+    optimizer = setting("RMSprop")
     gae_lambda = 1.0
     normalize_advantage = False
     n_epochs = 1

@@ -80,10 +80,8 @@ class DiscreteSACModule(SACModule):
 
     def state_value(self, step: Step, state: State) -> Tensor:
         values = self.critics(self.critics.encoder(step.observation))
-        return (
-            self._soft_value(self.policy.encoder(step.observation), step.action_mask, values)[0]
-            / self.reward_scale
-        )
+        value, _ = self._soft_value(self.policy.encoder(step.observation), step.action_mask, values)
+        return value / self.reward_scale
 
     def _soft_value(self, features: Tensor, allowed: Tensor, values: list[Tensor]) -> tuple[Tensor, Tensor]:
         """The policy's expectation of the lowest critic plus its weighted entropy; and that entropy."""
