@@ -17,6 +17,7 @@ from tests.support import shortcuts
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=30)
 settings.load_profile("seeded")
 torch.set_num_threads(1)
+shortcuts.read_installed_packages_once()
 signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell has its background jobs ignore it.
 os.environ["OMP_NUM_THREADS"] = "1"  # Tests run side by side.
 # For the processes that tests start.
@@ -35,17 +36,23 @@ for name in [name for name in os.environ if name.startswith("SLURM_")]:
     del os.environ[name]
 
 
+def pytest_collection_modifyitems(items):
+    """The long tests go first, so that workers end together."""
+    items.sort(key=lambda item: item.path.parent.name not in ("system", "experiments"))
+
+
 @pytest.fixture(autouse=True, scope="session")
 def _own_compile_cache(tmp_path_factory):
     own = tmp_path_factory.getbasetemp()  # Workers of xdist have theirs side by side, and share a cache.
     os.environ["RL_LIGHTNING_CACHE"] = str(
         (own.parent if "PYTEST_XDIST_WORKER" in os.environ else own) / "cache"
     )
-    gc.freeze()  # All is imported by now, and `gc.collect` need not search it.
 
 
 @pytest.fixture(autouse=True)
 def _isolated(tmp_path, monkeypatch):
+    gc.collect()
+    gc.freeze()  # What has outlived a test is mostly imports, which no later `gc.collect` need search.
     monkeypatch.chdir(tmp_path)
     torch.manual_seed(0)
     yield
@@ -74,6 +81,12 @@ def no_kernels(monkeypatch):
 
 
 @pytest.fixture
+def forked(monkeypatch):
+    """The Python programs that a test starts are forks of it, and so have imported everything already."""
+    shortcuts.fork_programs(monkeypatch)
+
+
+@pytest.fixture
 def notices():
     """The messages that the library logs during a test."""
     messages = []
@@ -88,5 +101,7 @@ def notices():
 def _shortcuts(request, monkeypatch):
     if not request.node.get_closest_marker("optimised"):
         shortcuts.build_without_optimising(monkeypatch)
+    if not request.node.get_closest_marker("reaped"):
+        shortcuts.start_no_reaper(monkeypatch)
     if not request.node.get_closest_marker("fresh_workers") and sys.platform == "linux":
         shortcuts.fork_workers(monkeypatch)

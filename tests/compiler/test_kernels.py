@@ -168,11 +168,19 @@ def test_products_of_any_shape_and_layout(target, monkeypatch):
     assert_close(ours, expected, atol=2e-5, rtol=1e-5)
 
 
-@pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last])
-@pytest.mark.parametrize(("count", "channels", "side", "filters"), [(5, 3, 8, 6), (19, 35, 13, 70)])
-@pytest.mark.parametrize("target", [toolchain._TARGET, []], ids=["this processor", "baseline"])
-def test_convolutions_and_their_gradients(memory_format, count, channels, side, filters, target, monkeypatch):
+@pytest.mark.parametrize(
+    ("memory_format", "sizes", "target"),
+    [
+        (torch.contiguous_format, (5, 3, 8, 6), []),
+        (torch.contiguous_format, (19, 35, 13, 70), toolchain._TARGET),
+        (torch.channels_last, (5, 3, 8, 6), toolchain._TARGET),
+        (torch.channels_last, (19, 35, 13, 70), []),
+    ],
+)
+def test_convolutions_and_their_gradients(memory_format, sizes, target, monkeypatch):
+    """Each layout, size and processor meets each of the others."""
     monkeypatch.setattr(toolchain, "_TARGET", target)
+    count, channels, side, filters = sizes
 
     def convolutions(images, weight, bias):
         results = []

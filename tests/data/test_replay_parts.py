@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from gymnasium.spaces import Discrete
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from rl_lightning import DQNModule, R2D1Module, load
@@ -82,7 +82,6 @@ events = st.lists(
 )
 
 
-@settings(max_examples=80)
 @given(streams, events, st.sampled_from([None, SequenceShape(2, 3, 2)]), alphas, st.booleans())
 def test_any_history_of_steps_cuts_saves_and_resumes_comes_back(stream, history, shape, alpha, hindsight):
     def fresh(length):

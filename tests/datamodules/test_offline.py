@@ -116,9 +116,9 @@ def pretrained():
 )
 def test_an_agent_takes_a_saved_encoder_frozen_or_tuned_and_then_stands_alone(name, pretrained):
     subject = Subject(name)
-    tuned = fit(subject.module(encoder={"path": "atc", "frozen": False}), subject.data(DOT, total_steps=48))
+    tuned = fit(subject.module(encoder={"path": "atc", "frozen": False}), subject.data(DOT, total_steps=32))
     frozen = fit(
-        subject.module(encoder="atc/last.ckpt"), subject.data(DOT, total_steps=48), Snapshot(dirpath="run")
+        subject.module(encoder="atc/last.ckpt"), subject.data(DOT, total_steps=32), Snapshot(dirpath="run")
     )
     Path("atc/last.ckpt").unlink()
     assert are_identical(load("run/last.ckpt"), frozen)

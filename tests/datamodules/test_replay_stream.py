@@ -46,17 +46,17 @@ def test_the_ratio_and_the_warm_up_mean_the_same_for_any_envs(num_envs, rollout_
         def learn(self, batch):
             assert self.env_steps > 101
 
-    logger = MemoryLogger()
+    logger, total = MemoryLogger(), 672 if num_envs * rollout_steps < 300 else 600
     sizes = {
         "num_envs": num_envs,
         "rollout_steps": rollout_steps,
-        "total_steps": 4200,
-        "steps_per_epoch": 1000,
+        "total_steps": total,
+        "steps_per_epoch": 250,
     }
     data = SamplerDataModule(Counter, warmup_steps=101, replay_ratio=ratio, **sizes)
     module = fit(Idle(batch_size=16, hidden_sizes=[], compiled=False), data, logger=logger)
-    assert (module.env_steps, module.updates) == (4200, 4099 * Fraction(str(ratio)) // 16)
-    assert logger.series("replay/ratio")[4200] == pytest.approx(ratio, abs=16 / 4099)
+    assert (module.env_steps, module.updates) == (total, (total - 101) * Fraction(str(ratio)) // 16)
+    assert logger.series("replay/ratio")[total] == pytest.approx(ratio, abs=16 / (total - 101))
 
 
 def test_no_update_is_lost_to_rounding():

@@ -135,8 +135,9 @@ SPACES = [
 @pytest.mark.parametrize("recurrent", [False, 4])
 @pytest.mark.parametrize("space", SPACES, ids=lambda space: str(space)[:40])
 def test_every_space_of_fixed_shape_works_from_training_to_prediction(space, recurrent):
-    module = small_ppo(recurrent=recurrent, normalize_observations=True)
-    fit(module, small_data(lambda: AnySpaces(space, space)), Snapshot(dirpath="."), Evaluation(episodes=2))
+    module = small_ppo(recurrent=recurrent, normalize_observations=True, n_epochs=1)
+    data = small_data(lambda: AnySpaces(space, space), rollout_steps=4, total_steps=16)
+    fit(module, data, Snapshot(dirpath="."), Evaluation(episodes=2))
     loaded = load("last.ckpt")
     assert loaded.spec.observation_space == loaded.spec.action_space == space
     assert space.contains(loaded.predict(space.sample(), deterministic=False)[0])

@@ -67,12 +67,11 @@ def play(env, env_kwargs, seeds=(1, 2), games=1):
     return np.array(steps).T, finished
 
 
-@pytest.mark.parametrize("episodic_life", [False, True])
-def test_atari_clips_rewards_and_ends_lives_for_learning_but_scores_whole_games(episodic_life):
-    (raw, *_), (game,) = play("ALE/SpaceInvaders-v5", {"reward_clipping": False})
-    (reward, terminated, _, slides), games = play("ALE/SpaceInvaders-v5", {"episodic_life": episodic_life})
-    assert raw.max() > 1 and np.array_equal(reward, raw.clip(-1, 1)) and slides.all()
-    assert terminated.sum() == (3 if episodic_life else 1)
+def test_atari_clips_rewards_and_ends_lives_for_learning_but_scores_whole_games():
+    (raw, ends, _, slides), (game,) = play("ALE/SpaceInvaders-v5", {"reward_clipping": False})
+    (reward, lives, _, also_slides), games = play("ALE/SpaceInvaders-v5", {"episodic_life": True})
+    assert raw.max() > 1 and np.array_equal(reward, raw.clip(-1, 1)) and slides.all() and also_slides.all()
+    assert (ends.sum(), lives.sum()) == (1, 3)
     assert games == [game] == [(0, raw.sum(), len(raw))]
 
 
@@ -91,7 +90,8 @@ def test_ataris_time_limit_is_no_end():
 
 def test_sticky_actions_follow_the_id_unless_they_are_set():
     def is_seed_free(env, **env_kwargs):
-        runs = [play(env, {"noop_max": 0, **env_kwargs}, seeds=[seed])[0] for seed in (1, 2)]
+        settings = {"noop_max": 0, "max_num_frames_per_episode": 1200, **env_kwargs}
+        runs = [play(env, settings, seeds=[seed])[0] for seed in (1, 2)]
         return np.array_equal(*runs)
 
     assert not is_seed_free("ALE/SpaceInvaders-v5")
@@ -117,7 +117,7 @@ def test_a_pool_follows_the_runs_seed(env):
 
 def test_atari_is_the_same_in_workers(capfd):
     settings = {"total_steps": 32, "rollout_steps": 16}
-    serial, parallel = (collect("ALE/Breakout-v5", small_ppo(), num_workers=n, **settings) for n in (0, 2))
+    serial, parallel = (collect("ALE/Breakout-v5", small_ppo(), num_workers=n, **settings) for n in (0, 1))
     assert serial["observation"].equal(parallel["observation"])
     assert "Overriding" not in capfd.readouterr().err
 

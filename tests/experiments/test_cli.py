@@ -48,17 +48,22 @@ def test_a_runs_folder_holds_all_that_it_takes_to_repeat_it():
     )
 
 
-@pytest.mark.parametrize("name", presets.paths())
-def test_every_preset_is_listed_and_runs(name, capsys):
+def test_every_preset_is_listed(capsys):
     cli("presets")
-    assert f"\n{name} " in "\n" + capsys.readouterr().out
-    small = "--data.num_envs 2 --data.rollout_steps 50 --evaluation.max_episode_steps 5"
-    small *= "GPU" in presets.paths()[name].read_text()
-    steps = 150
-    if collecting := re.search("Its data: rl-lightning (.*)", presets.paths()[name].read_text()):
+    assert set(presets.paths()) <= {line.partition(" ")[0] for line in capsys.readouterr().out.splitlines()}
+
+
+@pytest.mark.parametrize("name", presets.paths())
+def test_every_preset_runs(name):
+    text = presets.paths()[name].read_text()
+    steps, small = 108, ""  # The usual warm-up, and a few updates.
+    if re.search("GPU|PPO|A2C|OptionCritic|PlayerObserver", text):
+        steps, small = 8, "--data.rollout_steps 4" + " --data.num_envs 2" * ("GPU" in text)
+    if collecting := re.search("Its data: rl-lightning (.*)", text):
         cli(f"{collecting[1]} --steps 100")
-        steps = 2
-    cli(f"fit --preset={name} {SHORT} {small} --data.total_steps {steps} --model.compiled false")
+        steps, small = 2, ""
+    small += f" --data.total_steps {steps} --evaluation.max_episode_steps 2 --model.compiled false"
+    cli(f"fit --preset={name} {SHORT} {small}")
     assert load(last(0)).env_steps >= steps
 
 

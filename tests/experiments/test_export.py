@@ -1,3 +1,4 @@
+import functools
 import json
 from pathlib import Path
 
@@ -7,15 +8,18 @@ import onnxruntime
 import pytest
 import torch
 from torch import nn
+from torch.onnx._internal.exporter._registration import ONNXRegistry
 
 from rl_lightning import PPOModule, export, load
 from rl_lightning.callbacks import Snapshot
 from tests.support.cli import cli
 from tests.support.envs import AnySpaces, Masked
 from tests.support.helpers import NormEncoder, fit, run_script, small_data, small_ppo
-from tests.support.modules import ACTION_SPACES, FAMILIES, OBSERVATION_SPACES, Subject
+from tests.support.modules import ACTION_SPACES, FAMILIES, NARROW_SPACES, OBSERVATION_SPACES, Subject
 
 OWN_POLICIES = [*FAMILIES, "CategoricalDQNModule", "OptionCriticModule", "SMMModule", "PEARLModule"]
+PLAIN_ACTIONS = {"discrete": ACTION_SPACES["discrete"], "box": gymnasium.spaces.Box(-3, 1, (2,))}
+PLAIN_ACTIONS["any"] = PLAIN_ACTIONS["bounded"] = gymnasium.spaces.Tuple(PLAIN_ACTIONS.values())
 
 
 def runner(path):
@@ -32,23 +36,36 @@ def runner(path):
     return run
 
 
+@pytest.fixture(autouse=True, scope="module")
+def _one_table_of_translations():
+    """The exporter would spend most of a second on it for each file."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(
+            ONNXRegistry, "from_torchlib", staticmethod(functools.cache(ONNXRegistry.from_torchlib))
+        )
+        yield
+
+
 @pytest.mark.parametrize("name", OWN_POLICIES)
-def test_every_module_exports_from_nested_spaces(name):
-    subject = Subject(name)
-    spaces = {
-        "observation_space": OBSERVATION_SPACES["nested"],
-        "action_space": ACTION_SPACES[subject.actions],
-    }
-    module = fit(subject.module(normalize_observations=True), subject.data(AnySpaces, env_kwargs=spaces))
+def test_every_kind_of_policy_is_exported(name):
+    """Nested spaces are read and written alike for all, so one has them."""
+    subject, is_nested = Subject(name), name == "PPOModule"
+    observations = OBSERVATION_SPACES["nested"] if is_nested else NARROW_SPACES["vector"]
+    actions = ACTION_SPACES[subject.actions] if is_nested else PLAIN_ACTIONS[subject.actions]
+    spaces = {"observation_space": observations, "action_space": actions}
+    data = subject.data(AnySpaces, env_kwargs=spaces, total_steps=48)
+    module = fit(subject.module(normalize_observations=is_nested), data)
     inputs, outputs = export(module, "policy.onnx")
     assert [path.name for path in Path().iterdir()] == ["policy.onnx"]
-    assert [port.name for port in inputs[:2]] == ["observation.camera", "observation.others.0"]
+    names = ["observation.camera", "observation.others.0"] if is_nested else ["observation"]
+    assert [port.name for port in inputs[: len(names)]] == names
 
-    space = gymnasium.vector.utils.batch_space(spaces["observation_space"], 5)
+    space = gymnasium.vector.utils.batch_space(observations, 5)
     space.seed(0)
     observation = space.sample()
-    memory = [np.full((5, *port.shape), port.dtype == "bool", port.dtype) for port in inputs[5:]]
-    got = runner("policy.onnx")(observation["camera"], *observation["others"], *memory)
+    seen = [observation["camera"], *observation["others"]] if is_nested else [observation]
+    memory = [np.full((5, *port.shape), port.dtype == "bool", port.dtype) for port in inputs[len(seen) :]]
+    got = runner("policy.onnx")(*seen, *memory)
     action, _ = module.predict(observation)
     assert len(got) == len(outputs)
     for leaf, values in zip(module.spec.actions.leaves, got, strict=False):

@@ -19,9 +19,11 @@ from tests.support.helpers import eventually, is_a_library_helper, is_running
 
 SETTINGS = {
     "model": "A2CModule",
+    "model.compiled": False,
     "data": {
         "env": "tests.support.envs.Reporting",
         "num_envs": 1,
+        "rollout_steps": 25,
         "total_steps": 1000,
         "steps_per_epoch": 250,
     },
@@ -57,6 +59,7 @@ def processes_here():
 
 
 @needs_two_cpus
+@pytest.mark.usefixtures("forked")
 def test_a_sweep_is_interrupted_run_again_and_plotted(capsys):
     Path("slow").touch()
     process = start(grid={"data.env_kwargs.pay": [1, 2]}, seeds=2, slots=2)
@@ -111,6 +114,7 @@ def test_a_failed_run_is_reported_and_the_others_go_on_with_their_text_as_it_was
     ]
 
 
+@pytest.mark.usefixtures("forked")
 def test_the_runs_of_a_killed_sweep_save_and_end():
     Path("slow").touch()
     process = start(settings=SETTINGS | {"data.num_workers": 1}, affinity="1cpu_0hto")

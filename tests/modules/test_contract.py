@@ -1,29 +1,30 @@
-"""What every module must do."""
+"""What is particular to each module. `tests/training/test_every_loop.py` has what the loops do for all."""
 
 import copy
-import functools
 import math
-import pickle
 
-import gymnasium
 import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
-from pytorch_lightning.callbacks import EarlyStopping, ModelCheckpoint
 from torch import nn
 from torch.testing import assert_close
 
 import rl_lightning
-from rl_lightning import Addon, SamplerDataModule, load
-from rl_lightning.callbacks import AsyncThrottle, Evaluation, Snapshot
-from rl_lightning.envs.tasks import Counter
-from tests.support.envs import AnySpaces, Masked, clipped_lives
-from tests.support.helpers import MemoryLogger, NormEncoder, Watch, are_identical, fit, tensors, trainer
+from rl_lightning import SamplerDataModule, load
+from rl_lightning.callbacks import Evaluation, Snapshot
+from rl_lightning.testing import check_module
+from rl_lightning.training.updates.update import Update
+from tests.support.envs import AnySpaces, Masked
+from tests.support.helpers import Watch, are_identical, fit, tensors
 from tests.support.modules import ACTION_SPACES, FAMILIES, MODULES, OBSERVATION_SPACES, Subject
 
 PRIORITISED = [*FAMILIES[1:-2], "BEARModule", "DiscreteSACModule", "SACVModule", "PreQNModule", "SMMModule"]
-COLLECTION = 8
+# One for each way of making optimisers and updates.
+OWN_UPDATES = {
+    (kind.configure_optimizers, kind.make_updates): name
+    for name, kind in ((name, getattr(rl_lightning, name)) for name in MODULES)
+}.values()
 
 
 @pytest.fixture(params=MODULES)
@@ -31,35 +32,55 @@ def subject(request):
     return Subject(request.param)
 
 
-class Tally(Addon):
-    total = 0.0
-
-    def transform_collection(self, batch):
-        self.total += float(batch["next_observation"].sum())
-        return batch
-
-
 def test_every_public_module_is_listed():
     public = {name for name in rl_lightning.__all__ if name.endswith("Module") and "Data" not in name}
-    assert public == {"RLModule", "PretrainingModule", *MODULES}
+    assert public == {
+        f"{kind}Module" for kind in ("RL", "Rollout", "Replay", "ActorCritic", "Pretraining")
+    } | {*MODULES}
 
 
-def test_it_trains_with_no_arguments(subject):
-    module = fit(subject.module_class(compiled=False), SamplerDataModule(), fast_dev_run=True)
-    assert module.updates > 0 and module.task["env"] == module.data_needs().env
+def test_the_checks_for_any_module(subject):
+    data = {"env": subject.env, "env_kwargs": {"max_episode_steps": 7}, "num_envs": 4, "total_steps": 48}
+    settings = {"hidden_sizes": [8], "learning_rate": 1e-2, "normalize_observations": True}
+    check_module(
+        subject.module_class,
+        data=data | ({"warmup_steps": 24} if subject.uses_replay else {}),
+        sometimes_unused=subject.unused,
+        **settings | subject.settings,
+    )
+
+
+def test_it_trains_with_no_arguments(subject, monkeypatch):
+    def step(update, *arguments, **options):
+        result = usual_step(update, *arguments, **options)
+        stepped.add(update)
+        if stepped == set(module.active_updates):  # Its own sizes make more than that slow.
+            raise EnoughError
+        return result
+
+    class EnoughError(Exception):
+        pass
+
+    module, stepped, usual_step = subject.module_class(compiled=False), set(), Update.step
+    monkeypatch.setattr(Update, "step", step)
+    with pytest.raises(EnoughError):
+        fit(module, SamplerDataModule(), fast_dev_run=True)
+    assert module.task["env"] == module.data_needs().env
     with pytest.raises(TypeError):
         subject.module_class(1e-3)
 
 
-@pytest.mark.parametrize("kind", OBSERVATION_SPACES)
-def test_any_observations_and_every_action_in_the_envs_space(subject, kind):
-    observations, actions = OBSERVATION_SPACES[kind], ACTION_SPACES[subject.actions]
-    if subject.observations != "any" and kind == "nested":
-        with pytest.raises(ValueError, match=f"{subject.name} .* the env"):
-            fit(subject.module(), subject.data(lambda: AnySpaces(observations, actions)))
-        return
-    observations = subject.space(kind)
-    data = subject.data(lambda: AnySpaces(observations, actions), total_steps=48)
+@pytest.mark.parametrize(
+    ("name", "kind"), [*((name, "nested") for name in MODULES), *((name, "pixels") for name in FAMILIES)]
+)
+def test_any_observations_and_every_action_in_the_envs_space(name, kind):
+    subject = Subject(name)
+    actions = ACTION_SPACES[subject.actions]
+    if subject.observations != "any":
+        with pytest.raises(ValueError, match=f"{name} .* the env"):
+            fit(subject.module(), subject.data(lambda: AnySpaces(OBSERVATION_SPACES[kind], actions)))
+    observations, priorities = subject.space(kind), {"prioritized": True} if name in PRIORITISED else {}
+    data = subject.data(lambda: AnySpaces(observations, actions), total_steps=32, **priorities)
     module = fit(subject.module(normalize_observations=True), data, Evaluation(episodes=1))
     assert module.updates > 0
     for deterministic in (True, False):
@@ -83,195 +104,52 @@ def test_actions_that_it_cannot_take_are_refused_naming_both(subject):
 @pytest.mark.parametrize("name", [name for name, entry in MODULES.items() if entry.actions != "box"])
 def test_no_forbidden_action_is_sent(name):
     subject = Subject(name)
-    assert (
-        fit(subject.module(), subject.data(lambda: subject.seeing(Masked())), Evaluation(episodes=2)).updates
-        > 0
-    )
+    data = subject.data(lambda: subject.seeing(Masked()), total_steps=32)
+    assert fit(subject.module(), data, Evaluation(episodes=2)).updates > 0
 
 
-def test_one_seed_gives_one_run_whether_or_not_it_is_evaluated(subject):
-    def run(seed, *callbacks):
-        module = subject.module(normalize_observations=True, normalize_rewards=True, encoder=NormEncoder)
-        return fit(module, subject.data(seed=seed), *callbacks)
-
-    first = run(1)
-    assert are_identical(first, run(1, Evaluation(episodes=2, deterministic=False)))
-    assert not are_identical(first, run(2))
-
-
-@pytest.mark.parametrize(("name", "is_nested"), [(name, name in FAMILIES) for name in MODULES])
-def test_the_compiled_update_agrees_with_the_eager_one(name, is_nested, notices):
-    subject = Subject(name)
-
-    def data():
-        return subject.data(nested if is_nested else None, total_steps=160)
+@pytest.mark.parametrize("name", ["R2D1Module", "SACModule", "DreamerModule"])
+def test_the_compiled_update_agrees_with_the_eager_one_on_nested_spaces(name, notices):
+    def run(compiled, *callbacks):
+        # With its usual eps, Adam turns a rounding error in a gradient near 0 into a whole step.
+        normalised = {"normalize_observations": True, "normalize_rewards": True}
+        module = subject.module(compiled=compiled, optimizer_kwargs={"eps": 1e-5}, **normalised)
+        return fit(module, subject.data(nested, total_steps=64), *callbacks)
 
     def nested():
         return AnySpaces(copy.deepcopy(OBSERVATION_SPACES["nested"]), ACTION_SPACES[subject.actions])
 
-    watch = Watch()
-    # With its usual eps, Adam turns a rounding error in a gradient near 0 into a whole step.
-    settings = {"normalize_observations": True, "normalize_rewards": True, "optimizer_kwargs": {"eps": 1e-5}}
-    eager = fit(subject.module(compiled=False, **settings), data())
-    compiled = fit(subject.module(compiled=True, **settings), data(), watch)
+    subject, watch = Subject(name), Watch()
+    compiled = run(True, watch)
     assert watch.is_compiled, notices
-    assert_close(tensors(compiled), tensors(eager), atol=1e-4, rtol=1e-4)
+    assert_close(tensors(compiled), tensors(run(False)), atol=1e-4, rtol=1e-4)
     assert max((after - watch.start[name]).abs().max() for name, after in compiled.named_parameters()) > 3e-3
-
-
-def test_asynchronous_workers_give_the_same_steps_and_updates_as_the_serial_sampler(subject):
-    """With a learning rate of 0 it cannot matter which weights act, so the experience must be equal too."""
-
-    def run(*callbacks):
-        explores = "exploration_fraction" in subject.module().init_arguments
-        still = {"exploration_fraction": 0} if explores else subject.still
-        module, logger = subject.module(learning_rate=0, addons=[Tally()], **still), MemoryLogger()
-        data = subject.data(**{"prioritized": True} if subject.name in PRIORITISED else {})
-        return fit(module, data, *callbacks, logger=logger), logger.series("async/policy_lag")
-
-    (serial, no_lags), (overlapped, lags) = run(), run(AsyncThrottle())
-    assert (overlapped.env_steps, overlapped.updates) == (96, serial.updates)
-    assert overlapped.addons[0].total == serial.addons[0].total != 0
-    assert lags[96] > 0 and not no_lags
-
-
-def test_it_stops_anneals_evaluates_and_saves_at_the_marks(subject, tmp_path):
-    logger = MemoryLogger()
-    module = subject.module(learning_rate="linear:1e-3:0")
-    callbacks = Evaluation(episodes=1), Snapshot(dirpath="run", mode="all")
-    fit(
-        module,
-        subject.data(total_steps=250, steps_per_epoch=100),
-        *callbacks,
-        logger=logger,
-        log_every_n_steps=1,
-    )
-    marks = [math.ceil(mark / COLLECTION) * COLLECTION for mark in (100, 200, 250)]
-    assert module.env_steps == marks[-1]
-    assert list(logger.series("eval/return")) == marks
-    assert sorted(load(path).env_steps for path in tmp_path.glob("run/step-*.ckpt")) == marks
-    for step in marks:
-        expected = 1e-3 * max(1 - step / 250, 0)
-        assert logger.series("train/learning_rate")[step] == pytest.approx(
-            expected, abs=1.01e-3 * COLLECTION / 250
-        )
-    for name in ("train/return", "loss/total", "time/steps_per_second", "time/updates_per_second"):
-        assert logger.series(name), name
-    shares = [logger.series(f"time/{name}_share")[marks[1]] for name in ("sampling", "learning")]
-    assert min(shares) > 0 and sum(shares) <= 1
-
-
-def test_the_trainers_limits_and_stock_callbacks_work(subject):
-    limited = trainer(max_steps=3)
-    limited.fit(subject.module(), subject.data(total_steps=None))
-    assert limited.global_step == 3
-    best = ModelCheckpoint("best", monitor="eval/length")
-    stopping = EarlyStopping("eval/length", patience=1, min_delta=100)
-    module = subject.module()
-    fit(
-        module,
-        subject.data(total_steps=1e6),
-        Evaluation(episodes=1),
-        best,
-        stopping,
-        enable_checkpointing=True,
-    )
-    assert module.env_steps == 64 and load(best.best_model_path).env_steps in (32, 64)
-
-
-def test_a_checkpoint_holds_the_whole_module_and_reproduces_its_score(subject):
-    logger = MemoryLogger()
-    module = subject.module(normalize_observations=True, encoder=NormEncoder)
-    data = subject.data(env_kwargs={"max_episode_steps": 30})
-    fit(module, data, Evaluation(episodes=3), Snapshot(dirpath="run"), logger=logger)
-    restored = load("run/last.ckpt")
-    assert type(restored) is type(module) and are_identical(restored, module)
-    assert (restored.env_steps, restored.updates) == (96, module.updates)
-    # Defaults are stored, so that they are free to change.
-    assert "optimizer" in torch.load("run/last.ckpt")["state_dict"]["_extra_state"]["arguments"]
-    if "gamma" in subject.takes:
-        assert restored.init_arguments["gamma"] == module.gamma
-    (scores,) = trainer(Evaluation(episodes=3)).validate(restored, SamplerDataModule(), verbose=False)
-    assert scores["eval/return"] == logger.series("eval/return")[96]
-    assert are_identical(pickle.loads(pickle.dumps(module)), copy.deepcopy(module))
-
-
-def test_a_resumed_run_goes_on_from_the_checkpoint(subject):
-    first, watch = fit(subject.module(), subject.data(), Snapshot(dirpath="run")), Watch()
-    resumed = subject.module()
-    trainer(watch).fit(resumed, subject.data(total_steps=192), ckpt_path="run/last.ckpt")
-    assert_close(
-        watch.optimizers,
-        [each["state"] for each in torch.load("run/last.ckpt")["optimizer_states"]],
-        rtol=0,
-        atol=0,
-    )
-    assert are_identical(watch.start, tensors(first)) and not are_identical(resumed, first)
-    warmup = 16 if first.data_needs().replay else 0  # With its replay, it does not warm up again.
-    least = first.updates * (192 - warmup) // (96 - warmup)  # `first` may be owed part of an update.
-    assert resumed.env_steps == 192 and least <= resumed.updates <= least + bool(warmup)
-
-
-def test_reported_returns_are_whole_games_and_raw(subject):
-    logger = MemoryLogger()
-    data = subject.data(subject.acting_in(functools.partial(clipped_lives, record=True)))
-    fit(subject.module(normalize_rewards=True), data, Evaluation(episodes=2), logger=logger)
-    assert {*logger.series("train/return").values(), *logger.series("eval/return").values()} == {300}
-
-
-def test_a_nan_from_an_env_is_named(subject):
-    def broken():
-        env = Counter(label=1)
-        return gymnasium.wrappers.TransformObservation(
-            env, lambda seen: seen / (seen[1] < 3), env.observation_space
-        )
-
-    if subject.observations == "picture":
-        pytest.skip("bytes hold no NaN")
-    with pytest.raises(ValueError, match="Env 0 returned a NaN"), np.errstate(all="ignore"):
-        fit(subject.module(), subject.data(subject.acting_in(broken)))
 
 
 class HalfFrozen(nn.Sequential):
     def __init__(self, space):
         frozen = nn.Linear(math.prod(space.shape), 8).requires_grad_(False)
-        super().__init__(frozen, nn.Dropout(0.5), nn.Linear(8, 8))
+        super().__init__(frozen, nn.Dropout(0.5), nn.Linear(8, 8, bias=False), nn.BatchNorm1d(8))
 
     def forward(self, observation):
         return super().forward(observation.flatten(1))
 
 
-def test_frozen_weights_stay_frozen_and_dropout_is_off_when_acting(subject):
-    watch = Watch()
-    module = fit(subject.module(encoder=HalfFrozen, optimizer="AdamW"), subject.data(), watch)
+def test_a_users_encoder_trains_in_mixed_precision_acts_without_dropout_and_is_saved(subject):
+    module, watch = subject.module(encoder=HalfFrozen, optimizer="AdamW"), Watch()
+    fit(module, subject.data(total_steps=48), watch, Snapshot(dirpath="run"), precision="bf16-mixed")
+    assert module.updates and all(parameter.isfinite().all() for parameter in module.parameters())
     for name, after in tensors(module).items():
         if ".network.0." in name or (".network.2." in name and "target" not in name):
             assert torch.equal(after, watch.start[name]) == (".network.0." in name), name
     observations = np.random.default_rng(0).normal(size=(50, *module.spec.observation_space.shape))
     assert np.array_equal(module.predict(observations)[0], module.predict(observations)[0])
+    restored = load("run/last.ckpt")
+    assert type(restored) is type(module) and are_identical(restored, module)
+    assert (restored.env_steps, restored.updates) == (48, module.updates)
 
 
-class Bonus(Addon):
-    def build(self, spec, feature_size):
-        self.head = nn.Linear(feature_size, 1)
-
-    def transform_collection(self, batch):
-        return batch.set("bonus", torch.full_like(batch["reward"], 5))
-
-    def transform_minibatch(self, batch):
-        return batch.set("bonus", 2 * batch["bonus"])
-
-    def losses(self, batch, features):
-        return {"guess": (self.head(features) - 1).square().mean(), "bonus": batch["bonus"].mean()}
-
-
-def test_addons_change_batches_and_are_trained(subject):
-    watch = Watch()
-    module = fit(subject.module(addons=[Bonus()]), subject.data(), watch)
-    assert module.step_metrics["loss/bonus"] == 10
-    assert not torch.equal(module.addons[0].head.bias, watch.start["addons.0.head.bias"])
-
-
+@pytest.mark.parametrize("subject", OWN_UPDATES, indirect=True)
 def test_configure_optimizers_is_honoured_or_refused(subject):
     class Still(subject.module_class):
         def configure_optimizers(self):
@@ -284,14 +162,9 @@ def test_configure_optimizers_is_honoured_or_refused(subject):
             return [torch.optim.SGD(self.parameters(), lr=0.1) for _ in range(3)]
 
     watch = Watch()
-    module = fit(Still(**subject.settings | subject.still), subject.data(), watch)
+    module = fit(Still(**subject.settings | subject.still), subject.data(total_steps=32), watch)
     assert module.updates and all(
         torch.equal(after, watch.start[name]) for name, after in module.named_parameters()
     )
     with pytest.raises(ValueError, match="configure_optimizers"):
         fit(TooMany(**subject.settings), subject.data())
-
-
-def test_mixed_precision_trains(subject):
-    module = fit(subject.module(), subject.data(), precision="bf16-mixed")
-    assert module.updates and all(parameter.isfinite().all() for parameter in module.parameters())

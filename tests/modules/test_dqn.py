@@ -132,7 +132,7 @@ def test_the_atoms_stay_where_returns_fit_or_are_to_be_clipped(pays, settings):
 def test_epsilon_falls_on_schedule_and_spreads_over_the_envs():
     logger, keep = MemoryLogger(), KeepReplay()
     settings = {"exploration_fraction": 0.02, "exploration_final_eps": 0.5, "exploration_spread": 2}
-    module = DQNModule(learning_rate=0, hidden_sizes=[], **settings)
+    module = DQNModule(learning_rate=0, hidden_sizes=[], compiled=True, **settings)
     sizes = {"num_envs": 3, "rollout_steps": 50, "total_steps": 30_000, "steps_per_epoch": 300}
     constant = spaces.Box(0, 0, (1,))
     fit(

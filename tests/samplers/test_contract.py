@@ -109,7 +109,6 @@ def require_the_contract(make, ahead, compiled=False):
             0,
             True,
             id="parallel",
-            marks=pytest.mark.fresh_workers,
         ),
         pytest.param(lambda job: ParallelSampler(job, [None] * 2), 2, False, id="parallel, ahead"),
         pytest.param(lambda job: SerialSampler(job, served(False)), 0, False, id="batched"),

@@ -27,7 +27,10 @@ from rl_lightning.samplers import hangs
 from rl_lightning.samplers.watchdog import EnvTimeoutError
 from tests.support.helpers import eventually, fit, is_running, leftovers, small_data
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="forks, and reads /proc")
+pytestmark = [
+    pytest.mark.reaped,
+    pytest.mark.skipif(sys.platform != "linux", reason="forks, and reads /proc"),
+]
 TIMEOUT = 0.3
 
 

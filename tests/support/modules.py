@@ -19,6 +19,8 @@ class Entry(NamedTuple):
     """Small enough to train in a moment."""
     observations: str = "any"
     """Or one of the keys of `NARROW_SPACES`."""
+    unused: tuple = ()
+    """Settings that it does not read, given these others and its env."""
 
 
 SHORT_SEQUENCES = {"recurrent": 8, "sequence_length": 3, "burn_in": 1, "n_step": 2}
@@ -30,7 +32,7 @@ MODULES = {
     "DQNModule": Entry("discrete", {"batch_size": 8, "target_update_interval": 16, "dueling": True}),
     "CategoricalDQNModule": Entry("discrete", {"batch_size": 8, "target_update_interval": 16, "n_atoms": 5}),
     "R2D1Module": Entry("discrete", {"batch_size": 4, "target_update_interval": 16, **SHORT_SEQUENCES}),
-    "DDPGModule": Entry("box", {"batch_size": 8}),
+    "DDPGModule": Entry("box", {"batch_size": 8}, unused=("target_noise_clip",)),
     "TD3Module": Entry("box", {"batch_size": 8}),
     "SACModule": Entry("box", {"batch_size": 8}),
     "DreamerModule": Entry(
@@ -38,9 +40,13 @@ MODULES = {
         {**SMALL_MODEL, "sequence_length": 2, "horizon": 2, "latents": 2, "classes": 3, "n_bins": 5},
     ),
     "MuZeroModule": Entry(
-        "discrete", {"batch_size": 4, "simulations": 2, "unroll_steps": 2, "n_step": 2, "support_size": 2}
+        "discrete",
+        {"batch_size": 4, "simulations": 2, "unroll_steps": 2, "n_step": 2, "support_size": 2},
+        unused=("channels",),
     ),
-    "WorldModelModule": Entry("bounded", {**SMALL_MODEL, "latent_size": 2}),
+    "WorldModelModule": Entry(
+        "bounded", {**SMALL_MODEL, "latent_size": 2}, unused=("latent_size", "kl_coef")
+    ),
     "DynamicsModule": Entry("bounded", {"batch_size": 8}, "vector"),
     "BEARModule": Entry("box", {"batch_size": 8, "target_samples": 2, "mmd_samples": 2}),
     "DiscreteSACModule": Entry("discrete", {"batch_size": 8}),
@@ -66,6 +72,8 @@ FAMILIES = ["PPOModule", "DQNModule", "R2D1Module", "TD3Module", "SACModule", "D
 FAMILIES += ["WorldModelModule", "VAEModule"]
 """Every other module reads observations as one of these does."""
 
+LOOPS = ["PPOModule", "DQNModule", "SACModule"]
+"""What the loops do for every module is tested on these: rollouts, replay, and an actor with critics."""
 ACTION_SPACES = {
     "discrete": spaces.Discrete(3, start=-1),
     "box": spaces.Dict(
@@ -99,7 +107,7 @@ class Costly(gymnasium.Wrapper):
 
 class Subject:
     def __init__(self, name):
-        self.name, (self.actions, self.settings, self.observations) = name, MODULES[name]
+        self.name, (self.actions, self.settings, self.observations, self.unused) = name, MODULES[name]
         self.module_class = getattr(rl_lightning, name)
         usual = self.module_class()
         needs, self.takes = usual.data_needs(), usual.init_arguments.keys()

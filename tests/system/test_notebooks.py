@@ -1,4 +1,7 @@
-"""Each notebook runs in a real kernel: as it is, but for one seed less in the sweep."""
+"""Each notebook runs in a real kernel: as it is, but for what `SHORTENED` names.
+
+The first starts its workers as a run does. The others fork theirs.
+"""
 
 import sys
 from pathlib import Path
@@ -8,6 +11,16 @@ import pytest
 from nbclient import NotebookClient
 
 FOLDER = Path(__file__).parents[2] / "notebooks"
+SHORTENED = {
+    "3-a-new-algorithm": {"200_000": "100_000"},
+    "4-comparing-seeds": {"seeds=3": "seeds=2", "2e4": "512", "2000": "256"},
+}
+FORKING = """
+import pytest
+from tests.support import shortcuts
+shortcuts.fork_workers(patch := pytest.MonkeyPatch())
+shortcuts.fork_programs(patch)
+"""
 pytestmark = pytest.mark.timeout(400)
 
 
@@ -24,9 +37,14 @@ def execute(monkeypatch, tmp_path):
             self.redrawn += message["msg_type"] == "update_display_data"
             return super().process_message(message, *rest)
 
-    def run(name):
+    def run(name, forks=True):
         text = (FOLDER / f"{name}.ipynb").read_text("utf-8")
-        client = Client(nbformat.reads(text.replace("seeds=3", "seeds=2"), 4))
+        for long, short in SHORTENED.get(name, {}).items():
+            assert long in text
+            text = text.replace(long, short)
+        client = Client(nbformat.reads(text, 4))
+        if forks:
+            client.nb.cells.insert(0, nbformat.v4.new_code_cell(FORKING))
         outputs = [output for cell in client.execute().cells for output in cell.get("outputs", [])]
         client.printed = "".join(output.get("text", "") for output in outputs)
         client.shown = [item for output in outputs for item in output.get("data", {}).items()]
@@ -42,12 +60,12 @@ def number_after(label, text):
 
 def test_every_notebook_has_a_test_and_no_stored_output():
     paths = list(FOLDER.glob("*.ipynb"))
-    assert all(f'execute("{path.stem}")' in Path(__file__).read_text() for path in paths) and paths
+    assert all(f'execute("{path.stem}"' in Path(__file__).read_text() for path in paths) and paths
     assert not any(cell.get("outputs") for path in paths for cell in nbformat.read(path, 4).cells)
 
 
 def test_the_quick_start(execute):
-    done = execute("1-quick-start")
+    done = execute("1-quick-start", forks=False)
     assert "with 2 workers" in done.printed and "the same action: True" in done.printed
     assert number_after("return:", done.printed) >= 475
     assert done.kinds.count("image/png") == 1 and done.redrawn

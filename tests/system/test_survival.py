@@ -16,6 +16,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from rl_lightning import DQNModule, load
 from rl_lightning.callbacks import Evaluation, Snapshot
 from rl_lightning.core.files import holding
+from tests.support import shortcuts
 from tests.support.cli import cli, last, rows
 from tests.support.helpers import (
     MemoryLogger,
@@ -113,7 +114,7 @@ def end_by(number, process, is_due):
     return errors
 
 
-def test_one_command_starts_is_terminated_resumes_and_logs_no_step_twice():
+def test_one_command_starts_is_terminated_resumes_and_logs_no_step_twice(monkeypatch):
     arguments = f"{COMMAND} --data.total_steps 1e7 --trainer.callbacks+=AsyncThrottle --trainer.devices 2"
     process = start([sys.executable, "-m", "rl_lightning", *arguments.split()])
     errors = end_by(signal.SIGTERM, process, Path(last(0)).exists)
@@ -122,6 +123,7 @@ def test_one_command_starts_is_terminated_resumes_and_logs_no_step_twice():
     assert errors.count("Asynchronous parallel sampler") == 2 and "Rank 1" in errors
     assert int(rows("runs/version_0/progress.csv")[-1]["env_steps"]) == step
 
+    shortcuts.fork_programs(monkeypatch)
     command = [sys.executable, "-m", "rl_lightning", *arguments.replace("1e7", str(step + 1000)).split()]
     done = subprocess.run(command, capture_output=True, text=True, timeout=200)
     assert done.returncode == 0 and "empty" not in done.stderr, done.stderr
@@ -132,6 +134,7 @@ def test_one_command_starts_is_terminated_resumes_and_logs_no_step_twice():
     assert len(list(Path("runs").glob("*/snapshots/*.*"))) == 3
 
 
+@pytest.mark.usefixtures("forked")
 def test_forked_ranks_save_when_their_whole_group_is_terminated():
     command = write_script("""
         import pathlib
@@ -147,6 +150,7 @@ def test_forked_ranks_save_when_their_whole_group_is_terminated():
     assert load("run/last.ckpt").env_steps >= 64 and "Traceback" not in errors
 
 
+@pytest.mark.usefixtures("forked")
 def test_a_kill_in_mid_write_leaves_the_snapshot_before_it_and_the_log_is_wound_back():
     command = write_script(f"""
         import os, pathlib, torch

@@ -10,6 +10,7 @@ import torch
 
 from rl_lightning import collect
 from rl_lightning.envs.tasks import Counter
+from tests.support import shortcuts
 from tests.support.helpers import are_identical, run_script, write_script
 from tests.support.modules import MODULES
 
@@ -24,10 +25,6 @@ SCRIPT = """
     from tests.support.helpers import NormEncoder, small_data, small_ppo, tensors, trainer
     from tests.support.modules import MODULES, Subject
     from tests.support.two_optimizers import TwoOptimizers
-    from tests.support.shortcuts import build_without_optimising
-    import pytest
-
-    build_without_optimising(pytest.MonkeyPatch())
 
     class Report(Callback):
         def __init__(self, name):
@@ -88,7 +85,8 @@ SCRIPT = """
     RUNS["async"] = RUNS["late"]
     RUNS["resumed"] = RUNS["moments"][0], RUNS["moments"][1] | {"total_steps": 512}
     for subject in map(Subject, MODULES):
-        RUNS[subject.name] = subject.module, {"env": subject.env, **(REPLAY if subject.uses_replay else {})}
+        short = {"env": subject.env, "total_steps": 64}
+        RUNS[subject.name] = subject.module, short | (REPLAY if subject.uses_replay else {})
 
     RUNS["offline"] = keeping_minibatches(DQNModule, normalize_observations=True), {}
     RUNS["prefill"] = keeping_minibatches(DQNModule), {"env": by_rank, "prefill": "set", **REPLAY}
@@ -104,7 +102,9 @@ SCRIPT = """
         for name in names:
             module, data = RUNS[name][0](), small_data(**{"total_steps": 256, "seed": None} | RUNS[name][1])
             data = OWN_DATA[name]() if name in OWN_DATA else data
-            callbacks = Report(name), Evaluation(episodes=2), Snapshot(dirpath=name, mode="best")
+            callbacks = (Report(name),)
+            if name not in MODULES or len(names) < 3:
+                callbacks += Evaluation(episodes=2, max_episode_steps=9), Snapshot(dirpath=name, mode="best")
             callbacks += (AsyncThrottle(),) * (name == "async")
             callbacks += (Video(max_frames=2), LearningCurve()) if name == "lstm" else ()
             nodes = int(os.environ.get("NODES", 1))
@@ -119,6 +119,7 @@ OTHER_NAMES = ["resumed", "offline", "prefill", "tasks", "rnd", *MODULES]
 REPLAY_NAMES = ["sac", "dqn", "late", "async"]
 pytestmark = [
     pytest.mark.xdist_group("ddp"),
+    pytest.mark.usefixtures("forked"),
     pytest.mark.skipif(sys.platform != "linux", reason="pins ranks"),
 ]
 
@@ -128,6 +129,10 @@ def reports(tmp_path_factory):
     folder = tmp_path_factory.mktemp("ddp")
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(folder)
+        shortcuts.build_without_optimising(patch)
+        shortcuts.start_no_reaper(patch)
+        shortcuts.fork_workers(patch)
+        shortcuts.fork_programs(patch)
         collect("set", env=Counter, env_kwargs={"label": 5}, episodes=7)
         run_script(SCRIPT, "ddp", *NAMES, *REPLAY_NAMES, *OTHER_NAMES)
         assert len(list(folder.glob("videos/*.mp4"))) == 1 and (folder / "curve.png").exists()
@@ -138,15 +143,15 @@ def reports_of(name):
     return [torch.load(f"{name}-{rank}.pt") for rank in range(2)]
 
 
-def require_agreement(first, second):
+def require_agreement(first, second, name):
     assert are_identical(first["weights"], second["weights"])
     assert not are_identical(first["weights"], first["start"])
-    assert first["counts"] == second["counts"] and first["counts"][0] == 256
+    assert first["counts"] == second["counts"] and first["counts"][0] == (64 if name in MODULES else 256)
 
 
 @pytest.mark.parametrize("name", OTHER_NAMES[1:])
 def test_every_module_ends_equal_on_both_ranks(reports, name):
-    require_agreement(*reports[name])
+    require_agreement(*reports[name], name)
 
 
 @pytest.mark.parametrize(
@@ -210,8 +215,8 @@ def test_the_parent_of_spawned_or_forked_ranks_gets_the_trained_module(strategy,
     run_script(SCRIPT, strategy, *names)
     for name in names:
         parent, (first, second) = torch.load(f"{name}-parent.pt"), reports_of(name)
-        require_agreement(first, second)
-        assert are_identical(parent["weights"], second["weights"]) and parent["steps"] == 256
+        require_agreement(first, second, name)
+        assert are_identical(parent["weights"], second["weights"]) and parent["steps"] == first["counts"][0]
 
 
 @pytest.mark.parametrize("launcher", ["torchrun", "SLURM"])
@@ -246,4 +251,4 @@ def test_two_nodes_of_one_rank_each(launcher):
     finally:
         for node in nodes:
             node.terminate()
-    require_agreement(*reports_of("R2D1Module"))
+    require_agreement(*reports_of("R2D1Module"), "R2D1Module")

@@ -163,6 +163,7 @@ def test_validation_and_pictures_repeat_and_do_not_shift_training():
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="pins ranks")
+@pytest.mark.usefixtures("forked")
 def test_ranks_draw_apart_and_pool_their_statistics():
     run_script("""
         import json, torch

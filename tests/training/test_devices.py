@@ -32,7 +32,7 @@ from tests.support.helpers import (
     trainer,
 )
 from tests.support.losses import PICTURE
-from tests.support.modules import ADDONS, MODULES, Subject
+from tests.support.modules import ADDONS, LOOPS, MODULES, Subject
 from tests.support.pretend_device import pretend
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
@@ -47,17 +47,25 @@ def fit_on(kind, module, data, *callbacks, **flags):
     return module
 
 
-@each_kind
-@pytest.mark.parametrize("name", MODULES)
+@pytest.mark.parametrize(
+    ("kind", "name"), [*(("mps", name) for name in MODULES), *(("cuda", name) for name in LOOPS)]
+)
 def test_every_module_trains(kind, name):
+    """In a module's own code, MPS refuses all that CUDA does, and more."""
     subject = Subject(name)
-    fit_on(kind, subject.module(**NORMALISED), subject.data(total_steps=32), logger=MemoryLogger())
+    fit_on(kind, subject.module(**NORMALISED), subject.data(total_steps=24), logger=MemoryLogger())
 
 
 @each_kind
 def test_the_normalised_hopper_example_trains_and_is_told_of_the_cpu(kind, notices):
     module = PPOModule(learning_rate="linear:3e-4:0", n_epochs=1, **NORMALISED)
-    fit_on(kind, module, small_data("Hopper-v5"), Evaluation(episodes=1), Snapshot(dirpath="hopper"))
+    fit_on(
+        kind,
+        module,
+        small_data("Hopper-v5"),
+        Evaluation(episodes=1, max_episode_steps=5),
+        Snapshot(dirpath="hopper"),
+    )
     assert are_identical(load("hopper/last.ckpt"), module)
     assert any('accelerator="cpu") is faster' in each for each in notices)
 
@@ -65,7 +73,7 @@ def test_the_normalised_hopper_example_trains_and_is_told_of_the_cpu(kind, notic
 @pytest.mark.parametrize("term", ADDONS)
 def test_addons_for_pictures_train_on_mps(term):
     module = small_ppo(encoder=LatentEncoder, addons=[Augmentation(color=0.2), ADDONS[term]()])
-    fit_on("mps", module, small_data(lambda: AnySpaces(PICTURE)))
+    fit_on("mps", module, small_data(lambda: AnySpaces(PICTURE), rollout_steps=4, total_steps=24))
 
 
 @pytest.mark.parametrize(
@@ -91,7 +99,7 @@ def test_a_run_that_draws_nothing_on_the_device_is_the_same_as_on_the_cpu(kind, 
 
 @each_kind
 def test_a_checkpoint_goes_from_one_device_to_another(kind):
-    callbacks = Evaluation(episodes=1), Snapshot(dirpath="run")
+    callbacks = Evaluation(episodes=1, max_episode_steps=5), Snapshot(dirpath="run")
     module = fit_on(kind, small_ppo(**NORMALISED), small_data("Pendulum-v1", total_steps=32), *callbacks)
     assert are_identical(load("run/last.ckpt"), module)
     data = small_data("Pendulum-v1", total_steps=64)
@@ -102,7 +110,9 @@ def test_a_checkpoint_goes_from_one_device_to_another(kind):
         assert module.to(kind).predict(observation)[0] == action
         data, resumed = small_data("Pendulum-v1", total_steps=96), small_ppo(**NORMALISED)
         trainer(accelerator="auto").fit(resumed, data, ckpt_path="cpu/last.ckpt")
-        (scores,) = trainer(Evaluation(episodes=1), accelerator="auto").test(resumed, data, verbose=False)
+        (scores,) = trainer(Evaluation(episodes=1, max_episode_steps=5), accelerator="auto").test(
+            resumed, data, verbose=False
+        )
     assert resumed.policy.encoder.inputs[0].moments.count == 96 and scores["eval/return"] < 0
 
 
@@ -138,11 +148,12 @@ def test_a_run_too_small_for_the_gpu_is_told_so(module, env, accelerator, is_adv
 
 
 @pytest.mark.parametrize("name", ["PPOModule", "R2D1Module", "SACModule"])
+@pytest.mark.usefixtures("no_kernels")
 def test_a_run_is_the_same_when_host_and_device_share_no_memory(name, monkeypatch):
     subject = Subject(name)
-    shared = fit(subject.module(compiled=True), subject.data())
+    shared = fit(subject.module(compiled=True), subject.data(total_steps=48))
     monkeypatch.setattr(devices, "shares_memory", lambda device: False)
-    assert are_identical(fit(subject.module(compiled=True), subject.data()), shared)
+    assert are_identical(fit(subject.module(compiled=True), subject.data(total_steps=48)), shared)
 
 
 @pytest.mark.parametrize("name", MODULES)
@@ -158,7 +169,9 @@ def test_an_update_reads_no_value_and_keeps_to_its_device(name):
             return super()._make_update(keeping, optimizer)
 
     examples, subject = {}, Subject(name)
-    module = fit(Moved(hidden_sizes=[8], normalize_observations=True, **subject.settings), subject.data())
+    module = fit(
+        Moved(hidden_sizes=[8], normalize_observations=True, **subject.settings), subject.data(total_steps=32)
+    )
     assert examples
     module.to("meta")
     for losses, (batch, module._run) in examples.items():

@@ -97,7 +97,9 @@ def test_annealing_follows_the_trainers_limit_when_that_comes_first():
 
 def test_a_budget_of_1500_epochs_completes():
     data = small_data(Counter, num_envs=1, rollout_steps=1, total_steps=1500, steps_per_epoch=1)
-    module = fit(A2CModule(hidden_sizes=[]), data, max_epochs=None)
+    module = A2CModule(hidden_sizes=[], compiled=False)
+    module.learn = lambda batch: None
+    fit(module, data, max_epochs=None)
     assert module.env_steps == module.trainer.current_epoch == 1500
 
 
