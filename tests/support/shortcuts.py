@@ -13,7 +13,7 @@ import types
 from importlib.metadata import PathDistribution
 
 import torch
-from lightning_fabric.utilities import registry
+from lightning_fabric.utilities import rank_zero, registry
 
 from rl_lightning.compiler import toolchain
 from rl_lightning.samplers import process, reaper, worker_main
@@ -109,6 +109,7 @@ def _start_afresh(descriptors, environment):
         environment = dict(environment)
         os.environ.clear()
         os.environ.update(environment)
+    rank_zero.rank_zero_only.rank = rank_zero._get_rank() or 0  # As Lightning does when it is imported.
     sys.stdout, sys.stderr = sys.__stdout__, sys.__stderr__
     for stream in (sys.stdout, sys.stderr):
         stream.reconfigure(write_through=True)
