@@ -1,5 +1,6 @@
 """What the DataModules share."""
 
+import functools
 from typing import Any, TypeVar, cast
 
 from rl_lightning.callbacks import Evaluation, Video
@@ -16,42 +17,36 @@ from rl_lightning.training.records import find_record
 
 Kind = TypeVar("Kind")
 
+fixed_setting = functools.partial(setting, until="set_up")
+"""One that cannot change during a run, which is most of a DataModule's."""
+
 
 class RLDataModule(HasSettings, pl.LightningDataModule):
-    env: EnvLike | None = setting(
-        None,
-        "a Gymnasium id, a class, a factory or its import path, of a single or a vector env.",
-        until="set_up",
+    env: EnvLike | None = fixed_setting(
+        None, "a Gymnasium id, a class, a factory or its import path, of a single or a vector env."
     )
-    env_kwargs: dict[str, Any] | None = setting(None, "arguments for making it.", until="set_up")
-    wrappers: WrappersLike | None = setting(
+    env_kwargs: dict[str, Any] | None = fixed_setting(None, "arguments for making it.")
+    wrappers: WrappersLike | None = fixed_setting(
         None,
         "go around each env, the first innermost: classes or functions of the env, partials, import paths, "
         "or dicts of `class_path` and `init_args`. None is those of the data or the trained module.",
-        until="set_up",
     )
-    total_steps: int | None = setting(
-        None,
-        "the budget in env steps, over all ranks. The Trainer's limits may end the run sooner.",
-        until="set_up",
+    total_steps: int | None = fixed_setting(
+        None, "the budget in env steps, over all ranks. The Trainer's limits may end the run sooner."
     )
-    steps_per_epoch: int | None = setting(
-        None,
-        "env steps between evaluations and snapshots. None is 10,000, or 1% of a longer run.",
-        until="set_up",
+    steps_per_epoch: int | None = fixed_setting(
+        None, "env steps between evaluations and snapshots. None is 10,000, or 1% of a longer run."
     )
-    seed: int | None = setting(
+    seed: int | None = fixed_setting(
         None,
         "of the envs, the weights and the learner. None follows `seed_everything`.",
         low=0,
         accepts=int | None,
-        until="set_up",
     )
-    worker_timeout: float | None = setting(
+    worker_timeout: float | None = fixed_setting(
         60.0,
         "the seconds without progress after which an env or a worker counts as hung. None waits forever.",
         check=checks.optional_positive,
-        until="set_up",
     )
 
     def after_settings(self) -> None:

@@ -1,7 +1,6 @@
 """The DataModule for a set of tasks."""
 
 import contextlib
-import functools
 import math
 import pickle
 from collections.abc import Sequence
@@ -12,6 +11,7 @@ import numpy as np
 from rl_lightning.core import checks
 from rl_lightning.core.contracts import Learner
 from rl_lightning.core.declarations import setting
+from rl_lightning.datamodules.base import fixed_setting
 from rl_lightning.datamodules.sampler import SamplerDataModule
 from rl_lightning.envs.maker import EnvMaker
 from rl_lightning.envs.task_sets import TaskSet, own_tasks
@@ -35,20 +35,17 @@ class MultiTaskDataModule(SamplerDataModule):
     """
 
     env = setting(None, "a Gymnasium id, a class, a factory or its import path, of a single env.")
-    tasks: list[Any] | None = setting(
-        None, "whatever `set_task` takes. None is the env's own.", check=_check_tasks, until="set_up"
+    tasks: list[Any] | None = fixed_setting(
+        None, "whatever `set_task` takes. None is the env's own.", check=_check_tasks
     )
-    held_out: float = setting(
+    held_out: float = fixed_setting(
         0.2,
         "how many tasks, from the end of the list, are never trained on; or below 1, their share. With 0, "
         "evaluation plays the training tasks.",
         low=0,
-        until="set_up",
     )
-    show_task: bool = setting(
-        False,
-        "append the task's numbers to a vector observation. Any other becomes a Dict with them.",
-        until="set_up",
+    show_task: bool = fixed_setting(
+        False, "append the task's numbers to a vector observation. Any other becomes a Dict with them."
     )
 
     def check_settings(self) -> None:
@@ -64,7 +61,7 @@ class MultiTaskDataModule(SamplerDataModule):
         trainer, maker = self.attached()[0], super()._choose_env(learner, _DEFAULT_ENV)
         self.maker, stored, maker.tasks = maker, maker.tasks, None
         tasks = self.tasks or (stored and stored.tasks) or None
-        count = len(tasks) if tasks else self._probe(functools.partial(_count_tasks, maker), 0)
+        count = len(tasks) if tasks else self._probe(_count_tasks, maker, seed=0)
         held = int(self.held_out) if self.held_out >= 1 else math.ceil(self.held_out * count - 1e-9)
         if held >= count:
             raise ValueError(

@@ -18,7 +18,7 @@ from rl_lightning.core.log import logger
 from rl_lightning.core.seeding import Stream, derive_seed, fresh_seed, seeded_globals
 from rl_lightning.core.specs import Spec
 from rl_lightning.data.datasets.combined import CombinedDataset, Paths, as_paths, task_of
-from rl_lightning.datamodules.base import RLDataModule
+from rl_lightning.datamodules.base import RLDataModule, fixed_setting
 from rl_lightning.datamodules.budget import Budget, settle_budget
 from rl_lightning.datamodules.offline_stream import OfflineStream, updates_per_training_step
 from rl_lightning.datamodules.replay_plan import ReplayArguments, ReplayPlan
@@ -39,25 +39,23 @@ _VALIDATION_BATCHES = 16
 class OfflineDataModule(RLDataModule):
     """Trains on stored episodes. No env is stepped, so each update counts as one of the run's env steps."""
 
-    path: Paths = setting(
+    path: Paths = fixed_setting(
         REQUIRED,
         "a Minari data set's folder or local id; an HDF5 or `.npz` file with D4RL's arrays; saved replay, or "
         "the run that saved it; or a list of any of these.",
         check=as_paths,
         attribute="paths",
         positional=True,
-        until="set_up",
     )
     env = setting(
         None,
         "gives the spaces, and is where `Evaluation` plays. None is the env that the data names, if any.",
     )
-    validation: float | None = setting(
+    validation: float | None = fixed_setting(
         None,
         "the share of episodes that are held out. None is 0.1 for a module with validation losses.",
         low=0,
         high=0.99,
-        until="set_up",
     )
     total_steps = setting(None, "the budget in updates. None is the module's recommended value.")
     steps_per_epoch = setting(
@@ -67,14 +65,13 @@ class OfflineDataModule(RLDataModule):
         None,
         "of the weights and the learner. None follows `seed_everything`. The split does not depend on it.",
     )
-    replay_capacity: int | None = setting(
-        None, "the most steps held in memory, per rank. None is all, up to a gigabyte.", until="set_up"
+    replay_capacity: int | None = fixed_setting(
+        None, "the most steps held in memory, per rank. None is all, up to a gigabyte."
     )
-    replay_ratio: float | None = setting(
+    replay_ratio: float | None = fixed_setting(
         None,
         "where the data does not fit, the samples trained on per step read. None is 16.",
         check=lambda name, value: checks.optional_positive(name, value) or _DEFAULT_REPLAY_RATIO,
-        until="set_up",
     )
     paths: list[Path]
 

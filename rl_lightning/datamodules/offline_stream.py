@@ -12,6 +12,7 @@ from rl_lightning.core.seeding import Stream, derive_seed
 from rl_lightning.data.datasets.combined import CombinedDataset
 from rl_lightning.data.replay.buffer import Replay
 from rl_lightning.datamodules.replay_plan import ReplayPlan
+from rl_lightning.datamodules.rollout_stream import StatelessLoader
 from rl_lightning.datamodules.stored_blocks import in_lockstep, with_blanks
 
 _UPDATES_PER_STEP = 64  # Which hides the Trainer's cost.
@@ -22,7 +23,7 @@ def updates_per_training_step(steps_per_epoch: int) -> list[int]:
     return [len(range(index, steps_per_epoch, count)) for index in range(count)]
 
 
-class OfflineStream:
+class OfflineStream(StatelessLoader):
     """Lightning's loader, and also each of its batches, which is a `ReplayFeed`.
 
     Episodes that fit in replay are read once. Otherwise replay is a window on endless shuffled passes, and
@@ -57,13 +58,6 @@ class OfflineStream:
     def __iter__(self) -> Iterator["OfflineStream"]:
         for self._size in self._sizes:  # noqa: B020
             yield self
-
-    # The position follows from the learner's steps. Without these two, Lightning warns on resuming.
-    def state_dict(self) -> dict[str, int]:
-        return {}
-
-    def load_state_dict(self, state: dict[str, int]) -> None:
-        pass
 
     def follow(self, needs: ReplayNeeds) -> None:
         self._replay_plan.follow(needs, self.replay)

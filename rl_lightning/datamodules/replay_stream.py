@@ -78,13 +78,12 @@ class ReplayStream(RolloutStream):
         learner: Learner,
         plan: RunPlan,
         schedule: SamplingSchedule,
-        most_batches: int,
         replay_plan: ReplayPlan,
         rank: int,
         saved: Path | None,
         prefill: Iterable[Arrays] | None = None,
     ) -> None:
-        super().__init__(learner, plan, schedule, most_batches)
+        super().__init__(learner, plan, schedule)
         self._replay_plan = replay_plan
         self._rank = rank
         self.replay: Replay | None = None

@@ -24,25 +24,31 @@ class SamplingSchedule(NamedTuple):
     """How many are under way while the learner trains."""
     calls: Sequence[tuple[int, EnvCall]]
     """Each is made before the first collection that starts at its env step or later."""
+    most_batches: int
+    """An upper bound on the length of a pass."""
 
 
-class RolloutStream:
+class StatelessLoader:
+    """Its position follows from the learner's steps. Without these methods, Lightning warns on resuming."""
+
+    def state_dict(self) -> dict[str, Any]:
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        pass
+
+
+class RolloutStream(StatelessLoader):
     """Each pass collects until the learner reaches the next multiple of `steps_per_epoch`.
 
     An asynchronous run is throttled here: the learner takes one collection and requests one, so neither side
     gets further ahead than the `SamplingSchedule` says. Which weights act when never depends on a clock.
-
-    Args:
-        most_batches: an upper bound on the length of a pass.
     """
 
-    def __init__(
-        self, learner: Learner, plan: RunPlan, schedule: SamplingSchedule, most_batches: int
-    ) -> None:
+    def __init__(self, learner: Learner, plan: RunPlan, schedule: SamplingSchedule) -> None:
         self._learner = learner
         self._plan = plan
         self._schedule = schedule
-        self._most_batches = most_batches
         self._calls = deque(sorted(schedule.calls, key=lambda timed: timed[0]))
         self._sampler: SamplerLike | None = None
         self._versions: deque[int] = deque()  # The learner's updates at each request under way.
@@ -51,7 +57,7 @@ class RolloutStream:
 
     def __len__(self) -> int:
         # With no length, Lightning would fetch ahead, and every rollout would be one update stale.
-        return self._most_batches
+        return self._schedule.most_batches
 
     def __iter__(self) -> Iterator[Any]:
         # As a generator it does nothing until the first fetch. Lightning calls `iter` more often than that.
@@ -65,13 +71,6 @@ class RolloutStream:
 
     def close(self) -> None:
         self._sampler = None  # Whoever started it closes it.
-
-    # The position follows from the learner's steps. Without these two, Lightning warns on resuming.
-    def state_dict(self) -> dict[str, Any]:
-        return {}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        pass
 
     def _next_batch(self, epoch_end: int) -> Any:
         return to_batch(self.collect())

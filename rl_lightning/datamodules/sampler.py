@@ -16,7 +16,7 @@ from rl_lightning.core.schedules import Schedule, ScheduleLike
 from rl_lightning.core.seeding import Stream, derive_seed, fresh_seed, seeded_globals
 from rl_lightning.data.datasets.combined import Paths, as_paths
 from rl_lightning.datamodules import memory_limits
-from rl_lightning.datamodules.base import RLDataModule
+from rl_lightning.datamodules.base import RLDataModule, fixed_setting
 from rl_lightning.datamodules.budget import Budget, settle_budget
 from rl_lightning.datamodules.replay_plan import ReplayArguments, ReplayPlan, check_hindsight
 from rl_lightning.datamodules.replay_stream import ReplayStream
@@ -40,74 +40,65 @@ class SamplerDataModule(RLDataModule):
     """Where experience comes from, and how much of it. None means the module's recommended value."""
 
     env = setting(None, positional=True)
-    num_envs: int | None = setting(None, "envs per rank.", until="set_up")
-    rollout_steps: int | None = setting(None, "steps of each env per collection.", until="set_up")
-    sampler: SamplerChoice = setting(
+    num_envs: int | None = fixed_setting(None, "envs per rank.")
+    rollout_steps: int | None = fixed_setting(None, "steps of each env per collection.")
+    sampler: SamplerChoice = fixed_setting(
         "auto",
         '"serial" collects in this process, "parallel" in workers, and "auto" picks one of those. With '
         '"batched" workers only step envs, and one policy acts for all. "alternating" does that for two '
         'halves in turn. "ray" has its workers on a Ray cluster. Or your own subclass of `Sampler`: the '
         "class, an instance, a partial, its import path, or a dict of `class_path` and `init_args`.",
         check=check_sampler,
-        until="set_up",
     )
-    num_workers: int | None = setting(None, "worker processes per rank. 0 is serial.", low=0, until="set_up")
-    affinity: list[int] | str | None = setting(
-        "auto",
-        'where processes are pinned: "auto", a list of CPUs, an rlpyt code, or None for nowhere.',
-        until="set_up",
+    num_workers: int | None = fixed_setting(None, "worker processes per rank. 0 is serial.", low=0)
+    affinity: list[int] | str | None = fixed_setting(
+        "auto", 'where processes are pinned: "auto", a list of CPUs, an rlpyt code, or None for nowhere.'
     )
-    sampler_device: str | None = setting(
-        None,
-        "where a batched or alternating sampler's policy acts. None is the learner's device.",
-        until="set_up",
+    sampler_device: str | None = fixed_setting(
+        None, "where a batched or alternating sampler's policy acts. None is the learner's device."
     )
-    max_decorrelation_steps: int | None = setting(
-        None, "each env first takes up to this many steps, which are not counted.", low=0, until="set_up"
+    max_decorrelation_steps: int | None = fixed_setting(
+        None, "each env first takes up to this many steps, which are not counted.", low=0
     )
-    wait_reset: bool = setting(
+    wait_reset: bool = fixed_setting(
         False,
         "an env whose episode ends idles until the collection is over.",
         check=lambda name, value: checks.flag(name, value or False),
-        until="set_up",
     )
-    worker_restarts: int | None = setting(
+    worker_restarts: int | None = fixed_setting(
         None,
         "how many workers that fail may be replaced, per rank. None is 0, except that with Ray each actor "
         "may be lost three times on average.",
         low=0,
-        until="set_up",
     )
-    replay_capacity: int | None = setting(None, "the most transitions kept, per rank.", until="set_up")
-    warmup_steps: int | None = setting(
-        None, "env steps of random actions before learning starts, over all ranks.", low=0, until="set_up"
+    replay_capacity: int | None = fixed_setting(None, "the most transitions kept, per rank.")
+    warmup_steps: int | None = fixed_setting(
+        None, "env steps of random actions before learning starts, over all ranks.", low=0
     )
     replay_ratio: float | None = setting(
         None, "samples trained on per sample collected after the warm-up.", low=0
     )
-    prioritized: bool | None = setting(
-        None, "draw samples by their TD error, and weigh their losses to make up for it.", until="set_up"
+    prioritized: bool | None = fixed_setting(
+        None, "draw samples by their TD error, and weigh their losses to make up for it."
     )
-    priority_alpha: float | None = setting(
-        None, "the exponent of priorities. 0 is uniform.", low=0, high=1, until="set_up"
+    priority_alpha: float | None = fixed_setting(
+        None, "the exponent of priorities. 0 is uniform.", low=0, high=1
     )
     priority_beta: ScheduleLike | None = setting(
         None,
         "how fully the weights make up for priorities, from 0 to 1. A number or a schedule.",
         check=lambda name, value: None if value is None else Schedule(name, value).setting,
     )
-    hindsight: bool | float | None = setting(
+    hindsight: bool | float | None = fixed_setting(
         None,
         "the share of samples whose goal is replaced by one reached later. True is 0.8.",
         check=check_hindsight,
-        until="set_up",
     )
-    prefill: list[Path] | None = setting(
+    prefill: list[Path] | None = fixed_setting(
         None,
         "stored data that replay starts with, in place of a warm-up. See `OfflineDataModule`.",
         check=lambda name, value: None if value is None else as_paths(name, value),
         accepts=Paths | None,
-        until="set_up",
     )
 
     def after_settings(self) -> None:
@@ -152,7 +143,7 @@ class SamplerDataModule(RLDataModule):
         seed = trainer.strategy.broadcast(fresh_seed() if self.seed is None else self.seed)
         default_envs = self._sampling.default_envs(self._recommend_envs(needs.num_envs))
         memory_limits.require_room_for_envs(self.num_envs or default_envs, 0, trainer.num_devices)
-        facts = self._probe(functools.partial(self.maker.probe, self.num_envs or default_envs), seed)
+        facts = self._probe(self.maker.probe, self.num_envs or default_envs, seed=seed)
         num_envs = self.num_envs or (
             self._sampling.default_envs(facts.width, facts.unit) if facts.width else default_envs
         )
@@ -205,18 +196,13 @@ class SamplerDataModule(RLDataModule):
             most = 4 * math.ceil(plan.steps_per_epoch / plan.num_envs) + trainer.log_every_n_steps
             calls = [(transfer.step, transfer.call) for transfer in self.callbacks(Transfer)]
             collection = plan.num_envs * plan.rollout_steps * trainer.world_size
-            common = (
-                learner,
-                plan,
-                SamplingSchedule(self._start_sampler, collection, self._ahead, calls),
-                most,
-            )
-            if self._replay_plan is None:
-                self._rollouts = RolloutStream(*common)
+            schedule = SamplingSchedule(self._start_sampler, collection, self._ahead, calls, most)
+            if (replay := self._replay_plan) is None:
+                self._rollouts = RolloutStream(learner, plan, schedule)
             else:
-                stored = self._prefill.blocks(learner, self._replay_plan.capacity) if self._prefill else None
+                stored = self._prefill.blocks(learner, replay.capacity) if self._prefill else None
                 self._rollouts = ReplayStream(
-                    *common, self._replay_plan, trainer.global_rank, self._saved_replay, stored
+                    learner, plan, schedule, replay, trainer.global_rank, self._saved_replay, stored
                 )
         return self._rollouts
 
@@ -253,8 +239,9 @@ class SamplerDataModule(RLDataModule):
     def _recommend_envs(self, by_module: int) -> int:
         return by_module
 
-    def _probe(self, probe: Callable[[], Found], seed: int) -> Found:
+    def _probe(self, function: Callable[..., Found], *args: Any, seed: int) -> Found:
         assert self._sampling is not None
+        probe = functools.partial(function, *args)
         if self._sampling.kind not in ("auto", "serial") and not self.maker.is_stock_or_unknown_id():
             return probe_in_worker(probe, self.worker_timeout)
         with seeded_globals(seed), reaping_env_processes():
@@ -265,7 +252,7 @@ class SamplerDataModule(RLDataModule):
         memory_limits.require_room_for_rollouts(facts.spec, num_envs, rollout_steps, self._ahead, ranks)
         are_elsewhere = self._sampling is not None and self._sampling.kind == "ray"
         if not facts.width and num_envs > memory_limits.MOST_UNMEASURED_ENVS and not are_elsewhere:
-            each = self._probe(functools.partial(memory_limits.measure_env, self.maker, num_envs), seed)
+            each = self._probe(memory_limits.measure_env, self.maker, num_envs, seed=seed)
             memory_limits.require_room_for_envs(num_envs, each, ranks)
 
     def _reserve(self, replay: ReplayPlan) -> None:
@@ -277,7 +264,7 @@ class SamplerDataModule(RLDataModule):
                 self._goal_rules = GoalRules(self.maker, goal_seed)
         stacks = {}
         if may_hold_stacks(plan.spec):
-            stacks = self._probe(functools.partial(find_stacks, self.maker, stack_seed), stack_seed)
+            stacks = self._probe(find_stacks, self.maker, stack_seed, seed=stack_seed)
         if paths := self.prefill:
             require_stored_data_suits(learner, "prefill")
             self._prefill = Prefill(paths, plan.spec, plan.num_envs, trainer.global_rank, trainer.world_size)
@@ -294,7 +281,7 @@ class SamplerDataModule(RLDataModule):
         )
 
     def _refuse_unworkable(self, facts: EnvFacts) -> None:
-        learner = self.attached()[1]
+        learner, seed = self.attached()[1], self.plan.seed
         playing: list[Evaluation | Video] = [*self.callbacks(Evaluation), *self.callbacks(Video)]
         if any(each.env is None for each in playing):
             refuse_running_statistics(facts.running_statistics)
@@ -304,11 +291,7 @@ class SamplerDataModule(RLDataModule):
                 f"had {players}. Use MuZeroModule(players=2) for self-play, and one player in an env that "
                 "moves for the opponent."
             )
-        if self.maker.info and (
-            name := self._probe(
-                functools.partial(find_missing_info, self.maker, self.plan.seed), self.plan.seed
-            )
-        ):
+        if self.maker.info and (name := self._probe(find_missing_info, self.maker, seed, seed=seed)):
             raise ValueError(
                 f"{type(learner).__name__} needs info[{name!r}] from the env's `step`, which lacks it. "
                 f"It must be {self.maker.info[name]}."
@@ -324,7 +307,7 @@ class SamplerDataModule(RLDataModule):
                 "those of a vector env cannot. Pass a single env."
             )
         for transfer in self.callbacks(Transfer):
-            self._probe(functools.partial(transfer.call.check, self.maker), self.plan.seed)
+            self._probe(transfer.call.check, self.maker, seed=seed)
             if transfer.step >= (self.plan.horizon or math.inf):
                 logger.warning(f"The run ends before the Transfer at step {transfer.step:,}.")
 

@@ -30,7 +30,7 @@ def require_stored_data_suits(learner: Learner, setting: str) -> None:
 
 def with_blanks(blocks: Iterable[Arrays], learner: Learner, spec: Spec) -> Iterator[Arrays]:
     """With zeros for the state and the extras that the policy would have recorded."""
-    policy = acting_copy(learner.acting_policy()).cpu()
+    policy = acting_copy(learner.acting_policy())
     seen = [
         np.full((1, *leaf.shape), leaf.start, leaf.observation_dtype) for leaf in spec.observations.leaves
     ]
