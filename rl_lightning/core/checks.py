@@ -41,13 +41,9 @@ def number(name: str, value: Any, low: float = -math.inf, high: float = math.inf
     return parsed
 
 
-def optional_number(name: str, value: Any, low: float = -math.inf, high: float = math.inf) -> float | None:
-    return None if value is None else number(name, value, low, high)
-
-
 def number_or_auto(name: str, value: Any, low: float = -math.inf) -> float | None:
     """None stands for "auto"."""
-    return None if value == "auto" else optional_number(f"{name}, if not 'auto',", value, low)
+    return None if value is None or value == "auto" else number(f"{name}, if not 'auto',", value, low)
 
 
 def optional_positive(name: str, value: Any) -> float | None:

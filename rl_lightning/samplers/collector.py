@@ -80,18 +80,11 @@ class Collector:
         }
 
     def layout(self) -> Forms:
+        steps, width = self._config.rollout_steps, self._config.num_envs
+        fields = self._before_step | self._after_step | self._at_start | self._before_acting
         return {
-            key: (
-                (
-                    1 if key in self._at_start else self._config.rollout_steps,
-                    self._config.num_envs,
-                    *row.shape[1:],
-                ),
-                row.dtype,
-            )
-            for key, row in (
-                self._before_step | self._after_step | self._at_start | self._before_acting
-            ).items()
+            key: ((1 if key in self._at_start else steps, width, *row.shape[1:]), row.dtype)
+            for key, row in fields.items()
         }
 
     def collect(self, block: Block) -> Statistics:

@@ -3,6 +3,7 @@
 import contextlib
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -111,6 +112,7 @@ class Seeds(NamedTuple):
     episodes: int
 
 
+@dataclass(eq=False)
 class EpisodeRunner:
     """
     Args:
@@ -119,36 +121,29 @@ class EpisodeRunner:
         device: the learner's. The policy plays on the CPU, but an env may draw there.
     """
 
-    def __init__(
-        self,
-        maker: EnvMaker,
-        spec: Spec,
-        size: int,
-        calls: Sequence[tuple[int, EnvCall]] = (),
-        device: torch.device = CPU,
-    ) -> None:
-        maker.check()
-        self._maker = maker
-        self._spec = spec
-        self._size = size
-        self._device = device
-        self._calls = sorted(calls, key=lambda pair: pair[0])
+    maker: EnvMaker
+    spec: Spec
+    size: int
+    calls: Sequence[tuple[int, EnvCall]] = ()
+    device: torch.device = CPU
+
+    def __post_init__(self) -> None:
+        self.maker.check()
+        self._coming_calls = sorted(self.calls, key=lambda pair: pair[0])
         self._envs: EnvGroup | None = None
 
     def open(self) -> EnvGroup:
         if self._envs is None:
-            with _apart(0, self._device):
-                self._envs = open_envs(self._maker, self._size, on_progress=show_progress)
+            with _apart(0, self.device):
+                self._envs = open_envs(self.maker, self.size, on_progress=show_progress)
             refuse_running_statistics(self._envs.running_statistics())
-            if not self._envs.spec.fits(self._spec):
-                raise ValueError(
-                    f"The evaluation env has {self._envs.spec}, but the module has {self._spec}."
-                )
+            if not self._envs.spec.fits(self.spec):
+                raise ValueError(f"The evaluation env has {self._envs.spec}, but the module has {self.spec}.")
         return self._envs
 
     def try_camera(self) -> float:
         """Refuses an env that draws nothing. Returns its frames a second."""
-        with _apart(0, self._device):
+        with _apart(0, self.device):
             envs = self.open()
             envs.reset([0] * envs.size)
             camera = envs.camera()
@@ -174,12 +169,12 @@ class EpisodeRunner:
                 for viewer in viewers:
                     viewer(picture)
 
-        with _apart(derive_seed(seeds.base, seeds.stream), self._device):
+        with _apart(derive_seed(seeds.base, seeds.stream), self.device):
             # Playing at a call's very step still belongs to the task before it.
-            while self._calls and self._calls[0][0] < learner.env_steps:
+            while self._coming_calls and self._coming_calls[0][0] < learner.env_steps:
                 envs.reset([each[0]] * envs.size)
                 show_progress()
-                envs.call(self._calls.pop(0)[1])
+                envs.call(self._coming_calls.pop(0)[1])
             return play_episodes(acting_copy(learner.playing_policy()), envs, each, cap, deterministic, watch)
 
     def close(self) -> None:

@@ -22,6 +22,7 @@ from rl_lightning.samplers.hangs import START_SECONDS
 from rl_lightning.samplers.heartbeat import map_heartbeat, show_progress
 
 Cpus = Sequence[int] | None
+"""Those that a process is pinned to. None leaves it unpinned."""
 Found = TypeVar("Found")
 
 # A fresh interpreter: a fork is unsafe after threads or CUDA, and `spawn` would run the user's script again.

@@ -57,37 +57,33 @@ class FaultTolerance:
         )
 
 
+@dataclass(eq=False)
 class WorkerPool:
     """
     Args:
-        launch: starts the worker of an index, and does not wait for it.
+        launch_one: starts the worker of an index, and does not wait for it.
         creation: gives the function and the arguments that make the object of a worker, for an index and a
             config. A replacement gets one with another seed, so that it does not repeat the first episodes.
     """
 
-    def __init__(
-        self,
-        config: SamplerConfig,
-        tolerance: FaultTolerance,
-        launch: Callable[[int], Worker],
-        creation: Callable[[int, SamplerConfig], tuple[Any, ...]],
-    ) -> None:
-        self._config = config
-        self._tolerance = tolerance
-        self._launch = launch
-        self._creation = creation
+    config: SamplerConfig
+    tolerance: FaultTolerance
+    launch_one: Callable[[int], Worker]
+    creation: Callable[[int, SamplerConfig], tuple[Any, ...]]
+
+    def __post_init__(self) -> None:
         self.workers: list[Any] = []
         self._unanswered: list[deque[tuple[Any, ...]]] = []
 
     def launch(self, size: int) -> None:
         for index in range(size):
-            self.workers.append(self._launch(index))
+            self.workers.append(self.launch_one(index))
             self._unanswered.append(deque())
 
     def create(self) -> None:
         """A failure here is not forgiven: it would only happen again."""
         for index, worker in enumerate(self.workers):
-            worker.send("create", *self._creation(index, self._config))
+            worker.send("create", *self.creation(index, self.config))
         pending = list(self.workers)
         while pending:
             pending.remove(worker := self._first_ready(pending))
@@ -126,15 +122,15 @@ class WorkerPool:
             worker.close()
 
     def _first_ready(self, workers: Sequence[Worker]) -> Any:
-        return workers[0].first_ready(workers, self._tolerance.timeout)
+        return workers[0].first_ready(workers, self.tolerance.timeout)
 
     def _replace(self, index: int, error: WorkerError, catch_up: list[tuple[Any, ...]]) -> Worker:
         while True:
-            self._tolerance.forgive(error)
+            self.tolerance.forgive(error)
             self.workers[index].close()
-            self.workers[index] = worker = self._launch(index)
-            seed = derive_seed(self._config.seed, Stream.RESTART, self._tolerance.used)
-            creation = self._creation(index, dataclasses.replace(self._config, seed=seed))
+            self.workers[index] = worker = self.launch_one(index)
+            seed = derive_seed(self.config.seed, Stream.RESTART, self.tolerance.used)
+            creation = self.creation(index, dataclasses.replace(self.config, seed=seed))
             try:
                 for message in [("create", *creation), *catch_up]:
                     worker.send(*message)

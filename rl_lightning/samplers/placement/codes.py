@@ -6,7 +6,8 @@ from typing import Any
 
 from rl_lightning.core import checks
 from rl_lightning.samplers.placement.machine import Core, Machine
-from rl_lightning.samplers.placement.plan import Cpus, Placement, split_cores
+from rl_lightning.samplers.placement.plan import Placement, split_cores
+from rl_lightning.samplers.process import Cpus
 
 _FLAGS = ("ass", "oss", "alt", "saf")
 _AT_LEAST_ONE = ("cpu", "cpr", "cxg", "gpr", "cpw", "skt")

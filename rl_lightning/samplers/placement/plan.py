@@ -12,9 +12,7 @@ import torch
 
 from rl_lightning.samplers.placement.claims import CpuClaims
 from rl_lightning.samplers.placement.machine import Core, Machine
-
-Cpus = Sequence[int] | None
-"""Those that a process is pinned to. None leaves it unpinned."""
+from rl_lightning.samplers.process import Cpus
 
 
 class Placement(NamedTuple):
