@@ -3,7 +3,6 @@
 import contextlib
 import os
 import signal
-import threading
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -15,6 +14,7 @@ from rl_lightning.core.arrays import Arrays
 from rl_lightning.core.checks import Count
 from rl_lightning.core.log import logger
 from rl_lightning.core.seeding import Stream, derive_seed, fresh_seed, seeded_globals
+from rl_lightning.core.signals import handle_signals
 from rl_lightning.data.datasets.minari_writing import MinariWriter
 from rl_lightning.envs.maker import EnvLike, maker_of_task
 from rl_lightning.envs.wrappers import WrappersLike
@@ -151,7 +151,5 @@ def _noting_signals() -> Iterator[list[int]]:
         restoring.close()
 
     with contextlib.ExitStack() as restoring:
-        if threading.current_thread() is threading.main_thread():
-            for number in (signal.SIGINT, signal.SIGTERM):
-                restoring.callback(signal.signal, number, signal.signal(number, note) or signal.SIG_DFL)
+        handle_signals([signal.SIGINT, signal.SIGTERM], note, restoring)
         yield received

@@ -2,17 +2,18 @@
 
 import contextlib
 import signal
-import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
+from rl_lightning.core.signals import handle_signals
 from rl_lightning.experiments.sweeps import attempts
 from rl_lightning.experiments.sweeps.progress import Progress
 from rl_lightning.experiments.sweeps.variants import Trial
 
 _POLL_SECONDS = 0.1
+_STOP_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1") if hasattr(signal, name)]
 
 
 class Running(Protocol):
@@ -41,7 +42,8 @@ class Schedule:
 
     def run(self) -> None:
         """One signal has the runs save and stop. A second one kills them."""
-        with self._noting_signals(), contextlib.ExitStack() as stack:
+        with contextlib.ExitStack() as stack:
+            handle_signals(_STOP_SIGNALS, lambda number, _: self.signals.append(number), stack)
             stack.callback(self._wind_down)
             while not self.signals and (self._waiting or self._running):
                 for slot, start in enumerate(self._starters):
@@ -75,16 +77,3 @@ class Schedule:
                 self._progress.say("Stopping: the runs are saving. Interrupt again to kill them.")
             while self._running:
                 self._attend()
-
-    @contextlib.contextmanager
-    def _noting_signals(self) -> Iterator[None]:
-        with contextlib.ExitStack() as stack:
-            for name in (
-                ("SIGINT", "SIGTERM", "SIGUSR1")
-                if threading.current_thread() is threading.main_thread()
-                else ()
-            ):
-                if number := getattr(signal, name, None):
-                    former = signal.signal(number, lambda number, _: self.signals.append(number))
-                    stack.callback(signal.signal, number, former or signal.SIG_DFL)
-            yield

@@ -5,7 +5,6 @@ import multiprocessing
 import os
 import signal
 import sys
-import threading
 import time
 from contextlib import ExitStack, suppress
 from pathlib import Path
@@ -13,6 +12,7 @@ from typing import Any
 
 from rl_lightning.core.files import first_unused
 from rl_lightning.core.log import logger
+from rl_lightning.core.signals import handle_signals
 from rl_lightning.training.algorithm import Algorithm
 from rl_lightning.training.lightning_package import Trainer, pl
 
@@ -46,21 +46,18 @@ class StopSignals(pl.Callback):
             handler = signal.getsignal(warning)
             if "SLURM_JOB_ID" in os.environ or handler == signal.SIG_DFL:  # Else it has another use.
                 self._displaced.setdefault(warning, handler)
-        if (
-            signal.getsignal(signal.SIGINT) is signal.default_int_handler
-        ):  # Else it is ignored, or the user's.
+        # Any other handler means that it is ignored, or the user's.
+        if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
             self._displaced[signal.SIGINT] = signal.default_int_handler
         self._announcer = os.getpid() if trainer.is_global_zero else None  # Forks inherit the handlers.
-        if threading.current_thread() is threading.main_thread():
-            for number in self._displaced:
-                self._install(number, self._note)
+        handle_signals(self._displaced, self._note, self._installed)
         if trainer.received_sigterm:  # It came just before this. Lightning would stop with nothing saved.
             trainer._signal_connector.received_sigterm = False
             self._received.add(signal.SIGTERM)
         if sys.platform == "linux" and _is_spawned(trainer):
             # A signal to the whole group kills their parent, whose death would interrupt them as Ctrl-C does.
             # It gets a signal of its own, so as not to count as a second one.
-            self._install(signal.SIGRTMIN, lambda *_: self._received.add(signal.SIGTERM))
+            handle_signals([signal.SIGRTMIN], lambda *_: self._received.add(signal.SIGTERM), self._installed)
             ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGRTMIN)
 
     def on_train_batch_end(self, trainer: Trainer, module: Algorithm, *_: Any) -> None:
@@ -78,9 +75,6 @@ class StopSignals(pl.Callback):
         self._displaced, self._received, self._first_at = {}, set(), None
 
     on_exception = teardown
-
-    def _install(self, number: int, handler: Any) -> None:
-        self._installed.callback(signal.signal, number, signal.signal(number, handler) or signal.SIG_DFL)
 
     def _note(self, number: int, _: object) -> None:
         if self._first_at is None:

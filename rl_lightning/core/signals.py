@@ -1,0 +1,14 @@
+"""Signal handlers that last for a while."""
+
+import signal
+import threading
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
+from typing import Any
+
+
+def handle_signals(numbers: Iterable[int], handler: Callable[[int, Any], None], until: ExitStack) -> None:
+    """Closing the stack brings the former handlers back. Python lets only the main thread set any."""
+    if threading.current_thread() is threading.main_thread():
+        for number in numbers:
+            until.callback(signal.signal, number, signal.signal(number, handler) or signal.SIG_DFL)
