@@ -20,8 +20,44 @@ from rl_lightning.training.module import RLModule
 _MOST_DEFAULT_ENVS = 10
 
 
+class EpisodePlayer(pl.Callback):
+    """Has envs of its own, in which the policy plays apart from training."""
+
+    def __init__(
+        self, env: EnvLike | None, env_kwargs: dict[str, Any] | None, wrappers: WrappersLike | None
+    ) -> None:
+        EnvMaker("" if env is None else env, env_kwargs, wrappers)  # Refuses a wrong type now, not at `fit`.
+        self.env = env
+        self.env_kwargs = env_kwargs
+        self.wrappers = wrappers
+        self._runner: EpisodeRunner | None = None
+
+    def teardown(self, *_: Any, **__: Any) -> None:
+        runner, self._runner = self._runner, None
+        if runner is not None:
+            runner.close()
+
+    on_exception = teardown
+
+    def _new_runner(self, trainer: Trainer, module: RLModule, size: int, draws: bool) -> EpisodeRunner:
+        """With no `env` it follows the training env: `env_kwargs` are laid over its own, transfers apply."""
+        training = _training_env(module)
+        if self.env is None:
+            maker = training.changed(self.env_kwargs)
+            maker.tasks = training.tasks and training.tasks.for_evaluation()
+        else:
+            maker = EnvMaker(self.env, self.env_kwargs)
+            maker.inherit(training.wrappers)
+        if self.wrappers is not None:
+            maker.rewrap(self.wrappers)
+        transfers = [each for each in trainer.callbacks if isinstance(each, Transfer) and each.evaluation]
+        calls = [(each.step, each.call) for each in transfers if self.env is None]
+        maker = maker.drawing() if draws else maker
+        return EpisodeRunner(maker, module.built_spec(), size, calls, trainer.strategy.root_device)
+
+
 @recipes.refusing_unknown
-class Evaluation(pl.Callback):
+class Evaluation(EpisodePlayer):
     """Plays episodes after each epoch, and in `trainer.validate` and `trainer.test`.
 
     Every evaluation of a run uses the same seeds, so that scores differ by the policy alone and a checkpoint
@@ -55,17 +91,13 @@ class Evaluation(pl.Callback):
         max_episode_steps: Count | None = None,
         deterministic: bool = True,
     ) -> None:
-        EnvMaker("" if env is None else env, env_kwargs, wrappers)  # Refuses a wrong type now, not at `fit`.
+        super().__init__(env, env_kwargs, wrappers)
         self.episodes = checks.count("episodes", episodes)
         self.num_envs = checks.optional_count("num_envs", num_envs)
-        self.env = env
-        self.env_kwargs = env_kwargs
-        self.wrappers = wrappers
         self.name = name
         self.max_episode_steps = checks.optional_count("max_episode_steps", max_episode_steps)
         self.deterministic = checks.flag("deterministic", deterministic)
         self.prefix = f"eval/{name}/" if name else "eval/"
-        self._runner: EpisodeRunner | None = None
 
     def setup(self, trainer: Trainer, module: RLModule, stage: str) -> None:
         if sum(isinstance(each, Evaluation) and each.prefix == self.prefix for each in trainer.callbacks) > 1:
@@ -78,7 +110,7 @@ class Evaluation(pl.Callback):
         if self.env is None and (tasks := _training_env(module).tasks) is not None:
             size = len(tasks.held_out)
             self._rounded = math.ceil(self.episodes / size) * size
-        self._runner = episode_runner_for(trainer, module, self.env, self.env_kwargs, self.wrappers, size)
+        self._runner = self._new_runner(trainer, module, size, draws=False)
         # Another env is opened now, so that a mistake in it shows before training and not an epoch later.
         if (self.env is not None or self.env_kwargs or self.wrappers is not None) and trainer.is_global_zero:
             self._runner.open()
@@ -99,13 +131,6 @@ class Evaluation(pl.Callback):
 
     def on_test_epoch_end(self, trainer: Trainer, module: RLModule) -> None:
         self._evaluate(trainer, module, Stream.TEST)
-
-    def teardown(self, *_: Any, **__: Any) -> None:
-        runner, self._runner = self._runner, None
-        if runner is not None:
-            runner.close()
-
-    on_exception = teardown
 
     def _evaluate(self, trainer: Trainer, module: RLModule, stream: Stream) -> None:
         scores = trainer.strategy.broadcast(
@@ -147,29 +172,3 @@ def _training_env(module: RLModule) -> EnvMaker:
 def episode_seeds(module: RLModule, stream: Stream, episodes: int) -> Seeds:
     assert module.evaluation_seed is not None, "it comes with the networks"
     return Seeds(module.evaluation_seed, stream, episodes)
-
-
-def episode_runner_for(
-    trainer: Trainer,
-    module: RLModule,
-    env: EnvLike | None,
-    env_kwargs: dict[str, Any] | None,
-    wrappers: WrappersLike | None,
-    size: int,
-    draws: bool = False,
-) -> EpisodeRunner:
-    """With no `env` it follows the training env: `env_kwargs` are laid over its own, and transfers apply."""
-    training = _training_env(module)
-    if env is None:
-        maker = training.changed(env_kwargs)
-        maker.tasks = training.tasks and training.tasks.for_evaluation()
-    else:
-        maker = EnvMaker(env, env_kwargs)
-        maker.inherit(training.wrappers)
-    if wrappers is not None:
-        maker.rewrap(wrappers)
-    transfers = [each for each in trainer.callbacks if isinstance(each, Transfer) and each.evaluation]
-    calls = [(each.step, each.call) for each in transfers if env is None]
-    return EpisodeRunner(
-        maker.drawing() if draws else maker, module.built_spec(), size, calls, trainer.strategy.root_device
-    )

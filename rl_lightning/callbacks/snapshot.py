@@ -17,7 +17,7 @@ from rl_lightning.core.files import holding, make_writable_folder, remove_partia
 from rl_lightning.core.log import logger
 from rl_lightning.data.replay.files import PARTS_FOLDER
 from rl_lightning.training.lightning import saved_replay
-from rl_lightning.training.lightning.checkpoints import CheckedIO, is_local, run_directory
+from rl_lightning.training.lightning.checkpoints import CheckedIO, is_local, run_directory, with_guarantees
 from rl_lightning.training.lightning.reporter import Reporter
 from rl_lightning.training.lightning_package import Trainer, pl
 from rl_lightning.training.module import RLModule
@@ -266,8 +266,7 @@ def _writing_at_once(strategy: pl.strategies.Strategy) -> Iterator[None]:
     """`last.ckpt` must be whole before it is copied, and before the former replay goes."""
     given = strategy.checkpoint_io
     if isinstance(given, pl.plugins.AsyncCheckpointIO):
-        inner = given.checkpoint_io or CheckedIO()
-        strategy.checkpoint_io = CheckedIO() if type(inner) is pl.plugins.TorchCheckpointIO else inner
+        strategy.checkpoint_io = with_guarantees(given.checkpoint_io) or CheckedIO()
     try:
         yield
     finally:

@@ -43,9 +43,8 @@ def in_the_way(folder: Path, origin: Origin, module: RLModule) -> list[Path]:
     else:
         is_same_fit = origin.marks is not None and origin.marks == last.get(MARKS_KEY)
         is_own = (is_from_here or is_same_fit) and record["task"] == module.task
-        is_current = (is_same_fit or source == (folder / LAST).resolve()) and record[
-            "env_steps"
-        ] <= module.env_steps
+        goes_on_from_last = is_same_fit or source == (folder / LAST).resolve()
+        is_current = goes_on_from_last and record["env_steps"] <= module.env_steps
     if not is_own:
         return [*named, *steps, *saved_replay.files_in(folder)]
     if is_current:

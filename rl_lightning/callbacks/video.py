@@ -7,17 +7,16 @@ from typing import Any
 import numpy as np
 
 from rl_lightning.callbacks import mp4, notebook_output
-from rl_lightning.callbacks.evaluation import episode_runner_for, episode_seeds
+from rl_lightning.callbacks.evaluation import EpisodePlayer, episode_seeds
 from rl_lightning.core import checks
 from rl_lightning.core.checks import Count
 from rl_lightning.core.files import make_writable_folder
 from rl_lightning.core.log import logger
 from rl_lightning.core.seeding import Stream
-from rl_lightning.envs.maker import EnvLike, EnvMaker
+from rl_lightning.envs.maker import EnvLike
 from rl_lightning.envs.wrappers import WrappersLike
-from rl_lightning.samplers.episode_runner import EpisodeRunner
 from rl_lightning.training.lightning.checkpoints import run_directory
-from rl_lightning.training.lightning_package import Trainer, pl
+from rl_lightning.training.lightning_package import Trainer
 from rl_lightning.training.module import RLModule
 
 
@@ -25,7 +24,7 @@ class _LongEnoughError(Exception):
     pass
 
 
-class Video(pl.Callback):
+class Video(EpisodePlayer):
     """Writes `step-N.mp4` every few epochs, at the end of a run, and in `validate` and `test`.
 
     It needs no display, plays in an env of its own, and leaves training as it would have been. A notebook
@@ -58,27 +57,21 @@ class Video(pl.Callback):
         deterministic: bool = True,
         fps: float | None = None,
     ) -> None:
-        EnvMaker("" if env is None else env, env_kwargs, wrappers)  # Refuses a wrong type now, not at `fit`.
+        super().__init__(env, env_kwargs, wrappers)
         self.dirpath = dirpath
         self.gap = checks.count("gap", gap)
         self.episodes = checks.count("episodes", episodes)
         self.max_frames = checks.count("max_frames", max_frames)
-        self.env = env
-        self.env_kwargs = env_kwargs
-        self.wrappers = wrappers
         self.deterministic = checks.flag("deterministic", deterministic)
         self.fps = checks.optional_positive("fps", fps)
         self.latest_path: Path | None = None
-        self._runner: EpisodeRunner | None = None
 
     def setup(self, trainer: Trainer, module: RLModule, stage: str) -> None:
         if not trainer.is_global_zero:
             return
         # Whatever would go wrong should do so before training, not ten epochs into it.
         mp4.find_ffmpeg()
-        self._runner = episode_runner_for(
-            trainer, module, self.env, self.env_kwargs, self.wrappers, 1, draws=True
-        )
+        self._runner = self._new_runner(trainer, module, 1, draws=True)
         self._own_fps = self._runner.try_camera()
         self._folder = Path(self.dirpath or run_directory(trainer) / "videos").expanduser()
         self._cell = notebook_output.CellOutput()
@@ -100,13 +93,6 @@ class Video(pl.Callback):
 
     def on_test_end(self, trainer: Trainer, module: RLModule) -> None:
         self._film(module, Stream.TEST)
-
-    def teardown(self, *_: Any, **__: Any) -> None:
-        runner, self._runner = self._runner, None
-        if runner is not None:
-            runner.close()
-
-    on_exception = teardown
 
     def _film_or_warn(self, module: RLModule) -> None:
         """No film is worth a run."""

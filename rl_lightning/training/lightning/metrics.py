@@ -47,14 +47,11 @@ def report(trainer: Trainer, module: Algorithm, scores: Mapping[str, float]) -> 
     if trainer.state.fn == "fit":
         write(trainer, scores, module.env_steps)
         offer_to_monitors(trainer, scores)
-    else:
-        _return_from_trainer(module, scores, module.env_steps)
-
-
-def _return_from_trainer(module: Algorithm, metrics: Mapping[str, float], env_steps: int) -> None:
-    """Make these the result of `validate` or `test`, which Lightning also prints and logs, at `step`."""
+        return
+    # Lightning also prints and logs the result of `validate` or `test`, at `step`.
+    result = {**scores, "step": module.env_steps}
     dtype = torch.float32 if module.device.type == "mps" else torch.float64
-    exact = {name: torch.tensor(value, dtype=dtype) for name, value in {**metrics, "step": env_steps}.items()}
+    exact = {name: torch.tensor(value, dtype=dtype) for name, value in result.items()}
     # A maximum needs no weights, and syncing keeps Lightning from warning that ranks may differ.
     module.log_dict(exact, batch_size=1, reduce_fx="max", sync_dist=True)
 

@@ -1,9 +1,8 @@
 """Makes `self.log` and Lightning's own callbacks work with env steps, and with metrics that come late."""
 
-import contextlib
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from typing import Any
 
@@ -28,10 +27,28 @@ _CHECKS = {
 }
 
 
-class StockLogging(pl.Callback):
+class _Shadowing(pl.Callback):
+    """Stands in for methods of other objects, until the run ends."""
+
     def __init__(self) -> None:
         self._run = ExitStack()
 
+    def teardown(self, *_: Any, **__: Any) -> None:
+        self._run.close()
+
+    on_exception = teardown
+
+    def _shadow(self, owner: object, name: str, stand_in: Callable[..., Any]) -> None:
+        """`stand_in` gets the method before the arguments of the call."""
+        if (own := vars(owner).get(name)) is not None:
+            self._run.callback(setattr, owner, name, own)
+        else:
+            self._run.callback(delattr, owner, name)
+        method = getattr(owner, name)
+        vars(owner)[name] = lambda *args, **kwargs: stand_in(method, *args, **kwargs)
+
+
+class StockLogging(_Shadowing):
     def setup(self, trainer: Trainer, module: Algorithm, stage: str) -> None:
         def log_metrics(
             log: Callable[..., None], metrics: Mapping[str, Any], step: int | None = None
@@ -41,11 +58,11 @@ class StockLogging(pl.Callback):
             elif metrics:
                 log({"epoch": trainer.current_epoch, **metrics}, module.env_steps)
 
-        self._run.enter_context(_shadowing(trainer._logger_connector, "log_metrics", log_metrics))
+        self._shadow(trainer._logger_connector, "log_metrics", log_metrics)
         for kind, hooks in _DIRECT_WRITERS.items():
             for callback in trainer.callbacks:
                 for hook in hooks if isinstance(callback, kind) else ():
-                    self._run.enter_context(_shadowing(callback, hook, _with_loggers_at_env_step))
+                    self._shadow(callback, hook, _with_loggers_at_env_step)
 
     def on_train_batch_start(self, trainer: pl.Trainer, *_: Any, **__: Any) -> None:
         # For `self.log(on_epoch=True)`, every call weighs the same. Lightning cannot size our batches.
@@ -53,11 +70,6 @@ class StockLogging(pl.Callback):
         trainer._results.batch_size = 1
 
     on_validation_batch_start = on_test_batch_start = on_train_batch_start
-
-    def teardown(self, *_: Any, **__: Any) -> None:
-        self._run.close()
-
-    on_exception = teardown
 
 
 def set_aside_earlier_logs(trainer: Trainer) -> None:
@@ -80,30 +92,23 @@ def _with_loggers_at_env_step(
     hook(_View(trainer, loggers=loggers), module, *args, **kwargs)
 
 
-class Monitors(pl.Callback):
+class Monitors(_Shadowing):
     """`EarlyStopping` and `ModelCheckpoint` wait for their metric. One that will never come is refused."""
 
     def __init__(self) -> None:
-        self._run = ExitStack()
+        super().__init__()
         self._judged: dict[Any, Any] = {}
 
     def on_fit_start(self, trainer: Trainer, module: Algorithm) -> None:
         for kind, name in _CHECKS.items():
             for callback in trainer.callbacks:
                 if isinstance(callback, kind) and vars(callback)["monitor"] not in (None, "step", "epoch"):
-                    self._run.enter_context(
-                        _shadowing(callback, name, functools.partial(self._check, callback))
-                    )
+                    self._shadow(callback, name, functools.partial(self._check, callback))
 
     def on_train_end(self, trainer: Trainer, module: Algorithm) -> None:
         for callback, value in self._judged.items():
             if value is None and trainer.is_global_zero and not trainer.fast_dev_run:
                 logger.warning(f"{type(callback).__name__} never got a value of {callback.monitor!r}.")
-
-    def teardown(self, *_: Any, **__: Any) -> None:
-        self._run.close()
-
-    on_exception = teardown
 
     def _check(self, callback: Any, check: Callable[..., None], trainer: Trainer, *args: Any) -> None:
         name, logged = callback.monitor, trainer.callback_metrics
@@ -127,19 +132,6 @@ def _may_come(name: str, trainer: Trainer) -> bool:
         return "/info/" in name
     is_learning = any(each.startswith("loss/") for each in trainer.callback_metrics)
     return name in OF_EPISODES or name.startswith("info/") or not is_learning
-
-
-@contextlib.contextmanager
-def _shadowing(owner: object, name: str, stand_in: Callable[..., Any]) -> Iterator[None]:
-    """Meanwhile, calls of the method go to `stand_in`, which gets the method before their arguments."""
-    own, method = vars(owner).get(name), getattr(owner, name)
-    vars(owner)[name] = lambda *args, **kwargs: stand_in(method, *args, **kwargs)
-    try:
-        yield
-    finally:
-        del vars(owner)[name]
-        if own is not None:
-            vars(owner)[name] = own
 
 
 class _View:
