@@ -12,6 +12,7 @@ import rl_lightning
 from rl_lightning.core import checks, configs
 
 FORMAT_VERSION = 2
+SECTIONS = ("trainer", "model", "data", "evaluation", "snapshot")
 _OF_EVERY_FIRST_MODULE = {
     *("learning_rate", "max_grad_norm", "hidden_sizes", "normalize_observations", "normalize_rewards"),
     *("optimizer", "optimizer_kwargs", "encoder", "addons", "compiled"),

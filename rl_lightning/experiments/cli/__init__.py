@@ -66,9 +66,9 @@ def _run(command: str, arguments: list[str]) -> None:
 
         arguments = expand(arguments)
         with heavy_imports():
-            from rl_lightning.experiments.fit.lightning_cli import run
+            from rl_lightning.experiments.fit.lightning_cli import CLI
 
-        run(command, arguments)
+        CLI(command, arguments)
     else:
         from rl_lightning.experiments.cli import commands
 
@@ -78,6 +78,5 @@ def _run(command: str, arguments: list[str]) -> None:
 def _is_our_message(error: BaseException) -> bool:
     """Whether it comes from a `raise` of ours. For anything else, the traceback is the explanation."""
     frame = traceback.extract_tb(error.__traceback__)[-1]
-    return Path(__file__).parents[2] in Path(frame.filename).parents and (frame.line or "").startswith(
-        "raise "
-    )
+    is_ours = Path(__file__).parents[2] in Path(frame.filename).parents
+    return is_ours and (frame.line or "").startswith("raise ")

@@ -1,20 +1,18 @@
 """The flags of the commands that are no `LightningCLI`. Each imports its work only once they are read."""
 
 import argparse
+import contextlib
 import secrets
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn
 
 from rl_lightning.core import checks, configs
 from rl_lightning.core.files import find_checkpoint
 from rl_lightning.experiments import presets as shipped
 from rl_lightning.experiments.cli.user_imports import import_named
 from rl_lightning.experiments.startup import heavy_imports
-
-if TYPE_CHECKING:
-    from rl_lightning.training.module import RLModule
 
 
 class Parser(argparse.ArgumentParser):
@@ -110,11 +108,9 @@ def play(parser: Parser, arguments: list[str]) -> None:
     options.fps = checks.optional_positive("--fps", options.fps)
     if options.video is not None:
         checks.choice("A video's suffix", Path(options.video).suffix.lower(), [".mp4"])
-    module = _load(options)
-    from rl_lightning.core.recipes import standing_in_for_script
-    from rl_lightning.experiments import playing
+    with _loading(options) as module:
+        from rl_lightning.experiments import playing
 
-    with standing_in_for_script(options.imported):  # For its wrappers.
         playing.play(module, options)
 
 
@@ -127,11 +123,11 @@ def export(parser: Parser, arguments: list[str]) -> None:
         help="true or false: whether masks are an input; by default as in training",
     )
     options = parser.read(arguments)
-    module = _load(options)
-    from rl_lightning.experiments.exporting import writing
+    with _loading(options) as module:
+        from rl_lightning.experiments.exporting import writing
 
-    path = options.out or Path(options.checkpoint).with_suffix(".onnx")
-    sides = writing.export(module, path, action_mask=options.action_mask)
+        path = options.out or Path(options.checkpoint).with_suffix(".onnx")
+        sides = writing.export(module, path, action_mask=options.action_mask)
     print(f"Wrote {path}, which agrees with the live policy.")
     for side, ports in zip(("input ", "output"), sides, strict=True):
         for name, shape, dtype in ports:
@@ -147,26 +143,20 @@ def collect(parser: Parser, arguments: list[str]) -> None:
     parser.add_argument("--seed", type=_count(0), help="a random one by default")
     parser.add_argument("--deterministic", action="store_true", help="do not explore as in training")
     options = _read_with_env(parser, arguments)
-    module = None if options.checkpoint is None else _load(options)
-    if module is None:
-        options.imported = import_named(options.imports)
-    elif options.env is not None and options.env == (module.task or {}).get("env"):
+    with _loading(options) as module:
         from rl_lightning.envs.ids import load_id
+        from rl_lightning.experiments import collecting
 
-        load_id(options.env)  # The user has named its module, which the checkpoint alone may not import.
-        options.env = None
-    from rl_lightning.core.recipes import standing_in_for_script
-    from rl_lightning.experiments import collecting
-
-    names = ("env", "env_kwargs", "wrappers", "steps", "episodes", "num_envs", "deterministic")
-    seed = secrets.randbits(31) if options.seed is None else options.seed
-    try:
-        with standing_in_for_script(options.imported):
-            folder = collecting.collect(
-                options.out, module, seed=seed, **{name: vars(options)[name] for name in names}
-            )
-    except KeyboardInterrupt:
-        sys.exit(130)
+        if module is not None and options.env is not None and options.env == (module.task or {}).get("env"):
+            load_id(options.env)  # The user has named its module, which the checkpoint alone may not import.
+            options.env = None
+        names = ("env", "env_kwargs", "wrappers", "steps", "episodes", "num_envs", "deterministic")
+        settings = {name: vars(options)[name] for name in names}
+        seed = secrets.randbits(31) if options.seed is None else options.seed
+        try:
+            folder = collecting.collect(options.out, module, seed=seed, **settings)
+        except KeyboardInterrupt:
+            sys.exit(130)
     print(f"Wrote {folder}")
 
 
@@ -199,15 +189,18 @@ def _add_checkpoint(parser: Parser, count: str | None = None, note: str = "") ->
     )
 
 
-def _load(options: argparse.Namespace) -> "RLModule":
-    options.checkpoint = str(find_checkpoint(options.checkpoint))
-    options.imported = import_named(options.imports)
+@contextlib.contextmanager
+def _loading(options: argparse.Namespace) -> Iterator[Any]:
+    """Gives the checkpoint's module, if any. `--import` holds all through the block, for its wrappers."""
+    if options.checkpoint is not None:
+        options.checkpoint = str(find_checkpoint(options.checkpoint))
+    imported = import_named(options.imports)
     with heavy_imports():
         from rl_lightning.core.recipes import standing_in_for_script
         from rl_lightning.training.module import load
 
-    with standing_in_for_script(options.imported):
-        return load(options.checkpoint)
+    with standing_in_for_script(imported):
+        yield None if options.checkpoint is None else load(options.checkpoint)
 
 
 def _gather_env_kwargs(arguments: list[str]) -> list[str]:

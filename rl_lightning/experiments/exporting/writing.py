@@ -33,14 +33,13 @@ def export(
     path = Path(path).expanduser()
     write = WRITERS[checks.choice("An export's suffix", path.suffix.lower(), list(WRITERS))]
     module = source if isinstance(source, RLModule) else load(source)
-    if module.spec is None:
-        raise RuntimeError("This module has no networks yet. Fit it, or get one from rl_lightning.load.")
-    mask_leaf = mask_in_observation(module.spec) if action_mask is None else None
+    spec = module.built_spec()
+    mask_leaf = mask_in_observation(spec) if action_mask is None else None
     by_default = module.saw_masks and mask_leaf is None
     takes_mask = by_default if action_mask is None else checks.flag("action_mask", action_mask)
-    if takes_mask and not module.spec.masks.size:
-        raise ValueError(f"Actions of {module.spec.action_space} have no masks. Leave out action_mask.")
-    graph = Standalone(acting_copy(module.playing_policy()), module.spec, takes_mask, mask_leaf).eval()
+    if takes_mask and not spec.masks.size:
+        raise ValueError(f"Actions of {spec.action_space} have no masks. Leave out action_mask.")
+    graph = Standalone(acting_copy(module.playing_policy()), spec, takes_mask, mask_leaf).eval()
     with seeded_globals(0, module.device), replacing(path) as partial:
         checking.check(module, graph, write(graph, partial))
     return graph.inputs, graph.outputs

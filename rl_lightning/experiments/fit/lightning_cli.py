@@ -48,25 +48,6 @@ _UNDER_WAY = (
 )
 
 
-def run(command: str, arguments: list[str]) -> None:
-    paths, others = take_option(arguments, "--ckpt_path")
-    folders, others = take_option(others, "--run_dir")
-    resumes, others = _take_resume(others)
-    if (resumes or folders) and command != "fit":
-        raise ValueError(f"--resume and --run_dir are for fit. {command} takes a --ckpt_path.")
-    if "" in folders:
-        raise ValueError("--run_dir needs a folder.")
-    record = _read_record(paths[-1]) if paths and paths[-1] != "null" else None
-    # The path goes last, or the `ckpt_path: null` of a run's config would undo it.
-    CLI(
-        [command, *_starting_model(record)],
-        [*others, *(f"--ckpt_path={path}" for path in paths)],
-        record,
-        resumes,
-        Path(folders[-1]).expanduser() if folders else None,
-    )
-
-
 def _take_resume(arguments: list[str]) -> tuple[bool, list[str]]:
     words, others = take_option([each + "=true" * (each == "--resume") for each in arguments], "--resume")
     word = words[-1] if words else "false"
@@ -95,7 +76,7 @@ def check_names(every: Iterable[tuple[str, dict[str, Any]]]) -> None:
 
     for data_name in by_data:
         with contextlib.suppress(StopIteration):
-            Checking(["fit", *_starting_model(None)], [f"--data={data_name}"], None, False, None)
+            Checking("fit", [f"--data={data_name}"])
 
 
 def _parse(parser: ArgumentParser, arguments: list[str]) -> Namespace:
@@ -109,12 +90,12 @@ def _read_record(path: str) -> dict[str, Any]:
     return records.find_record(read_checkpoint(path), path)
 
 
-def _starting_model(record: dict[str, Any] | None) -> list[str]:
+def _starting_model(record: dict[str, Any] | None) -> str:
     """A checkpoint's module, or else PPO, as the first argument, which any of the user's override."""
     owner: type[RLModule] | None = None if record is None else records.public_class(record)
     if record is None or owner is None:
         # Not a default of the parser, which would pass PPO's default settings on to any other module.
-        return ["--model=rl_lightning.PPOModule"]
+        return "--model=rl_lightning.PPOModule"
     name = records.class_name(record)
     stored = migrations.without_settings(record, owner.omitted_settings)["arguments"]
     settings = {key: value for key, value in stored.items() if _is_setting(owner, key, value)}
@@ -122,7 +103,7 @@ def _starting_model(record: dict[str, Any] | None) -> list[str]:
         optimizer = recipes.resolve(record["arguments"]["optimizer"])
         if optimizer.__module__.startswith("torch.optim"):
             settings["optimizer"] = optimizer.__name__
-    return [f"--model={json.dumps({'class_path': f'rl_lightning.{name}', 'init_args': settings})}"]
+    return f"--model={json.dumps({'class_path': f'rl_lightning.{name}', 'init_args': settings})}"
 
 
 def _is_setting(owner: type[RLModule], name: str, value: Any) -> bool:
@@ -135,29 +116,24 @@ def _is_setting(owner: type[RLModule], name: str, value: Any) -> bool:
 
 
 class CLI(LightningCLI):
-    """
-    Args:
-        leading: the command and what it starts from.
-        given: the user's arguments, which override that.
-        folder: the run's own, or None for a `version_N`.
-    """
+    """Making one runs the command."""
 
-    def __init__(
-        self,
-        leading: list[str],
-        given: list[str],
-        record: dict[str, Any] | None,
-        resumes: bool,
-        folder: Path | None,
-    ) -> None:
+    def __init__(self, command: str, arguments: list[str]) -> None:
+        paths, others = take_option(arguments, "--ckpt_path")
+        folders, others = take_option(others, "--run_dir")
+        self._resumes, others = _take_resume(others)
+        if (self._resumes or folders) and command != "fit":
+            raise ValueError(f"--resume and --run_dir are for fit. {command} takes a --ckpt_path.")
+        if "" in folders:
+            raise ValueError("--run_dir needs a folder.")
+        self._folder = Path(folders[-1]).expanduser() if folders else None  # None is a new `version_N`.
+        self._record = _read_record(paths[-1]) if paths and paths[-1] != "null" else None
+        self._leading = [command, _starting_model(self._record)]
         for name in rl_lightning.__all__:
             if name[0].isupper():
                 getattr(rl_lightning, name)  # `--model NAME` finds only classes that have been imported.
-        data_name, given = choose_data(given)
-        self._folder = folder
-        self._leading, self._given = leading, given
-        self._record = record
-        self._resumes = resumes
+        # The path goes last, or the `ckpt_path: null` of a run's config would undo it.
+        data_name, self._given = choose_data([*others, *(f"--ckpt_path={path}" for path in paths)])
         self._earlier: resuming.EarlierRun | None = None
         self._goes_back = False
         with contextlib.ExitStack() as self._cleanup:
@@ -165,7 +141,7 @@ class CLI(LightningCLI):
                 RLModule,
                 getattr(rl_lightning, data_name),
                 subclass_mode_model=True,
-                args=[*leading, *given],
+                args=[*self._leading, *self._given],
                 save_config_callback=None,
                 # Lightning would give every unseeded run the seed 0.
                 seed_everything_default=int(os.environ.get("PL_GLOBAL_SEED", secrets.randbits(31))),

@@ -9,9 +9,9 @@ import torch
 
 import rl_lightning
 from rl_lightning import callbacks
+from rl_lightning.experiments.run_config import SECTIONS
 from rl_lightning.training.lightning_package import pl
 
-SECTIONS = ("trainer", "model", "data", "evaluation", "snapshot")
 _TEXT = re.compile(
     r"(data\.(path|prefill|affinity|sampler_device)|snapshot\.(dirpath|monitor)|evaluation\.name"
     r"|trainer\.(max_time|devices)|trainer\.callbacks\.init_args\.(monitor|dirpath|filename|folder|name))"

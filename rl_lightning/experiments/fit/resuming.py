@@ -13,7 +13,8 @@ from rl_lightning.callbacks.snapshot_folder import LAST, MARKS_KEY
 from rl_lightning.core import configs, redaction
 from rl_lightning.experiments import run_config
 from rl_lightning.experiments.fit.arguments import as_config
-from rl_lightning.experiments.fit.named_code import SECTIONS, named_code
+from rl_lightning.experiments.fit.named_code import named_code
+from rl_lightning.experiments.run_config import SECTIONS
 from rl_lightning.experiments.run_folders.provenance import CHECKPOINT_KEY, RunIdentity, digest, versions
 from rl_lightning.training import records
 from rl_lightning.training.lightning.checkpoints import read_checkpoint
@@ -77,9 +78,8 @@ class Search:
         """As an argument, which the user's override."""
         settings = self._trusted(run)
         for option in (each.partition("=")[0] for each in self._given):
-            if appends := re.fullmatch(
-                r"--(\w+)\.(?:init_args\.)?(\w+)\+", option
-            ):  # Or it would add its own again.
+            # A list that the command appends to is dropped, or it would get the same items again.
+            if appends := re.fullmatch(r"--(\w+)\.(?:init_args\.)?(\w+)\+", option):
                 section = settings.get(appends[1]) or {}
                 section.get("init_args", section).pop(appends[2], None)
         return as_config(settings)

@@ -13,8 +13,8 @@ STATUS, VARIANT = "status.json", "sweep.json"
 _SILENCE_SECONDS = 900
 
 
-def write(path: Path, record: dict[str, Any]) -> None:
-    with replacing(path) as partial:
+def write(path: Path, record: dict[str, Any], is_private: bool = False) -> None:
+    with replacing(path, is_private) as partial:
         partial.write_text(json.dumps({"version": FORMAT_VERSION, **record}, indent=2) + "\n")
 
 

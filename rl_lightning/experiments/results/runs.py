@@ -35,7 +35,7 @@ class Runs(list[Run]):
             group_by: the settings that tell groups apart. None finds those that vary.
             smooth: average each run over this many env steps up to each point.
         """
-        figure = figures.draw(*gather(self._some(), metric, group_by, smooth), title)
+        figure = figures.draw(*gather(self, metric, group_by, smooth), title)
         if path is not None:
             charts.save(figure, path)
         return figure
@@ -44,12 +44,7 @@ class Runs(list[Run]):
         self, *, metric: str | None = None, group_by: str | Sequence[str] | None = None, smooth: float = 0
     ) -> Table:
         """The final scores. The arguments are as in `plot`."""
-        return Table(*gather(self._some(), metric, group_by, smooth))
-
-    def _some(self) -> "Runs":
-        if not self:
-            raise ValueError("There are no runs in this selection.")
-        return self
+        return Table(*gather(self, metric, group_by, smooth))
 
 
 def read_runs(*paths: str | os.PathLike[str] | Sequence[str | os.PathLike[str]]) -> Runs:

@@ -39,6 +39,8 @@ def gather(
     runs: Sequence[Run], metric: str | None, group_by: str | Sequence[str] | None, smooth: float
 ) -> tuple[list[Series], str]:
     """Each group's series, and the name of the quantity."""
+    if not runs:
+        raise ValueError("There are no runs in this selection.")
     window = checks.number("smooth", smooth, low=0)
     groups = group_runs(runs, group_by)
     if metric is not None and not any(run.has(metric) for run in runs):

@@ -1,7 +1,5 @@
 """The interquartile mean over seeds and its bootstrap interval (Agarwal et al. 2021, arXiv:2108.13264)."""
 
-from typing import NamedTuple
-
 import numpy as np
 
 from rl_lightning.experiments.results.logs import Curve
@@ -10,25 +8,22 @@ _RESAMPLES = 2000
 _MOST_POINTS = 200
 
 
-class Estimate(NamedTuple):
-    middle: np.ndarray
-    low: np.ndarray
-    high: np.ndarray
-
-
 def interquartile_mean(values: np.ndarray) -> np.ndarray:
     """Over the last axis, without the lowest and the highest quarter, rounded down."""
     count = values.shape[-1]
     return np.sort(values)[..., count // 4 : count - count // 4].mean(-1)
 
 
-def estimate(scores: np.ndarray) -> Estimate:
-    """From `[points, runs]`. The 95% percentile interval, from the same resamples of runs at every point."""
+def estimate(scores: np.ndarray) -> tuple[np.ndarray, ...]:
+    """From `[points, runs]`: the middle, and the low and the high end of its 95% percentile interval.
+
+    Every point has the same resamples of runs.
+    """
     count = scores.shape[1]
     resamples = np.random.default_rng(0).integers(count, size=(_RESAMPLES, count))
     # Sorted, so that the order in which runs were found changes nothing.
     bounds = [np.percentile(interquartile_mean(row[resamples]), [2.5, 97.5]) for row in np.sort(scores)]
-    return Estimate(interquartile_mean(scores), *np.transpose(bounds))
+    return interquartile_mean(scores), *np.transpose(bounds)
 
 
 def smoothed(curve: Curve, window: float) -> Curve:

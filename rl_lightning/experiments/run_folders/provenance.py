@@ -77,54 +77,48 @@ def digest(path: str | Path) -> str | None:
     return hashlib.sha256(Path(path).read_bytes()).hexdigest() if Path(path).is_file() else None
 
 
+@dataclasses.dataclass(eq=False)
 class RunRecord(pl.Callback):
     """Writes what it takes to repeat a run, once its settings are resolved and have been accepted.
 
     In the folder of an earlier attempt, the logs go on from the step that the run resumes at.
     """
 
-    def __init__(
-        self,
-        folder: Path,
-        identity: RunIdentity,
-        arguments: Sequence[str],
-        config_of: Callable[[Any], dict[str, Any]],
-    ) -> None:
-        self._folder = folder
-        self._identity = identity
-        self._arguments = arguments
-        self._config_of = config_of
+    folder: Path
+    identity: RunIdentity
+    arguments: Sequence[str]
+    config_of: Callable[[Any], dict[str, Any]]
 
     def on_save_checkpoint(self, trainer: Trainer, module: RLModule, checkpoint: dict[str, Any]) -> None:
-        checkpoint[CHECKPOINT_KEY] = self._identity.id
+        checkpoint[CHECKPOINT_KEY] = self.identity.id
 
     def on_train_start(self, trainer: Trainer, module: RLModule) -> None:
-        is_continued = (self._folder / "config.yaml").exists()
+        is_continued = (self.folder / "config.yaml").exists()
         # An attempt with nothing to train has no part in how the run was made.
         if not trainer.is_global_zero or (is_continued and trainer.should_stop):
             return
-        config = self._config_of(module)
+        config = self.config_of(module)
         packages = {f"{each.name}=={each.version}" for each in importlib.metadata.distributions()}
         files = {
             "config.yaml": run_config.dump(config),
-            "command.txt": shlex.join(["rl-lightning", *redaction.redact_arguments(self._arguments)]) + "\n",
+            "command.txt": shlex.join(["rl-lightning", *redaction.redact_arguments(self.arguments)]) + "\n",
             "packages.txt": "\n".join(
                 [f"# Python {platform.python_version()}", *sorted(packages, key=str.lower), ""]
             ),
             "git.txt": _git_state(),
         }
-        remove_partials(self._folder)
-        self._identity.write(self._folder)
+        remove_partials(self.folder)
+        self.identity.write(self.folder)
         for name, text in files.items():
             is_private = name == "config.yaml" and redaction.redact_env_kwargs(config) != config
             self._write(
-                self._folder / name, text.encode(errors="surrogateescape"), module.env_steps, is_private
+                self.folder / name, text.encode(errors="surrogateescape"), module.env_steps, is_private
             )
         for each in trainer.loggers if is_continued else []:
             if hasattr(each, "go_on_after"):
                 each.go_on_after(module.env_steps)
         where = f"goes on from env step {module.env_steps:,} in" if is_continued else "is written to"
-        logger.info(f"This run {where} {self._folder}")
+        logger.info(f"This run {where} {self.folder}")
 
     def _write(self, path: Path, content: bytes, step: int, is_private: bool) -> None:
         """What held for the steps before is kept under another name."""

@@ -1,6 +1,5 @@
 """What a run's folder says of earlier attempts, and making it ready for the next."""
 
-import json
 import re
 from typing import Any
 
@@ -55,9 +54,7 @@ def prepare(trial: Trial, affinity: str | None) -> list[str]:
         for path in [path for path in folder.iterdir() if not path.name.startswith(".")]:
             path.rename(aside / path.name)
     is_private = redaction.redact_env_kwargs(trial.config) != trial.config
-    with replacing(folder / records.VARIANT, is_private) as partial:
-        record = {"version": records.FORMAT_VERSION, "variant": trial.variant, "config": trial.config}
-        partial.write_text(json.dumps(record, indent=2) + "\n")
+    records.write(folder / records.VARIANT, {"variant": trial.variant, "config": trial.config}, is_private)
     records.write_status(folder, "starting")
     # A resumed run's config has the slot of its last attempt.
     defaults: dict[str, Any] = {

@@ -2,13 +2,15 @@
 
 import contextlib
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from rl_lightning.experiments.results import records
-from rl_lightning.experiments.sweeps.process import RunProcess
+from rl_lightning.experiments.sweeps import attempts
+from rl_lightning.experiments.sweeps.process import RunProcess, import_paths
 from rl_lightning.experiments.sweeps.request import Request
+from rl_lightning.experiments.sweeps.variants import Trial
 from rl_lightning.samplers import ray_cluster
 from rl_lightning.samplers.placement.claims import CpuClaims
 from rl_lightning.samplers.placement.machine import allowed_cpus, this_machine
@@ -97,13 +99,11 @@ class Cluster:
                 "less, or if the cluster can grow, set slots."
             )
 
-    def start(self, arguments: Sequence[str], log: Path, paths: Sequence[str]) -> RayProcess:
+    def start(self, trial: Trial) -> RayProcess:
+        arguments, log = attempts.prepare(trial, None), trial.folder.absolute() / attempts.LOG
         actor = self._ray.remote(num_cpus=self._cpus, num_gpus=self._gpus)(_Host).remote()
-        return RayProcess(
-            self._ray,
-            actor,
-            actor.start.remote(arguments, log, paths, os.getcwd(), self._cpus, bool(self._gpus)),
-        )
+        started = actor.start.remote(arguments, log, import_paths(), os.getcwd(), self._cpus, self._gpus > 0)
+        return RayProcess(self._ray, actor, started)
 
 
 @contextlib.contextmanager

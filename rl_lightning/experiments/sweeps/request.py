@@ -1,6 +1,7 @@
 """What a sweep file, or a call of `sweep`, asks for."""
 
 import inspect
+import math
 import os
 import sys
 from collections.abc import Mapping
@@ -8,24 +9,13 @@ from pathlib import Path
 from typing import Any
 
 from rl_lightning.core import checks, configs
+from rl_lightning.experiments.run_config import SECTIONS
 
 FORMAT_VERSION = 1
 MOST_RUNS = 100_000
 _COUNTS = {"slots": 1, "cpus_per_run": 1, "gpus_per_run": 0, "runs_per_gpu": 1}
-_KEYS = [
-    "preset",
-    "config",
-    "settings",
-    "grid",
-    "together",
-    "seeds",
-    "folder",
-    *_COUNTS,
-    "affinity",
-    "ray",
-    "version",
-]
-_SECTIONS = ("model", "data", "trainer", "evaluation", "snapshot")
+_WHAT_TO_TRAIN = ["preset", "config", "settings", "grid", "together"]
+_KEYS = [*_WHAT_TO_TRAIN, "seeds", "folder", *_COUNTS, "affinity", "ray", "version"]
 
 Axis = list[dict[str, Any]]
 """The choices along one dimension of the grid. Each sets one key, or several that move together."""
@@ -40,10 +30,10 @@ class Request:
         if checks.count("version", given.get("version", FORMAT_VERSION)) > FORMAT_VERSION:
             raise ValueError(f"This sweep has format version {given['version']}. Upgrade rl_lightning.")
         for key in given:
-            if str(key).partition(".")[0] in _SECTIONS:
+            if str(key).partition(".")[0] in SECTIONS:
                 raise ValueError(f"In a sweep, {key} belongs under settings, or under grid if it varies.")
             checks.choice("Each key of a sweep", key, _KEYS)
-        if not given.keys() & {"preset", "config", "settings", "grid", "together"}:
+        if not given.keys() & _WHAT_TO_TRAIN:
             raise ValueError(
                 "This sweep says nothing of what to train. Give it a preset, settings or a grid."
             )
@@ -51,10 +41,7 @@ class Request:
         self.settings = _mapping("settings", given.get("settings", {}))
         self.axes = _axes(given.get("grid", {}), given.get("together", []))
         self.seeds = _seeds(given.get("seeds", 1))
-        count = len(self.seeds)
-        for axis in self.axes:
-            count *= len(axis)
-        _refuse_too_many(count)
+        _refuse_too_many(len(self.seeds) * math.prod(map(len, self.axes)))
         default = Path("runs", "sweep" if file is None else Path(file).stem)
         self.folder = Path(_text(given, "folder") or default).expanduser()
         self.slots, self.cpus_per_run, self.gpus_per_run, self.runs_per_gpu = (

@@ -1,27 +1,22 @@
 """`sweep`, from Python and from the command line."""
 
 import contextlib
-import functools
 import os
 import shlex
 import signal
 import sys
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from rl_lightning.core.files import holding, is_held
 from rl_lightning.experiments.results.run import Run
 from rl_lightning.experiments.results.runs import Runs
 from rl_lightning.experiments.startup import heavy_imports
 from rl_lightning.experiments.sweeps import attempts
-from rl_lightning.experiments.sweeps.process import RunProcess, import_paths
 from rl_lightning.experiments.sweeps.progress import Progress
 from rl_lightning.experiments.sweeps.request import Request
 from rl_lightning.experiments.sweeps.scheduling import Schedule, Starter
 from rl_lightning.experiments.sweeps.variants import Trial, Variants
-
-if TYPE_CHECKING:
-    from rl_lightning.experiments.sweeps.slots import Slot
 
 _MOST_LISTED = 20
 
@@ -95,26 +90,13 @@ def _slots(request: Request, pending: list[Trial]) -> Iterator[tuple[list[Starte
     from rl_lightning.samplers.placement.machine import this_machine
 
     wants_gpu = any(trial.config.get("trainer", {}).get("accelerator") != "cpu" for trial in pending)
-    if not request.ray:
+    if request.ray:
+        with on_ray.joined(request, wants_gpu) as cluster:
+            yield [cluster.start] * min(cluster.slots, len(pending)), f" Slots: {cluster.slots}, on Ray."
+    else:
         local = slots.local_slots(request, this_machine(), len(pending), wants_gpu)
         listed = "; ".join(filter(None, map(str, local))) or str(len(local))
-        yield [functools.partial(_start_here, slot) for slot in local], f" Slots: {listed}."
-        return
-    with on_ray.joined(request, wants_gpu) as cluster:
-
-        def start(trial: Trial) -> on_ray.RayProcess:
-            return cluster.start(
-                attempts.prepare(trial, None), trial.folder.absolute() / attempts.LOG, import_paths()
-            )
-
-        yield [start] * min(cluster.slots, len(pending)), f" Slots: {cluster.slots}, on Ray."
-
-
-def _start_here(slot: "Slot", trial: Trial) -> RunProcess:
-    arguments = attempts.prepare(trial, slot.code)
-    return RunProcess(
-        arguments, trial.folder / attempts.LOG, import_paths(), slot.cpus, slot.threads, slot.gpus
-    )
+        yield [slot.start for slot in local], f" Slots: {listed}."
 
 
 def _remove_if_empty(request: Request) -> None:

@@ -6,7 +6,10 @@ from typing import NamedTuple
 
 import torch
 
+from rl_lightning.experiments.sweeps import attempts
+from rl_lightning.experiments.sweeps.process import RunProcess, import_paths
 from rl_lightning.experiments.sweeps.request import Request
+from rl_lightning.experiments.sweeps.variants import Trial
 from rl_lightning.samplers.placement.codes import AffinityCode
 from rl_lightning.samplers.placement.machine import Core, Machine
 from rl_lightning.samplers.placement.plan import split_cores
@@ -27,6 +30,10 @@ class Slot(NamedTuple):
             if each
         ]
         return self.code or ", ".join(parts)
+
+    def start(self, trial: Trial) -> RunProcess:
+        arguments, log = attempts.prepare(trial, self.code), trial.folder / attempts.LOG
+        return RunProcess(arguments, log, import_paths(), self.cpus, self.threads, self.gpus)
 
 
 def local_slots(request: Request, machine: Machine, runs: int, wants_gpu: bool) -> list[Slot]:
