@@ -7,7 +7,7 @@ import numpy as np
 from rl_lightning.core.arrays import Arrays, Forms, Key, bytes_of
 from rl_lightning.core.contracts import PACKED_INFO, SequenceShape, TaskShape
 from rl_lightning.data.replay.hindsight import Hindsight
-from rl_lightning.data.replay.selectors import PerTask, Prioritized, Selector, Uniform
+from rl_lightning.data.replay.selectors import PerTask, Prioritized, Uniform
 from rl_lightning.data.replay.stacks import Stack
 from rl_lightning.data.replay.storage import Rows, Storage
 from rl_lightning.data.replay.views import Sequences, Transitions, View
@@ -53,11 +53,9 @@ class Replay:
             _require_room(sequences, n_step, storage)
             self._view = Sequences(storage, sequences, n_step, states)
         self._draws_any_row = alpha is None and sequences is None
-        self._selector: Selector = (
-            Uniform(storage) if self._draws_any_row else Prioritized(storage, alpha or 0.0)
-        )
+        among_all = Uniform(storage) if self._draws_any_row else Prioritized(storage, alpha or 0.0)
         self._per_task = per_task and PerTask(storage, per_task)
-        self._selector = self._per_task or self._selector
+        self._selector = self._per_task or among_all
         self._hindsight = hindsight and Hindsight(storage, *hindsight)
         self._first_priorities = first_priorities if self.is_prioritized else None
         self._parts = [storage, self._view, self._selector, *([self._hindsight] if self._hindsight else [])]

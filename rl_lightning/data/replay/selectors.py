@@ -1,7 +1,5 @@
 """Which rows a minibatch is made from."""
 
-from typing import Protocol
-
 import numpy as np
 
 from rl_lightning.core.arrays import Arrays, Forms
@@ -12,30 +10,8 @@ from rl_lightning.data.replay.sum_tree import SumTree
 _LEAST_PRIORITY = 1e-6  # So that a row with no error can still be drawn.
 
 
-class Selector(Protocol):
-    forms: Forms
-
-    def attach(self, arrays: Arrays) -> None: ...
-
-    def is_empty(self) -> bool: ...
-
-    def admit(self, rows: Rows, priorities: np.ndarray | None) -> None:
-        """These rows can now be drawn. With no priorities they get the highest so far."""
-
-    def retire(self, rows: Rows) -> None:
-        """These rows can no longer be drawn."""
-
-    def draw(self, count: int, generator: np.random.Generator, beta: float) -> tuple[Rows, np.ndarray]:
-        """Rows, and the weights of their losses."""
-
-    def reprioritize(self, rows: Rows, priorities: np.ndarray) -> None: ...
-
-    def priorities(self, rows: Rows) -> np.ndarray:
-        """NaN for a row that has none."""
-
-
-class Uniform:
-    """Every stored row is as likely as any other."""
+class Selector:
+    """By default it keeps nothing of its own, and so no priorities."""
 
     def __init__(self, storage: Storage) -> None:
         self._storage = storage
@@ -48,10 +24,25 @@ class Uniform:
         return self._storage.is_empty()
 
     def admit(self, rows: Rows, priorities: np.ndarray | None) -> None:
-        pass
+        """These rows can now be drawn. With no priorities they get the highest so far."""
 
     def retire(self, rows: Rows) -> None:
+        """These rows can no longer be drawn."""
+
+    def draw(self, count: int, generator: np.random.Generator, beta: float) -> tuple[Rows, np.ndarray]:
+        """Rows, and the weights of their losses."""
+        raise NotImplementedError
+
+    def reprioritize(self, rows: Rows, priorities: np.ndarray) -> None:
         pass
+
+    def priorities(self, rows: Rows) -> np.ndarray:
+        """NaN for a row that has none."""
+        return np.full(len(rows.env), np.nan)
+
+
+class Uniform(Selector):
+    """Every stored row is as likely as any other."""
 
     def draw(self, count: int, generator: np.random.Generator, beta: float) -> tuple[Rows, np.ndarray]:
         head = self._storage.head
@@ -60,14 +51,8 @@ class Uniform:
         env = ends.searchsorted(places, side="right")
         return Rows(env, places + (head - ends).take(env)), np.ones(count, np.float32)
 
-    def reprioritize(self, rows: Rows, priorities: np.ndarray) -> None:
-        pass
 
-    def priorities(self, rows: Rows) -> np.ndarray:
-        return np.full(len(rows.env), np.nan)
-
-
-class PerTask(Uniform):
+class PerTask(Selector):
     """Some of the envs, each with as many neighbouring columns as the others, drawn from all its rows."""
 
     def __init__(self, storage: Storage, shape: TaskShape) -> None:
@@ -96,17 +81,17 @@ class PerTask(Uniform):
         return Rows(env.repeat(number.shape[1]), number.reshape(-1))
 
 
-class Prioritized:
+class Prioritized(Selector):
     """Admitted rows, in proportion to their priority to the power `alpha` (Schaul et al. 2016).
 
     With an `alpha` of 0 this is a uniform draw among the admitted rows.
     """
 
     def __init__(self, storage: Storage, alpha: float) -> None:
-        self._storage = storage
+        super().__init__(storage)
         self._alpha = alpha
         self._tree = SumTree(storage.size)
-        self.forms: Forms = {**self._tree.forms, ("highest",): ((1,), np.float64)}
+        self.forms = {**self._tree.forms, ("highest",): ((1,), np.float64)}
 
     def attach(self, arrays: Arrays) -> None:
         self._tree.attach(arrays)

@@ -1,6 +1,6 @@
 """What a drawn row becomes: an n-step transition, or a sequence. Neither leaves the row's episode."""
 
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,24 +12,30 @@ from rl_lightning.data.replay.storage import Rows, Storage, successor_key
 _IN_WINDOW = {("reward",), ("terminated",), PACKED_INFO}
 
 
-class View(Protocol):
+class View:
+    """By default it keeps nothing of its own, and a row can be drawn as soon as it is added."""
+
     forms: Forms
-    looks_back: int
+    looks_back = 0
     """The most rows before a drawn one that it needs."""
 
-    def attach(self, arrays: Arrays) -> None: ...
+    def attach(self, arrays: Arrays) -> None:
+        pass
 
     def add(self, piece: Arrays, rows: Rows) -> None:
         """Take note of new rows."""
 
     def completed_by(self, rows: Rows, has_ended: np.ndarray) -> Rows:
         """The rows that can be drawn once these have been added."""
+        return rows
 
     def states(self, rows: Rows) -> tuple[np.ndarray, Arrays]:
         """Which of the rows have the policy's state stored, and those states."""
+        return np.zeros(len(rows.env), bool), {}
 
     def read(self, rows: Rows, hindsight: Hindsight | None, generator: np.random.Generator) -> Arrays:
         """The `[T, N]` minibatch for N rows."""
+        raise NotImplementedError
 
 
 class Window(NamedTuple):
@@ -72,14 +78,12 @@ def read_window(
     return Window(slots, inside, reward, terminated, new_goals)
 
 
-class Transitions:
+class Transitions(View):
     """`[1, N]` steps. `reward` is the discounted sum of up to `n_step` rewards, `next_observation` is what
     followed the last of them, and `discount` is the weight of its value.
 
     The sum stops early at an episode's end and at the newest row. Only a termination makes `discount` 0.
     """
-
-    looks_back = 0
 
     def __init__(self, storage: Storage, n_step: int, gamma: float) -> None:
         self._storage = storage
@@ -89,18 +93,6 @@ class Transitions:
     def set_returns(self, n_step: int, gamma: float) -> None:
         self._offsets = np.arange(n_step)[:, None]
         self._powers = (gamma ** np.arange(n_step + 1)).astype(np.float32)
-
-    def attach(self, arrays: Arrays) -> None:
-        pass
-
-    def add(self, piece: Arrays, rows: Rows) -> None:
-        pass
-
-    def completed_by(self, rows: Rows, has_ended: np.ndarray) -> Rows:
-        return rows
-
-    def states(self, rows: Rows) -> tuple[np.ndarray, Arrays]:
-        return np.zeros(len(rows.env), bool), {}
 
     def read(self, rows: Rows, hindsight: Hindsight | None, generator: np.random.Generator) -> Arrays:
         storage = self._storage
@@ -122,7 +114,7 @@ class Transitions:
         return batch
 
 
-class Sequences:
+class Sequences(View):
     """`[burn_in + length + n_step, N]` steps of one episode, and the `state` from before the first.
 
     The trained part starts at a multiple of `stride` steps into the episode. Places before the episode's
