@@ -20,6 +20,7 @@ from rl_lightning.data.datasets.read_spaces import read_spec
 from rl_lightning.data.datasets.saved_replay import ReplayDataset
 from rl_lightning.data.replay import files
 from rl_lightning.data.replay.stacks import Stack, find_stack
+from rl_lightning.data.replay.storage import successor_key
 
 Paths = str | Path | list[str | Path]
 
@@ -83,8 +84,7 @@ class CombinedDataset:
             self.close()
             raise ValueError(f"{self.name} holds no step with a successor. Collect some first.")
         self._firsts = np.cumsum([0, *(len(dataset.lengths) for dataset in self._datasets)])
-        step_bytes = sum(leaf.size * leaf.observation_dtype.itemsize for leaf in spec.observations.leaves)
-        self.block_steps = min(max(_BLOCK_BYTES // step_bytes, 1), _MOST_BLOCK_STEPS)
+        self.block_steps = min(max(_BLOCK_BYTES // spec.observation_bytes, 1), _MOST_BLOCK_STEPS)
 
     def pieces(self, episodes: np.ndarray) -> Iterator[Arrays]:
         """Their steps, in that order. Whatever is read is checked."""
@@ -120,12 +120,9 @@ class CombinedDataset:
         steps = next(_regrouped(self.pieces(self.episodes), _STEPS_SEARCHED_FOR_STACKS))
         found = {}
         for leaf in self.spec.observations.leaves:
-            pairs = zip(
-                steps[("observation", *leaf.key)], steps[("next_observation", *leaf.key)], strict=True
-            )
-            found[("observation", *leaf.key)] = find_stack(
-                [pair for pair in pairs if np.any(pair[0] != pair[1])]
-            )
+            key = ("observation", *leaf.key)
+            pairs = zip(steps[key], steps[successor_key(key)], strict=True)
+            found[key] = find_stack([pair for pair in pairs if np.any(pair[0] != pair[1])])
         return {key: stack for key, stack in found.items() if stack is not None}
 
 

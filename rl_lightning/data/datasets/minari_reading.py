@@ -88,10 +88,8 @@ class MinariDataset(Dataset):
             with self.reading(label):
                 values = _decoded(values, leaf)
             values = self.observations(label, values, leaf, start)
-            piece[("observation", *leaf.key)], piece[("next_observation", *leaf.key)] = (
-                values[:-1],
-                values[1:],
-            )
+            piece[("observation", *leaf.key)] = values[:-1]
+            piece[("next_observation", *leaf.key)] = values[1:]
         if (size := self.spec.masks.size) and self._find(episode, MASKS) is not None:
             masks = self.numbers(*rows(MASKS, 1), (size,), start) != 0
             masks |= ~masks.any(1, keepdims=True)  # An env may well allow nothing at its end.
@@ -117,10 +115,8 @@ class MinariDataset(Dataset):
     def _open_tables(self, metadata: dict[str, Any], minari: Any) -> Any:
         """Not by `MinariStorage.read`, which would import the env that is named if it lacked a space."""
         with self.reading(METADATA):
-            own, storages = (
-                self._spec_of(metadata, minari),
-                importlib.import_module("minari.dataset._storages"),
-            )
+            own = self._spec_of(metadata, minari)
+            storages = importlib.import_module("minari.dataset._storages")
             storage = storages.get_minari_storage(metadata["data_format"])
         is_picture = minari.dataset.minari_storage.is_image_space
 

@@ -24,6 +24,7 @@ from rl_lightning.data.datasets.minari_reading import (
     OWN_KEY,
     field_of,
 )
+from rl_lightning.data.replay.storage import successor_key
 from rl_lightning.envs.ids import is_provided
 
 _SECONDS_BETWEEN_COMMITS = 1.0
@@ -59,7 +60,7 @@ class MinariWriter:
         spec, count = self._spec, len(steps["reward",])
 
         def with_last(*key: str) -> np.ndarray:
-            return np.concatenate([steps[key], steps[(f"next_{key[0]}", *key[1:])][-1:]])
+            return np.concatenate([steps[key], steps[successor_key(key)][-1:]])
 
         actions = ActionDecoder(spec.actions).batch(
             [steps[("action", *each.key)] for each in spec.actions.leaves]

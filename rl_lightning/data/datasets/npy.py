@@ -49,7 +49,6 @@ class NpyArchive:
         self._resources = resources
         self._file = resources.enter_context(path.open("rb"))
         self.zip = resources.enter_context(zipfile.ZipFile(path))
-        self.names = {name.removesuffix(".npy") for name in self.zip.namelist()}
 
     def shapes(self) -> dict[str, tuple[int, ...]]:
         """Of every array, from its header alone."""

@@ -67,10 +67,8 @@ def _choices(datasets: Sequence[FlatDataset], shape: tuple[int, ...]) -> Space:
                 f"has ids from {ids[0]} to {ids[-1]}, but never {ids[is_gap.argmax()] + 1}. Pass the env "
                 "that they are for, or number them without gaps. Save them as floats if they are amounts.",
             )
-    counts, starts = (
-        np.reshape([len(ids) for ids in seen], shape),
-        np.reshape([ids[0] for ids in seen], shape),
-    )
+    counts = np.reshape([len(ids) for ids in seen], shape)
+    starts = np.reshape([ids[0] for ids in seen], shape)
     if len(seen) == 1:
         return spaces.Discrete(counts.item(), start=starts.item())
     return spaces.MultiDiscrete(counts, start=starts)

@@ -1,7 +1,9 @@
 """The replay that `Snapshot` saves, as episodes."""
 
 import contextlib
+import functools
 from collections import OrderedDict
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -26,8 +28,7 @@ class _Chunk(NamedTuple):
 
 
 class _OpenPart(NamedTuple):
-    archive: NpyArchive
-    members: dict[str, NpyRows]
+    member: Callable[[str], NpyRows]
     resources: contextlib.ExitStack
 
 
@@ -60,12 +61,9 @@ class ReplayDataset(Dataset):
                 self._close_parts(_MOST_OPEN_PARTS - 1)
                 with contextlib.ExitStack() as stack:
                     archive = NpyArchive(self._index.folder / part, stack)
-                    self._open_parts[part] = _OpenPart(archive, {}, stack.pop_all())
+                    self._open_parts[part] = _OpenPart(functools.cache(archive.rows), stack.pop_all())
             self._open_parts.move_to_end(part)
-            archive, members, _ = self._open_parts[part]
-            if (member := f"{chunk}/{name}") not in members:
-                members[member] = archive.rows(member)
-            return members[member]
+            return self._open_parts[part].member(f"{chunk}/{name}")
 
     def _close_parts(self, kept: int) -> None:
         while len(self._open_parts) > kept:
