@@ -15,7 +15,7 @@ from rl_lightning.core.log import logger
 from rl_lightning.core.specs import Spec, mask_in_observation
 from rl_lightning.envs.maker import EnvMaker, spec_of
 from rl_lightning.envs.packed_info import InfoPacker, entry_of
-from rl_lightning.envs.unwrapping import mask_method, wrapper_chain
+from rl_lightning.envs.unwrapping import find_attribute, mask_method
 
 Infos = Sequence[dict[Any, Any]]
 Rule = Callable[[np.ndarray, np.ndarray, Infos], np.ndarray]
@@ -50,16 +50,16 @@ class GoalRules:
             env: Any = made
             if isinstance(made, VectorEnv):
                 env = getattr(made.unwrapped, "envs", [None])[0]
-            if _find_method(env, "compute_reward") is None:
+            if find_attribute(env, "compute_reward") is None:
                 raise ValueError(
                     "hindsight needs a single env with compute_reward(achieved_goal, desired_goal, info), to "
                     f"reward the goals that it swaps in. {made} has none. Add it, or leave hindsight out."
                 )
             achieved, desired, paid, infos = _trial(env, seed)
             read: set[Any] = set()
-            names = [name for name in ("compute_reward", "compute_terminated") if _find_method(env, name)]
+            names = [name for name in ("compute_reward", "compute_terminated") if find_attribute(env, name)]
             self._rules = {name: _batched(env, name, achieved, desired, infos, read) for name in names}
-            uses_info = any(_uses_info(_find_method(env, name)) for name in names)
+            uses_info = any(_uses_info(find_attribute(env, name)) for name in names)
             self._packer = maker.info_packer = _packer_for(infos, read) if uses_info else None
             self.info_width, self.needs_info = self._packer.width if self._packer else 0, bool(read)
             if not np.allclose(self._rules["compute_reward"](achieved, desired, infos), paid, atol=1e-5):
@@ -103,11 +103,6 @@ class _WatchedInfo(dict[Any, Any]):
     def get(self, key: Any, default: Any = None) -> Any:
         self._read.add(key)
         return super().get(key, default)
-
-
-def _find_method(env: gymnasium.Env, name: str) -> Any:
-    """That of the outermost wrapper that has one, or else the env's own."""
-    return next((getattr(layer, name) for layer in wrapper_chain(env) if hasattr(layer, name)), None)
 
 
 def _uses_info(method: Any) -> bool:
@@ -165,7 +160,7 @@ def _batched(
     env: Any, name: str, achieved: np.ndarray, desired: np.ndarray, infos: Infos, read: set[Any]
 ) -> Rule:
     """Adds the keys of `info` that the rule reads to `read`."""
-    method = _find_method(env, name)
+    method = find_attribute(env, name)
 
     def at_once(achieved: np.ndarray, desired: np.ndarray, infos: Infos) -> np.ndarray:
         column = np.fromiter(infos, object, len(infos))

@@ -10,7 +10,7 @@ from gymnasium import spaces
 from gymnasium.vector import VectorEnv
 from gymnasium.wrappers import TransformObservation
 
-from rl_lightning.envs.unwrapping import AnyEnv, wrapper_chain
+from rl_lightning.envs.unwrapping import AnyEnv, find_attribute
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,7 +62,7 @@ def own_tasks(env: AnyEnv) -> Sequence[Any]:
 def _find(env: AnyEnv, name: str) -> Any:
     if isinstance(env, VectorEnv):
         raise ValueError("Each task needs an env of its own, which a vector env lacks. Pass a single env.")
-    return next((getattr(layer, name) for layer in wrapper_chain(env) if hasattr(layer, name)), None)
+    return find_attribute(env, name)
 
 
 def _numbers(task: Any) -> np.ndarray:

@@ -24,6 +24,11 @@ def wrapper_chain(env: AnyEnv) -> Iterator[Any]:
         env = inner
 
 
+def find_attribute(env: AnyEnv, name: str) -> Any:
+    """That of the outermost layer that has one, or None."""
+    return next((getattr(layer, name) for layer in wrapper_chain(env) if hasattr(layer, name)), None)
+
+
 def declared(env: AnyEnv, name: str) -> Any:
     """An attribute by which one of our own wrappers describes itself, or None."""
     ours = (

@@ -130,11 +130,9 @@ class VectorScorer:
             return Score(total, total, paid)
         sub_envs = ask_sub_envs(self._env, score_so_far)
         sub_env = sub_envs[position] if sub_envs else None
-        return (
-            sub_env
-            if sub_env and self._has_recorder[position]
-            else self._seen_through(position, paid, sub_env)
-        )
+        if sub_env and self._has_recorder[position]:
+            return sub_env
+        return self._seen_through(position, paid, sub_env)
 
     def _seen_through(self, position: int, paid: float, sub_env: Score | None) -> Score:
         rescaled = [

@@ -60,9 +60,8 @@ class Wrapper(NamedTuple):
             return
         package = gymnasium.wrappers.vector if is_vector else gymnasium.wrappers
         twin = f"{package.__name__}.{self.name}" if self.name in package.__all__ else None
-        kind, base = (
-            ("vector", "gymnasium.vector.VectorWrapper") if is_vector else ("single", "gymnasium.Wrapper")
-        )
+        kind = "vector" if is_vector else "single"
+        base = "gymnasium.vector.VectorWrapper" if is_vector else "gymnasium.Wrapper"
         raise TypeError(
             f"{type(env.unwrapped).__name__} is a {kind} env, which {self.name} cannot wrap. In wrappers, "
             f"use {twin or f'a subclass of {base}'}."

@@ -110,13 +110,9 @@ class Atari(VectorWrapper):
             info["final_obs"] = [
                 (given["final_obs"] if is_over else observation)[env] for env, is_over in pairs
             ]
-        return (
-            observation,
-            reward.clip(-1, 1) if self._reward_clipping else reward,
-            terminated,
-            truncated,
-            info,
-        )
+        if self._reward_clipping:
+            reward = reward.clip(-1, 1)
+        return observation, reward, terminated, truncated, info
 
     def render(self) -> Any:
         return None if self._twin is None else tuple(self._screens[:, 0])

@@ -37,10 +37,8 @@ class PointMass(gymnasium.Env):
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[np.ndarray, dict[str, Any]]:
         super().reset(seed=seed)
-        self._place, self._velocity = (
-            self.np_random.uniform(-1, 1, self._dimensions),
-            np.zeros(self._dimensions),
-        )
+        self._place = self.np_random.uniform(-1, 1, self._dimensions)
+        self._velocity = np.zeros(self._dimensions)
         self._mass, self._step = self._mass_ratio ** self.np_random.uniform(-1, 1), 0
         return self._observe(), {}
 
@@ -48,13 +46,8 @@ class PointMass(gymnasium.Env):
         self._velocity = _KEPT_VELOCITY * self._velocity + _SECONDS_PER_STEP * action / self._mass
         self._place = self._place + _SECONDS_PER_STEP * self._velocity
         self._step += 1
-        return (
-            self._observe(),
-            -float(np.square(self._place).mean() ** 0.5),
-            False,
-            self._step >= self._length,
-            {},
-        )
+        distance = float(np.square(self._place).mean() ** 0.5)
+        return self._observe(), -distance, False, self._step >= self._length, {}
 
     def _observe(self) -> np.ndarray:
         return np.concatenate(
