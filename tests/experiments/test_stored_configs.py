@@ -93,6 +93,7 @@ def test_a_released_run_is_scored(command, capsys):
     assert "eval/return" in capsys.readouterr().out
 
 
+@pytest.mark.usefixtures("forked")
 def test_a_released_sweep_goes_on():
     snapshot = Path("sweep/seed=1/snapshots/last.ckpt")
     before = snapshot.read_bytes()
@@ -161,6 +162,7 @@ def test_a_checkpoints_activation_imports_nothing(monkeypatch):
 
 
 @pytest.mark.parametrize("way", ["flags", "config", "sweep"])
+@pytest.mark.usefixtures("forked")
 def test_layers_and_an_entropy_schedule_are_set_and_resumed(way):
     if way == "sweep":
         sizes = {"data.total_steps": 16, "data.num_envs": 2, "data.rollout_steps": 8}

@@ -102,6 +102,7 @@ def test_a_sweep_is_interrupted_run_again_and_plotted(capsys):
     assert sweep("sweep.yaml", **longer)[0].curve().steps[-2:].tolist() == [1000, 1100]
 
 
+@pytest.mark.usefixtures("forked")
 def test_a_failed_run_is_reported_and_the_others_go_on_with_their_text_as_it_was():
     text = "a b/'c' \"d\" $(touch made) ${HOME}; 1e3"
     settings = SETTINGS | {"data.env": Reporting, "data.env_kwargs.strays": True}
@@ -129,6 +130,7 @@ def test_the_runs_of_a_killed_sweep_save_and_end():
 
 @needs_ray
 def test_on_ray_a_sweep_stops_and_goes_on():
+    """Its runs are new interpreters, as those of any sweep are outside the tests."""
     Path("slow").touch()
     process = start(ray=True, slots=1)
     assert eventually(training, 120)

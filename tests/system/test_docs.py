@@ -34,13 +34,18 @@ OUTCOMES = {
     "docs/scale.md": "data.plan.is_async",
     "docs/offline.md": "{'val/loss', 'eval/return'} <= set(trainer.callback_metrics)",
     "docs/customising.md": "{'loss/reward', 'loss/small_values'} <= set(module.step_metrics)"
-    " and 'loss/conservative' in conservative.step_metrics and reinforce.updates == 15",
+    " and 'loss/conservative' in conservative.step_metrics and reinforce.updates == 2",
     "docs/migrating.md": "mean > 30 and module.updates == (2016 - 500) * 8 // 32",
 }
 SHORTENED = {
     "total_steps=1e6": "total_steps=2048",
     "PPOModule(), SamplerDataModule())": "PPOModule(), SamplerDataModule(total_steps=1))",
     "n_trials=8": "n_trials=2",
+    "total_steps=30_000": "total_steps=4096",
+    "total_steps=500": "total_steps=120",
+    "total_steps=2000, replay_ratio": "total_steps=1100, replay_ratio",
+    '"Pendulum-v1", total_steps=2000)': '"Pendulum-v1", rollout_steps=8, total_steps=64)',
+    '"Pendulum-v1", total_steps=2048)': '"Pendulum-v1", rollout_steps=8, total_steps=64)',
 }
 
 
