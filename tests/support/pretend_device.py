@@ -250,7 +250,7 @@ def _show_cuda(patch, accelerator):
     # Ranks talk through gloo, and DDP's C++ sees CPU tensors.
     join = torch.distributed.init_process_group
     patch.setattr(DDPStrategy, "_get_process_group_backend", lambda strategy: "gloo")
-    patch.setattr("torch.distributed.init_process_group", lambda *args, device_id, **kw: join(*args, **kw))
+    patch.setattr("torch.distributed.init_process_group", lambda *a, device_id=None, **kw: join(*a, **kw))
     patch.setattr(DDPStrategy, "determine_ddp_device_ids", lambda strategy: None)
 
 
