@@ -42,11 +42,9 @@ MODULES = {
     "MuZeroModule": Entry(
         "discrete",
         {"batch_size": 4, "simulations": 2, "unroll_steps": 2, "n_step": 2, "support_size": 2},
-        unused=("channels",),
+        unused=("channels", "blocks"),
     ),
-    "WorldModelModule": Entry(
-        "bounded", {**SMALL_MODEL, "latent_size": 2}, unused=("latent_size", "kl_coef")
-    ),
+    "WorldModelModule": Entry("bounded", {**SMALL_MODEL, "latent_size": 2}, unused=("latent_size",)),
     "DynamicsModule": Entry("bounded", {"batch_size": 8}, "vector"),
     "BEARModule": Entry("box", {"batch_size": 8, "target_samples": 2, "mmd_samples": 2}),
     "DiscreteSACModule": Entry("discrete", {"batch_size": 8}),
