@@ -40,6 +40,8 @@ class HasSettings:
     """Whether the generated constructor has given the settings theirs."""
     _users_names: set[str]
     _followed: dict[str, tuple[Schedule, Tensor]]
+    _progress: tuple[torch.device, float] | None = None
+    """What `start_schedules` was last given in this run."""
     _writer: type | None = None
     """The class whose constructor, or whose building of networks, is under way."""
 
@@ -102,11 +104,12 @@ class HasSettings:
         followed = [schedule for schedule, _ in self._followed.values()]
         return followed + [each for each in waiting if isinstance(each, Schedule)]
 
-    def start_schedules(self, device: torch.device) -> None:
+    def start_schedules(self, device: torch.device, remaining: float) -> None:
         """Put a tensor in the place of each, whose value may change without compiling anything again."""
+        vars(self)["_progress"] = device, remaining
         for name in self.declared_settings:
             if isinstance(schedule := vars(self).get(name), Schedule):
-                vars(self)[name] = torch.zeros((), device=device)
+                vars(self)[name] = torch.tensor(schedule(remaining), device=device)
                 self._followed[name] = schedule, vars(self)[name]
 
     def follow_schedules(self, remaining: float) -> None:
@@ -116,6 +119,7 @@ class HasSettings:
     def end_schedules(self) -> None:
         vars(self).update({name: schedule for name, (schedule, _) in self._followed.items()})
         self._followed.clear()
+        self._progress = None
 
     # Assignment.
 
@@ -145,6 +149,8 @@ class HasSettings:
             raise
         for name in values:
             self._followed.pop(name, None)
+        if self._progress is not None:
+            self.start_schedules(*self._progress)
         if is_made:
             for name, value in values.items():
                 self.setting_history.add(name, _as_plain(value))
@@ -256,12 +262,10 @@ class RemembersSettings(HasSettings, recipes.RemembersArguments):
     def after_settings(self) -> None:
         # A name is stored as what it named, since `load` never imports on a file's word.
         for name, each in self.declared_settings.items():
-            given, checked = self.init_arguments.get(name), getattr(self, each.attribute or name, None)
+            given = self.init_arguments.get(name)
             is_name = each.names_code and isinstance(given, str | os.PathLike | Mapping)
-            if is_name or (
-                each.must_match and given is not None and hasattr(type(self).__init__, "is_generated")
-            ):
-                self.init_arguments[name] = checked
+            if is_name or (each.must_match and given and hasattr(type(self).__init__, "is_generated")):
+                self.init_arguments[name] = getattr(self, each.attribute or name)
 
     def remember_setting(self, name: str, value: Any) -> None:
         # A user's constructor may do anything with an argument, so there the assignment is repeated.

@@ -68,7 +68,7 @@ class _Loop:
         self._addons = list(self._module.addons)
         parts = [self._module, *self._addons]
         for part in parts:
-            part.start_schedules(self._module.device)
+            part.start_schedules(self._module.device, self._module.remaining)
         self._scheduled = [part for part in parts if part.schedules()]
         if self._targets is not None:
             self._targets.tau = self._tau()

@@ -308,8 +308,7 @@ class RLModule(Algorithm):
         """For held-out data. `Evaluation` plays episodes by itself."""
         if not self.source.plan.validates:
             return None
-        self.start_schedules(self.device)
-        self.follow_schedules(self.remaining)
+        self.start_schedules(self.device, self.remaining)
         with seeded_globals(batch_idx, self.device):  # The same draws in every epoch, and none of training's.
             if self.reward_normalizer is not None:
                 batch["reward"] = self.reward_normalizer.scale(batch["reward"])

@@ -98,7 +98,8 @@ class RunRecord(pl.Callback):
         if not trainer.is_global_zero or (is_continued and trainer.should_stop):
             return
         config = self.config_of(module)
-        packages = {f"{each.name}=={each.version}" for each in importlib.metadata.distributions()}
+        installed = (each.metadata for each in importlib.metadata.distributions())  # Each reading parses it.
+        packages = {f"{each['Name']}=={each['Version']}" for each in installed}
         files = {
             "config.yaml": run_config.dump(config),
             "command.txt": shlex.join(["rl-lightning", *redaction.redact_arguments(self.arguments)]) + "\n",
