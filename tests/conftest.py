@@ -1,3 +1,4 @@
+import builtins
 import gc
 import logging
 import os
@@ -14,6 +15,7 @@ from rl_lightning.core.log import logger
 from rl_lightning.samplers.placement import machine
 from tests.support import shortcuts
 
+PRINT = print
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=30)
 settings.load_profile("seeded")
 torch.set_num_threads(1)
@@ -51,6 +53,7 @@ def _own_compile_cache(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def _isolated(tmp_path, monkeypatch):
+    builtins.print = PRINT  # Ray puts its own in the place of it.
     gc.collect()
     gc.freeze()  # What has outlived a test is mostly imports, which no later `gc.collect` need search.
     monkeypatch.chdir(tmp_path)

@@ -1,5 +1,6 @@
 """Where processes run, on made-up machines and on this one."""
 
+import contextlib
 import os
 import sys
 
@@ -198,7 +199,11 @@ def test_a_pinned_learner_gets_its_cpus_and_threads_back():
             self.seen = cpus_of_threads(), torch.get_num_threads(), workers()[0].cpu_affinity()
 
     def cpus_of_threads():
-        return {tuple(sorted(os.sched_getaffinity(each.id))) for each in psutil.Process().threads()}
+        found = set()
+        for thread in psutil.Process().threads():
+            with contextlib.suppress(ProcessLookupError):  # It has just ended.
+                found.add(tuple(sorted(os.sched_getaffinity(thread.id))))
+        return found
 
     allowed = machine.allowed_cpus()
     torch.set_num_threads(2)
