@@ -1,4 +1,4 @@
-"""`python -m benchmarks.published [NAME ...]`: run the two sweeps beside it, one name at a time.
+"""`python -m benchmarks.published [NAME ...]`: run zoo.yaml and mujoco.yaml, one name at a time.
 
 It exits non-zero if a mean is more than 5%, and more than two standard errors, below the published one.
 """
