@@ -1,4 +1,4 @@
-"""Runs the README's first example as written, and fails unless it ran compiled and learned CartPole."""
+"""Runs the README's first example as written. It must run compiled, learn CartPole, and resume."""
 
 import platform
 import re
@@ -47,6 +47,14 @@ def play(module: rl_lightning.RLModule, env: gymnasium.Env, seed: int) -> float:
     return total
 
 
+def resumes(trained: rl_lightning.RLModule) -> bool:
+    trained.trainer.save_checkpoint("example.ckpt")
+    module = rl_lightning.PPOModule()
+    data = rl_lightning.SamplerDataModule(total_steps=trained.env_steps + 1)
+    Trainer().fit(module, data, ckpt_path="example.ckpt")
+    return trained.updates < module.updates < 1.5 * trained.updates
+
+
 def main() -> None:
     if ROOT / "rl_lightning" in Path(rl_lightning.__file__).resolve().parents:
         sys.exit("rl_lightning comes from the checkout, and not from the wheel.")
@@ -60,6 +68,8 @@ def main() -> None:
         sys.exit("The example did not run compiled.")
     if score < env.spec.reward_threshold:
         sys.exit("The example did not learn CartPole.")
+    if not resumes(watch.module):
+        sys.exit("The example did not go on from its checkpoint.")
 
 
 if __name__ == "__main__":

@@ -26,6 +26,7 @@ from tests.support.helpers import (
     collect,
     eventually,
     fit,
+    is_a_library_helper,
     is_running,
     leftovers,
     planned,
@@ -266,7 +267,8 @@ def test_a_notebook_trains_its_own_definitions_and_survives_an_interrupt():
         )
         client.execute("train(1e9)", stop_on_error=False)
         assert eventually(Path("running").exists, 120)
-        family = psutil.Process(manager.provisioner.pid).children()
+        children = psutil.Process(manager.provisioner.pid).children()
+        family = [child for child in children if not is_a_library_helper(child.cmdline())]
         manager.interrupt_kernel()
         assert len(family) == 1 and eventually(lambda: not any(map(is_running, family)), 20)
         client.get_shell_msg(timeout=60)

@@ -145,8 +145,8 @@ def leftovers():
 
 
 def is_a_library_helper(command):
-    """Python keeps a resource tracker for good, and torch 2.8 the tools that name its stack frames."""
-    return "resource_tracker" in " ".join(command) or command[:1] == ["addr2line"]
+    """Python keeps its resource tracker and fork server for good, and torch 2.8 what names stack frames."""
+    return any(name in " ".join(command) for name in ("resource_tracker", "forkserver", "addr2line"))
 
 
 def workers():

@@ -55,7 +55,7 @@ def _rounded_up(bound: float, slack: float) -> float:
 
 def _choices(datasets: Sequence[FlatDataset], shape: tuple[int, ...]) -> Space:
     """A policy would take an id that the data lacks, whose value nothing has ever corrected."""
-    seen = [np.zeros(0, np.int64)] * math.prod(shape)
+    seen: list[np.ndarray] = [np.zeros(0, np.int64)] * math.prod(shape)
     for part in _parts(datasets, shape, "actions"):
         columns = part.reshape(len(part), -1).T.astype(np.int64)
         seen = [np.union1d(ids, column) for ids, column in zip(seen, columns, strict=True)]

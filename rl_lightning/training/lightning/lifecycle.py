@@ -159,5 +159,5 @@ def checkpoint_to_restore(trainer: Trainer) -> tuple[dict[str, Any], Any] | None
     if not (path := arguments.get("ckpt_path")):
         return None
     install(trainer)  # For its way of reading checkpoints.
-    options = {name: arguments[name] for name in arguments.keys() & {"weights_only"}}
-    return trainer.strategy.checkpoint_io.load_checkpoint(path, **options), path
+    io = trainer.strategy.checkpoint_io
+    return io.load_checkpoint(path, weights_only=arguments.get("weights_only")), path
