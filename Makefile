@@ -21,9 +21,7 @@ lint: $(VENV)/.dev
 	$(BIN)/lint-imports
 
 bench: $(VENV)/.bench
-	$(BIN)/python -m benchmarks.learning
-	$(BIN)/python -m benchmarks.speed
-	$(BIN)/python -m benchmarks.faults
+	status=0; for part in learning speed faults; do $(BIN)/python -m benchmarks.$$part || status=1; done; exit $$status
 
 # A torch that this Python has already is kept and pinned, and tensordict, whose releases follow torch's, has
 # to fit it. Otherwise torch goes first and alone, so that no other package picks its build.

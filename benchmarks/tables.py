@@ -89,14 +89,9 @@ def speed():
                 f"{number(row['ours'])} {row['unit']}",
                 f"{row['against']}: {number(row['theirs'])}",
             )
-            yield (
-                row["case"],
-                ours,
-                theirs,
-                f"{row['ratio']:.2f}{TIMES}",
-                f"{row['target']:g}{TIMES}",
-                result(row["passes"]),
-            )
+            target = row["target"]
+            verdict = ("none", "") if target is None else (f"{target:g}{TIMES}", result(row["passes"]))
+            yield row["case"], ours, theirs, f"{row['ratio']:.2f}{TIMES}", *verdict
 
     names = [name for name in WORKLOADS if name not in MEMORY]
     return table(["Case", "Ours", "Against", "Ratio", "Target", "Result"], names, records.read("speed"), rows)

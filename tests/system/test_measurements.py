@@ -75,7 +75,9 @@ def test_speed_is_a_median_of_pairs_and_fewer_seconds_are_better(no_records):
     records.record("speed", "dqn-cartpole", [judge("SB3", [10, 40, 90], [10, 10, 45], 3)])
     records.record("speed", "first-run", [judge("SB3", [5, 5, 5], [20, 20, 20], 2.5, "s", "warm cache")])
     records.record("speed", "data-sets", [limit("peak MB", 800, 750)])
+    records.record("speed", "search", [judge("one env", [1], [2], None, case="compiled")])
     table = tables.speed().replace(tables.TIMES, "x")
+    assert "| compiled | 1 steps/s | one env: 2 | 0.50x | none |  |" in table
     assert "| 40 steps/s | SB3: 10 | 2.00x | 3x | **failed** |" in table
     assert "| warm cache | 5 s | SB3: 20 | 4.00x | 2.5x | ok |" in table
     assert "| 800.00 | 750.00 | **failed** |" in tables.memory()
