@@ -3,6 +3,7 @@
 import copy
 import pickle
 import tempfile
+from collections import Counter
 from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
@@ -67,13 +68,22 @@ def check_module(
 
 class _Watch(pl.Callback):
     def on_train_start(self, trainer: pl.Trainer, module: pl.LightningModule) -> None:
-        self.start = _tensors(module)
+        self.start, self._earlier_changes = _tensors(module), _changes(module)
+
+    def on_train_batch_start(self, trainer: pl.Trainer, module: pl.LightningModule, *_: Any) -> None:
+        self._earlier_changes = _changes(module)
 
     def on_train_end(self, trainer: pl.Trainer, module: pl.LightningModule) -> None:
         assert isinstance(module, RLModule)
+        self.last_changes = _changes(module) - self._earlier_changes
         self.is_compiled = bool(module.active_updates) and all(
             each.is_compiled for each in module.active_updates
         )
+
+
+def _changes(module: pl.LightningModule) -> Counter[str]:
+    assert isinstance(module, RLModule)
+    return sum((update.changes for update in module.active_updates), Counter())
 
 
 class _Probe(Addon):
@@ -218,6 +228,11 @@ class _Checks:
             watch.is_compiled,
             "runs an update eagerly, for the reason that has been logged. If it is meant to, pass "
             "compiles=False",
+        )
+        self._require(
+            not watch.last_changes,
+            f"is compiled again and again, because its loss can reach {', '.join(watch.last_changes)}. Keep "
+            "what changes in a buffer, and update that in place",
         )
         eager = self._fit(self._module(**steady))
         self._require(_are_close(compiled, eager, 1e-3), "gives other weights when it is compiled")

@@ -68,6 +68,11 @@ class Unmindful(Reinforce):
         return values.mean()
 
 
+class Counting(Reinforce):
+    def mean(self, values, valid):
+        return super().mean(values, valid) * (self.env_steps > 0)
+
+
 class Printing(Reinforce):
     def mean(self, values, valid):
         print(end="")
@@ -91,6 +96,11 @@ class Printing(Reinforce):
 def test_a_fault_is_named(kind, fault, no_kernels):
     with pytest.raises(AssertionError, match=f"{kind.__name__} {fault}"):
         check_module(kind, data={"env": Masked} if kind is Unmasked else None)
+
+
+def test_an_update_that_is_recorded_at_every_step_is_not_taken_for_compiled(no_kernels):
+    with pytest.raises(AssertionError, match=r"again and again, because .* Counting\.env_steps"):
+        check_module(Counting, data={"total_steps": 32})
 
 
 def test_it_takes_a_class():

@@ -1,5 +1,6 @@
 """The one way in which updates and acting are made fast."""
 
+from collections import Counter
 from collections.abc import Callable
 
 import torch
@@ -56,6 +57,8 @@ class CompiledProgram:
         self._calls_that_repay = _CALLS_THAT_REPAY
         self._reruns = self._setbacks = self._pause = 0
         self.executable: NativeProgram | GraphProgram | None = None
+        self.changes: Counter[str] = Counter()
+        """How often each piece of Python state has outdated the executable."""
 
     def __call__(self) -> None:
         if self.executable is not None:
@@ -82,11 +85,12 @@ class CompiledProgram:
         if now.is_like(self._state):
             self._state = now
             return True
-        self.executable = None
+        self.executable, change = None, self._state.first_change()
+        self.changes[change] += 1
         if self._reruns >= self._calls_that_repay:
             self._setbacks = 0
         else:
-            self._set_back(f"`{self._state.first_change()}` keeps changing{_USE_A_BUFFER}")
+            self._set_back(f"`{change}` keeps changing{_USE_A_BUFFER}")
         return False
 
     def _record(self) -> None:

@@ -246,7 +246,7 @@ class Algorithm(RemembersSettings, pl.LightningModule):
         """
         with_addons = not self.active_updates if with_addons is None else with_addons
         update = self._make_update(self._loop.minibatch_losses(losses, encode, with_addons), optimizer)
-        self._run.updates.append(update)
+        self._run.active_updates.append(update)
         return update
 
     def add_side_update(self, losses: Losses, optimizer: Optimizer) -> Update:
@@ -301,7 +301,7 @@ class Algorithm(RemembersSettings, pl.LightningModule):
     @property
     def active_updates(self) -> list[Update]:
         """Those of `add_update`, in order. There are none outside training."""
-        return self._run.updates
+        return self._run.active_updates
 
     @property
     def side_updates(self) -> list[Update]:

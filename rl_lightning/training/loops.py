@@ -148,7 +148,7 @@ class ReplayLoop(_Loop):
         return super().prepared(batch)
 
     def step(self, feed: ReplayFeed) -> None:
-        with threads_for_updates(self._run.updates), period_of_replay(self._module):
+        with threads_for_updates(self._run.active_updates), period_of_replay(self._module):
             self._follow_needs(feed)
             self._follow_settings()
             self._keep_stored(feed)
@@ -207,7 +207,7 @@ class ReplayLoop(_Loop):
         """Once a `training_step`, since between two a callback may freeze or replace weights."""
         self._staging = self._staging or Staging(example, self._module.device)
         self._run.latest_batch = self._staging.batch
-        for update in self._run.updates:
+        for update in self._run.active_updates:
             update.load(self._staging.batch, in_place=True)
         return self._staging
 

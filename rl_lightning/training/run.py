@@ -41,10 +41,11 @@ class Run:
     loop: Loop | None = None
     """None until training begins."""
     compiles: bool = False
-    updates: list[Update] = field(default_factory=list)
+    active_updates: list[Update] = field(default_factory=list)
+    """Guards go by names, so a loss that read one called `updates` would depend on the module's counter."""
     side_updates: list[Update] = field(default_factory=list)
     latest_batch: TensorDict | None = None
 
     @property
     def all_updates(self) -> list[Update]:
-        return self.updates + self.side_updates
+        return self.active_updates + self.side_updates

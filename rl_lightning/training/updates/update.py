@@ -1,6 +1,7 @@
 """One loss and one optimiser: gradient, all-reduce, clipping and step."""
 
 import math
+from collections import Counter
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -62,6 +63,11 @@ class Update:
     @property
     def is_compiled(self) -> bool:
         return any(program.executable is not None for program in self._gradient_programs.values())
+
+    @property
+    def changes(self) -> Counter[str]:
+        """How often each piece of Python state has had it recorded again."""
+        return sum((program.changes for program in self._gradient_programs.values()), Counter())
 
     @property
     def is_native(self) -> bool:
