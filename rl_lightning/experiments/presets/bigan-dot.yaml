@@ -5,9 +5,9 @@ model:
   init_args:
     latent_size: 4
     channels: 8
-    learning_rate: 3e-4
+    learning_rate: linear:3e-4:0  # At a constant rate the two players circle, and never settle.
     batch_size: 32
     input_noise: 0.3
 data:
   path: data/coloured-dot
-  total_steps: 3000
+  total_steps: 5000
