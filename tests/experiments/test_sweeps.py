@@ -54,7 +54,7 @@ def processes_here():
         each
         for each in psutil.process_iter(["cwd"])
         if each.info["cwd"] == os.getcwd() and each.pid != os.getpid() and is_running(each)
-        if not is_a_library_helper(each.cmdline())
+        if not is_a_library_helper(each)
     ]
 
 

@@ -30,6 +30,7 @@ from tests.support.helpers import (
     is_running,
     leftovers,
     planned,
+    run_script,
     small_data,
     small_ppo,
     workers,
@@ -268,7 +269,7 @@ def test_a_notebook_trains_its_own_definitions_and_survives_an_interrupt():
         client.execute("train(1e9)", stop_on_error=False)
         assert eventually(Path("running").exists, 120)
         children = psutil.Process(manager.provisioner.pid).children()
-        family = [child for child in children if not is_a_library_helper(child.cmdline())]
+        family = [child for child in children if not is_a_library_helper(child)]
         manager.interrupt_kernel()
         assert len(family) == 1 and eventually(lambda: not any(map(is_running, family)), 20)
         client.get_shell_msg(timeout=60)
@@ -281,3 +282,20 @@ def test_a_notebook_trains_its_own_definitions_and_survives_an_interrupt():
     finally:
         client.stop_channels()
         manager.shutdown_kernel(now=True)
+
+
+def test_a_fork_server_is_no_leftover_but_its_child_is():
+    script = """
+        import multiprocessing, time
+
+        if __name__ == "__main__":
+            from tests.support.helpers import leftovers
+
+            child = multiprocessing.get_context("forkserver").Process(target=time.sleep, args=(60,))
+            child.start()
+            print(len(leftovers()))
+            child.kill()
+            child.join()
+            print(len(leftovers()))
+    """
+    assert run_script(script, PYTHONPATH=str(Path(__file__).parents[2])).split() == ["1", "0"]

@@ -137,16 +137,19 @@ def run_script(source, *arguments, **environment):
 def leftovers():
     """Child processes and shared memory that this process still has."""
     gc.collect()
-    children = [child.cmdline() for child in psutil.Process().children(recursive=True)]
+    children = psutil.Process().children(recursive=True)
     mapped = [
         line for line in Path("/proc/self/maps").read_text().splitlines() if "memfd:rl_lightning" in line
     ]
-    return [command for command in children if not is_a_library_helper(command)] + mapped
+    return [child.cmdline() for child in children if not is_a_library_helper(child)] + mapped
 
 
-def is_a_library_helper(command):
+def is_a_library_helper(process):
     """Python keeps its resource tracker and fork server for good, and torch 2.8 what names stack frames."""
-    return any(name in " ".join(command) for name in ("resource_tracker", "forkserver", "addr2line"))
+    command = process.cmdline()
+    if "multiprocessing.forkserver" in " ".join(command):
+        return process.parent().cmdline() != command  # What it forks has the same command line.
+    return "resource_tracker" in " ".join(command) or command[:1] == ["addr2line"]
 
 
 def workers():
