@@ -3,7 +3,6 @@ import gc
 import logging
 import os
 import signal
-import sys
 from pathlib import Path
 
 import pytest
@@ -106,5 +105,5 @@ def _shortcuts(request, monkeypatch):
         shortcuts.build_without_optimising(monkeypatch)
     if not request.node.get_closest_marker("reaped"):
         shortcuts.start_no_reaper(monkeypatch)
-    if not request.node.get_closest_marker("fresh_workers") and sys.platform == "linux":
+    if not request.node.get_closest_marker("fresh_workers") and shortcuts.can_fork():
         shortcuts.fork_workers(monkeypatch)

@@ -6,8 +6,10 @@ from pathlib import Path
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
+import torch
 
 from rl_lightning.core.arrays import Arrays
+from rl_lightning.core.devices import CPU
 from rl_lightning.core.policy import Policy
 from rl_lightning.core.specs import Spec
 
@@ -101,6 +103,12 @@ class RunPlan:
     is_offline: bool = False
     validates: bool = False
     """Whether there are held-out minibatches for Lightning's validation loop."""
+    env_device: torch.device = CPU
+    """Where collections are. On any other than the CPU they are tensors, and not NumPy arrays."""
+    has_holes: bool = True
+    """Whether a collection may have rows that are not `valid`."""
+    resumes_exactly: bool = False
+    """Whether checkpoints hold the envs' state, and all draws follow from the seed and the step count."""
 
     def remaining(self, env_steps: int) -> float:
         """The share of the run that is still to come, from 1 down to 0."""

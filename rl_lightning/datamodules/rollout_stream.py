@@ -54,6 +54,9 @@ class RolloutStream(StatelessLoader):
         self._versions: deque[int] = deque()  # The learner's updates at each request under way.
         self._statistics = Statistics()
         self._cut_envs: list[int] = []
+        self.seed = plan.seed
+        self.resumed_envs = False
+        """Whether the envs go on in mid-episode from a checkpoint."""
 
     def __len__(self) -> int:
         # With no length, Lightning would fetch ahead, and every rollout would be one update stale.

@@ -41,6 +41,11 @@ def start_no_reaper(patch):
     patch.setattr(reaper.Reaper, "start", lambda self: None)
 
 
+def can_fork():
+    """A fork cannot use CUDA once its parent has, and with a GPU autograd has threads."""
+    return sys.platform == "linux" and not torch.cuda.is_available()
+
+
 def fork_workers(patch):
     """They are real processes, which get all their work by message as usual, but need not import torch."""
 
@@ -64,7 +69,7 @@ def fork_programs(patch):
                 settings |= _in_a_fork(_run_program, words, settings)
             super().__init__(args, **settings)
 
-    if sys.platform == "linux" and not torch.cuda.is_available():  # Or autograd has threads.
+    if can_fork():
         patch.setattr(subprocess, "Popen", Popen)
 
 
