@@ -1,5 +1,6 @@
 """What a module must know of an env to build its networks, and how a checkpoint stores it."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -10,20 +11,28 @@ from rl_lightning.core.spaces import Layout
 
 
 class Spec:
-    """The observation and action spaces of one env."""
+    """The observation and action spaces of one env.
 
-    def __init__(self, observation_space: Space, action_space: Space) -> None:
+    Args:
+        privileged: the top-level keys of a Dict observation that critics read and no policy does.
+    """
+
+    def __init__(self, observation_space: Space, action_space: Space, privileged: Iterable[Any] = ()) -> None:
         self.observation_space = observation_space
         self.action_space = action_space
         self.observations = Layout(observation_space, "observation")
         self.actions = Layout(action_space, "action")
         self.masks = MaskReader(self.actions)
+        self.privileged = _find_privileged(observation_space, privileged)
 
     def __repr__(self) -> str:
         return f"observations {self.observation_space} and actions {self.action_space}"
 
     def fits(self, other: "Spec") -> bool:
-        """Whether a module built for one serves the other. Its actions are shares of their bounds."""
+        """Whether a module built for one serves the other. Its actions are shares of their bounds.
+
+        What is privileged plays no part, since a module keeps what it was built with.
+        """
         return (
             self.observations.fits(other.observations)
             and self.actions.fits(other.actions)
@@ -42,11 +51,12 @@ class Spec:
 
     def to_plain(self) -> dict[str, Any]:
         """Builtin types only, which `torch.load(weights_only=True)` accepts."""
-        return {"observation": _describe(self.observation_space), "action": _describe(self.action_space)}
+        plain = {"observation": _describe(self.observation_space), "action": _describe(self.action_space)}
+        return {**plain, "privileged": list(map(_plain_key, self.privileged))} if self.privileged else plain
 
     @classmethod
     def from_plain(cls, plain: dict[str, Any]) -> "Spec":
-        return cls(_restore(plain["observation"]), _restore(plain["action"]))
+        return cls(_restore(plain["observation"]), _restore(plain["action"]), plain.get("privileged", ()))
 
 
 def mask_in_observation(spec: Spec) -> int | None:
@@ -55,6 +65,34 @@ def mask_in_observation(spec: Spec) -> int | None:
         if leaf.path == ("action_mask",) and leaf.size == spec.masks.size:
             return place
     return None
+
+
+def _find_privileged(space: Space, keys: Iterable[Any]) -> tuple[Any, ...]:
+    """The space's own keys, in its order. They match as strings, which is how a batch holds them."""
+    names = [str(key) for key in keys]
+    if not names:
+        return ()
+    if not isinstance(space, spaces.Dict):
+        raise ValueError(
+            f"The privileged observations {names} must be keys of a Dict, but the observation space is "
+            f"{space}. Have the env give a Dict, or pass privileged_observations=[]."
+        )
+    known = [str(key) for key in space.spaces]
+    if unknown := [name for name in names if name not in known]:
+        raise ValueError(
+            f"The observation has no key {unknown[0]!r}. Choose privileged_observations from its top-level "
+            f"keys, {known}."
+        )
+    if set(names) == set(known):
+        raise ValueError(
+            f"All the observation's keys, {known}, are privileged, so the policy would see nothing. Leave "
+            "its own out of privileged_observations."
+        )
+    return tuple(key for key in space.spaces if str(key) in names)
+
+
+def _plain_key(key: Any) -> int | str:
+    return key if type(key) is int else str(key)
 
 
 def _has_same_bounds(one: Any, other: Any) -> bool:
@@ -67,7 +105,7 @@ def _has_same_bounds(one: Any, other: Any) -> bool:
 
 def _describe(space: Space) -> dict[str, Any]:
     if isinstance(space, spaces.Dict):
-        keys = [key if type(key) is int else str(key) for key in space.spaces]
+        keys = list(map(_plain_key, space.spaces))
         return {"kind": "Dict", "keys": keys, "parts": [_describe(part) for part in space.spaces.values()]}
     if isinstance(space, spaces.Tuple):
         return {"kind": "Tuple", "parts": [_describe(part) for part in space.spaces]}
