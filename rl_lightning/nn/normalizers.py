@@ -37,18 +37,24 @@ class RunningMoments(nn.Module):
         self._store(self.count, to_float64(self.mean), to_float64(self._deviation))
 
     @torch.no_grad()
-    def update(self, rows: Tensor, sum_over_ranks: SumOverRanks) -> None:
-        """Take in `[N, *shape]`. Every rank must call this, with no rows if it has none."""
+    def update(self, rows: Tensor, sum_over_ranks: SumOverRanks, valid: Tensor | None = None) -> None:
+        """Take in `[N, *shape]`, or those of `[*leading, *shape]` that are `valid`, which is `[*leading]`.
+
+        Every rank must call this, with no rows if it has none. No value is read, so no GPU is waited for.
+        """
         count, mean, variance = self._statistics()
-        offsets = to_float64(rows).reshape(len(rows), mean.numel()) - mean.reshape(-1)
-        sums = torch.stack([torch.ones_like(offsets).sum(0), offsets.sum(0), offsets.square().sum(0)])
+        valid = rows.new_ones(len(rows), dtype=torch.bool) if valid is None else valid
+        valid = valid.to(mean.device).reshape(valid.numel(), 1)
+        # The order of a sum, and so its rounding, goes by the layout in memory.
+        offsets = to_float64(rows.contiguous()).reshape(len(valid), mean.numel()) - mean.reshape(-1)
+        offsets = offsets.where(valid, 0.0)
+        counts = valid.sum(0, dtype=torch.float64).expand(mean.numel())
+        sums = torch.stack([counts, offsets.sum(0), offsets.square().sum(0)])
         added, first, second = sum_over_ranks(sums).reshape(3, *mean.shape)
         total = count + added.max()
-        if total > 0:
-            shift = first / total
-            self._store(
-                total, mean + shift, ((count * variance + second) / total - shift.square()).clamp(min=0)
-            )
+        shift = first / total.clamp(min=1)
+        pooled = ((count * variance + second) / total - shift.square()).clamp(min=0)
+        self._store(total, mean + shift, pooled.where(total > 0, variance))
 
     def deviation(self) -> Tensor:
         return self._deviation.float()
@@ -109,17 +115,19 @@ class RewardNormalizer(nn.Module):
     def __init__(self) -> None:
         super().__init__()
         self.moments = RunningMoments(())
-        self._carried = torch.zeros(0)
+        self.carried = torch.zeros(0)
+        """Each env's discounted return so far. It starts from 0 whenever the number of envs changes."""
 
     def forward(
         self, reward: Tensor, first: Tensor, valid: Tensor, gamma: float, sum_over_ranks: SumOverRanks
     ) -> Tensor:
-        """Update the statistics with a `[T, B]` rollout, and return its scaled rewards."""
-        if self._carried.shape != reward[0].shape:
-            self._carried = torch.zeros_like(reward[0])
-        returns = returns_so_far(reward, first, gamma, self._carried.to(reward.device))
-        self._carried = returns[-1]
-        self.moments.update(returns[valid], sum_over_ranks)
+        """Update the statistics with a `[T, B]` rollout, and return its scaled rewards, 0 in holes."""
+        if self.carried.shape != reward[0].shape:
+            self.carried = torch.zeros_like(reward[0])
+        reward = reward.where(valid, 0.0)
+        returns = returns_so_far(reward, first, gamma, self.carried.to(reward.device))
+        self.carried = returns[-1].clone()  # A view would be saved with all the other rows.
+        self.moments.update(returns, sum_over_ranks, valid)
         return self.scale(reward)
 
     def scale(self, reward: Tensor) -> Tensor:

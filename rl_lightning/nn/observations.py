@@ -82,7 +82,7 @@ class ObservationEncoder(nn.Module):
     def update_statistics(self, observation: Tree, valid: Tensor, sum_over_ranks: SumOverRanks) -> None:
         for leaf_input, values in zip(self.inputs, self.layout.unnest(observation), strict=True):
             if isinstance(leaf_input.moments, RunningMoments) and not self.is_frozen:
-                leaf_input.moments.update(values[valid], sum_over_ranks)
+                leaf_input.moments.update(values, sum_over_ranks, valid)
 
     def _encode(self, values: list[Tensor], rows: int) -> Tensor:
         prepared = [

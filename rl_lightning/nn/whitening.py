@@ -43,7 +43,7 @@ class Whitener(nn.Module):
     def update(self, observation: Tree, valid: Tensor, sum_over_ranks: SumOverRanks) -> None:
         for moments, rows in zip(self.moments, self.floats(observation), strict=True):
             assert isinstance(moments, RunningMoments)
-            moments.update(rows[valid.flatten()], sum_over_ranks)
+            moments.update(rows, sum_over_ranks, valid.flatten())
 
     def forward(self, observation: Tree) -> list[Tensor]:
         pairs = zip(self.moments, self.floats(observation), strict=True)
