@@ -1,5 +1,6 @@
 """What a module must know of an env to build its networks, and how a checkpoint stores it."""
 
+import functools
 from collections.abc import Iterable
 from typing import Any
 
@@ -24,6 +25,7 @@ class Spec:
         self.actions = Layout(action_space, "action")
         self.masks = MaskReader(self.actions)
         self.privileged = _find_privileged(observation_space, privileged)
+        self._whole: Spec | None = None
 
     def __repr__(self) -> str:
         return f"observations {self.observation_space} and actions {self.action_space}"
@@ -44,6 +46,32 @@ class Spec:
         is_only_bounds = self.observations.fits(env.observations) and self.actions.fits(env.actions)
         mend = " Wrap the env in gymnasium.wrappers.RescaleAction, to the first bounds." * is_only_bounds
         return f"{self}, but the env has {env}.{mend}"
+
+    @functools.cached_property
+    def _public(self) -> "Spec":
+        public = Spec(self._part(is_privileged=False), self.action_space)
+        public._whole = self
+        return public
+
+    @property
+    def public(self) -> "Spec":
+        """What a policy may see. Its layout reads whole observations too, and skips their privileged keys."""
+        return self._public if self.privileged else self
+
+    @property
+    def whole(self) -> "Spec":
+        """The one whose `public` this is, or else itself."""
+        return self._whole or self
+
+    @property
+    def privileged_layout(self) -> Layout | None:
+        """Of the leaves that only critics read, if the whole has any."""
+        return Layout(self.whole._part(is_privileged=True), "observation") if self.whole.privileged else None
+
+    def _part(self, is_privileged: bool) -> spaces.Dict:
+        assert isinstance(self.observation_space, spaces.Dict)
+        parts = self.observation_space.spaces.items()
+        return spaces.Dict([(key, part) for key, part in parts if (key in self.privileged) == is_privileged])
 
     @property
     def observation_bytes(self) -> int:

@@ -34,7 +34,7 @@ class Forecaster(RLModule):
             observations: a batch of raw ones, in order: from before the first action, the second, and so on.
             actions: a batch of at least as many, in the env's own space.
         """
-        spec = self.built_spec()
+        spec = self.built_spec().public
         known, _ = read_observation(spec, observations)
         taken = encode_actions(spec.actions, actions)
         count, steps = len(known[0]), len(taken[0])
@@ -54,8 +54,7 @@ class Forecaster(RLModule):
 
     def pictures(self, batch: TensorDict) -> dict[str, Tensor]:
         """For each part that is a grid: real frames above, the model's below, and sequences side by side."""
-        assert self.spec is not None
-        layout, batch = self.spec.observations, batch[: _FILMED_STEPS + 1]
+        layout, batch = self.built_spec().public.observations, batch[: _FILMED_STEPS + 1]
         # Those that stay longest in one episode, and only as far as all of them do.
         lasting = (batch["valid"][:-1] & ~batch["first"][1:]).cumprod(0).sum(0)
         lasting, columns = lasting.topk(min(_FILMED_SEQUENCES, len(lasting)))

@@ -85,6 +85,7 @@ from rl_lightning.nn.policies.unrolling import (
     steps_of,
     unroll,
 )
+from rl_lightning.nn.privileged import CriticsEncoder, WholeEncoder, with_privileged
 from rl_lightning.nn.recurrent import ConvGRUCore, LSTMCore, gated_update
 from rl_lightning.nn.requirements import (
     require_bounded_box,
@@ -112,6 +113,7 @@ __all__ = [
     "ConvEncoder",
     "ConvGRUCore",
     "Critics",
+    "CriticsEncoder",
     "DefaultEncoder",
     "DiscreteCritics",
     "Distribution",
@@ -151,6 +153,7 @@ __all__ = [
     "UniformPolicy",
     "Views",
     "Whitener",
+    "WholeEncoder",
     "acting_mode",
     "approximate_kl",
     "best_action",
@@ -210,4 +213,5 @@ __all__ = [
     "value_of",
     "widened",
     "with_latent",
+    "with_privileged",
 ]

@@ -10,6 +10,7 @@ from rl_lightning.core.spaces import Tree
 from rl_lightning.nn.atoms import move_atoms
 from rl_lightning.nn.layers import Activation, mlp
 from rl_lightning.nn.observations import ObservationEncoder
+from rl_lightning.nn.privileged import CriticsEncoder
 
 
 class QHead(nn.Module):
@@ -65,7 +66,7 @@ class Critics(nn.Module):
 
     def __init__(
         self,
-        encoder: ObservationEncoder,
+        encoder: CriticsEncoder,
         action_size: int,
         hidden_sizes: Sequence[int],
         count: int,
@@ -94,7 +95,7 @@ class DiscreteCritics(nn.Module):
 
     def __init__(
         self,
-        encoder: ObservationEncoder,
+        encoder: CriticsEncoder,
         options: int,
         hidden_sizes: Sequence[int],
         count: int,
@@ -109,7 +110,7 @@ class DiscreteCritics(nn.Module):
 
 
 def features_for_critics(
-    actors: ObservationEncoder, critics: ObservationEncoder, observation: Tree, features: Tensor
+    actors: ObservationEncoder, critics: CriticsEncoder, observation: Tree, features: Tensor
 ) -> Tensor:
     """What the critics' encoder makes of an observation, with no gradient, given the actor's `features`."""
     if critics is actors:

@@ -8,7 +8,16 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from rl_lightning.core.declarations import setting
-from rl_lightning.nn import Critics, FlatActions, Spec, State, Step, Temperature, features_for_critics
+from rl_lightning.nn import (
+    Critics,
+    FlatActions,
+    Spec,
+    State,
+    Step,
+    Temperature,
+    WholeEncoder,
+    features_for_critics,
+)
 from rl_lightning.training.replay_module import ReplayModule
 from rl_lightning.training.shared_settings import ActorAndCriticLayers
 
@@ -50,6 +59,10 @@ class ActorCriticModule(ActorAndCriticLayers, ReplayModule):
     def seen_by_critics(self, batch: TensorDict, features: Tensor) -> Tensor:
         """The critics' features, with no gradient, given the actor's."""
         return features_for_critics(self.policy.encoder, self.critics.encoder, batch["observation"], features)
+
+    def addon_feature_size(self) -> int:
+        encoder = self.critics.encoder
+        return encoder.size if isinstance(encoder, WholeEncoder) else super().addon_feature_size()
 
     def actor_parameters(self) -> list[Tensor]:
         """The policy's and any `Temperature`'s. A shared encoder belongs to the critics."""

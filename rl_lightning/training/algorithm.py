@@ -15,7 +15,15 @@ from rl_lightning.core.policy import Policy, State, Step
 from rl_lightning.core.schedules import Schedule, ScheduleLike
 from rl_lightning.core.settings import RemembersSettings
 from rl_lightning.core.specs import Spec
-from rl_lightning.nn import EncoderFactory, Informant, ObservationEncoder, RewardNormalizer, is_image
+from rl_lightning.nn import (
+    CriticsEncoder,
+    EncoderFactory,
+    Informant,
+    ObservationEncoder,
+    RewardNormalizer,
+    WholeEncoder,
+    is_image,
+)
 from rl_lightning.training.addon import Addon, check_addons
 from rl_lightning.training.lightning_package import pl
 from rl_lightning.training.optimization import Optimization, check_learning_rate, find_optimizer
@@ -23,6 +31,16 @@ from rl_lightning.training.run import Encode, Loop, Run
 from rl_lightning.training.saved_encoder import SavedEncoder
 from rl_lightning.training.updates.ranks import Ranks
 from rl_lightning.training.updates.update import Losses, Update
+
+
+def _check_keys(name: str, keys: Any) -> tuple[str, ...] | None:
+    if keys is None:
+        return None
+    if not (isinstance(keys, list | tuple) and all(isinstance(key, str | int) for key in keys)):
+        raise ValueError(
+            f"{name} must be a list of the observation's keys, such as ['critic'], not {keys!r}."
+        )
+    return tuple(map(str, keys))
 
 
 class Algorithm(RemembersSettings, pl.LightningModule):
@@ -44,6 +62,14 @@ class Algorithm(RemembersSettings, pl.LightningModule):
     )
     normalize_observations: bool = setting(
         False, "standardise Box observations, other than bytes, by running statistics.", until="built"
+    )
+    privileged_observations: tuple[str, ...] | None = setting(
+        None,
+        "the top-level keys of a Dict observation that critics read and the policy does not. None is those "
+        "that the env declares, and [] is none.",
+        until="built",
+        check=_check_keys,
+        accepts=Sequence[str | int] | None,
     )
     normalize_rewards: bool = setting(
         False, "divide rewards by the running spread of the discounted return.", until="constructed"
@@ -117,7 +143,7 @@ class Algorithm(RemembersSettings, pl.LightningModule):
         raise NotImplementedError
 
     def build_networks(self, spec: Spec) -> None:
-        """Make `self.policy` and any other networks."""
+        """Make `self.policy` and any other networks. `spec` lacks the privileged observations."""
         raise NotImplementedError
 
     def make_updates(self) -> None:
@@ -176,16 +202,26 @@ class Algorithm(RemembersSettings, pl.LightningModule):
 
     def make_encoder(self, spec: Spec, default: EncoderFactory | None = None) -> ObservationEncoder:
         """The user's, or else `default`, or else the one for the space. It normalises if that is set."""
+        layout = spec.public.observations
         if isinstance(self.encoder_factory, SavedEncoder):
-            return self.encoder_factory.make(spec.observations, self.normalize_observations)
-        factory = self.encoder_factory or default
-        return ObservationEncoder(spec.observations, factory, self.normalize_observations)
+            return self.encoder_factory.make(layout, self.normalize_observations)
+        return ObservationEncoder(layout, self.encoder_factory or default, self.normalize_observations)
 
-    def make_critics_encoder(self, spec: Spec) -> ObservationEncoder:
-        """The policy's own if an addon trains that, or if it is frozen. Otherwise another like it."""
+    def make_privileged_encoder(self, spec: Spec) -> ObservationEncoder | None:
+        """The one for the space of the privileged observations alone, if there are any."""
+        layout = spec.privileged_layout
+        return None if layout is None else ObservationEncoder(layout, None, self.normalize_observations)
+
+    def make_critics_encoder(self, spec: Spec, may_share: bool = True) -> CriticsEncoder:
+        """The policy's own if an addon trains that, or if it is frozen. Otherwise another like it.
+
+        The features of any privileged observations follow its own.
+        """
         own = self.policy_encoder()
         is_shared = own.is_frozen or any(addon.trains_encoder for addon in self.addons)
-        return own if is_shared else self.make_encoder(spec)
+        public = own if is_shared and may_share else self.make_encoder(spec)
+        privileged = self.make_privileged_encoder(spec)
+        return public if privileged is None else WholeEncoder(public, privileged)
 
     def policy_encoder(self) -> ObservationEncoder:
         for part in self.policy.modules():

@@ -88,9 +88,20 @@ class RLModule(Algorithm):
     ) -> np.ndarray:
         """The discounted return that the module expects from one raw observation, or from each of a batch.
 
-        The arguments are those of `predict`. Any normalisation of rewards is undone.
+        The arguments are those of `predict`, with any privileged observations that a critic reads. Any
+        normalisation of rewards is undone.
         """
-        query = self._query(observation, state, episode_start, reward, action_mask)
+        spec = self._spec_for_values(observation)
+        query = Query(
+            self.playing_policy(),
+            spec,
+            self.saw_masks,
+            observation,
+            state,
+            episode_start,
+            reward,
+            action_mask,
+        )
         return query.answer(lambda *given: self.in_env_rewards(self.state_value(*given)), self)
 
     def action_probabilities(
@@ -120,8 +131,26 @@ class RLModule(Algorithm):
         )
 
     def _query(self, *arguments: Any) -> Query:
-        spec = self.built_spec()
+        spec = self.built_spec().public
         return Query(self.playing_policy(), spec, self.saw_masks, *arguments)
+
+    def _spec_for_values(self, observation: Any) -> Spec:
+        spec = self.built_spec()
+        if not spec.privileged:
+            return spec
+        encoders = (part for part in self.modules() if isinstance(part, ObservationEncoder))
+        if not any(
+            leaf.path[0] in spec.privileged for each in encoders for leaf in each.layout.leaves if leaf.path
+        ):
+            return spec.public
+        if isinstance(observation, Mapping) and (
+            lacks := [key for key in spec.privileged if key not in observation]
+        ):
+            raise ValueError(
+                f"predict_values needs the privileged observations {lacks}, which the critic reads. Pass the "
+                "env's whole observation."
+            )
+        return spec
 
     @classmethod
     def load_from_checkpoint(cls, checkpoint_path: Any, map_location: Any = None, **overrides: Any) -> Any:  # type: ignore[override]
@@ -182,13 +211,15 @@ class RLModule(Algorithm):
     def build(self, spec: Spec) -> None:
         """Make the networks, unless that has been done."""
         if self.spec is None:
+            if self.privileged_observations is not None:
+                spec = Spec(spec.observation_space, spec.action_space, self.privileged_observations)
             with ExitStack() as stack:
                 ranks = self.trainer.num_devices if self._is_fitting else None
                 # From `vars`, since to `check_module` a reading of a setting is a use of it.
                 stack.enter_context(weights_that_fit(vars(self).get("hidden_sizes"), ranks))
                 for part in (self, *self.addons):
                     stack.enter_context(part.writing_attributes(type(part)))
-                self._build_with_addons(spec)
+                self._build_with_addons(spec.public)  # So that no network reads the rest by oversight.
             self.spec = spec
         elif not self.spec.fits(spec):
             raise ValueError(f"The module was built for {self.spec.contrast(spec)}")

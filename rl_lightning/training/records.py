@@ -56,6 +56,7 @@ def restore(module: Algorithm, record: Mapping[str, Any], plan: RunPlan | None) 
                 module.build(spec)
         elif not module.spec.fits(spec):
             raise ValueError(f"The checkpoint was trained with {spec.contrast(module.spec)}")
+        _require_same_privileged(module.built_spec(), spec)
     if module.active_updates:  # A callback that puts back earlier weights does not turn back the clock.
         return
     module.env_steps, module.updates = record["env_steps"], record["updates"]
@@ -80,6 +81,15 @@ def _require_matching_settings(module: Algorithm, record: Mapping[str, Any]) -> 
                 f"The checkpoint was trained with {name}={stored.get(name)!r}, and its weights mean nothing "
                 f"with {own.get(name)!r}. Pass the {name} that it was trained with."
             )
+
+
+def _require_same_privileged(built: Spec, stored: Spec) -> None:
+    own, trained = ([str(key) for key in spec.privileged] for spec in (built, stored))
+    if own != trained:
+        raise ValueError(
+            f"The checkpoint was trained with the privileged observations {trained}, but this module has "
+            f"{own}. Pass privileged_observations={trained}."
+        )
 
 
 def resume_settings(module: Algorithm, record: Mapping[str, Any]) -> None:

@@ -24,7 +24,7 @@ def check(module: RLModule, graph: Standalone, run: Runner) -> None:
         state = None
         for _ in range(_STEPS):
             inputs = _make_up(module, graph, size, state, generator)
-            observation = module.built_spec().observations.assemble([*inputs.values()])
+            observation = module.built_spec().public.observations.assemble([*inputs.values()])
             extras: dict[str, Any] = {
                 name: inputs.get(name) for name in ("episode_start", "reward", "action_mask")
             }
@@ -49,7 +49,7 @@ def check(module: RLModule, graph: Standalone, run: Runner) -> None:
 def _make_up(
     module: RLModule, graph: Standalone, size: int, state: PredictState | None, generator: np.random.Generator
 ) -> dict[str, np.ndarray]:
-    spec = module.built_spec()
+    spec = module.built_spec().public
     observations = [_sample(leaf, size, generator) for leaf in spec.observations.leaves]
     # A normaliser would clip most of what a space allows, and so hide mistakes.
     for index, leaf_input in enumerate(getattr(getattr(module.policy, "encoder", None), "inputs", ())):

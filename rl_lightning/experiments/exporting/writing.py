@@ -23,6 +23,7 @@ def export(
     """Write one file that does what `predict` does, deterministically, for any batch size.
 
     It is kept only if it agrees with the live policy. Returns its inputs and its outputs, in their order.
+    Privileged observations are no inputs.
 
     Args:
         source: a module, or a checkpoint.
@@ -33,7 +34,7 @@ def export(
     path = Path(path).expanduser()
     write = WRITERS[checks.choice("An export's suffix", path.suffix.lower(), list(WRITERS))]
     module = source if isinstance(source, RLModule) else load(source)
-    spec = module.built_spec()
+    spec = module.built_spec().public
     mask_leaf = mask_in_observation(spec) if action_mask is None else None
     by_default = module.saw_masks and mask_leaf is None
     takes_mask = by_default if action_mask is None else checks.flag("action_mask", action_mask)

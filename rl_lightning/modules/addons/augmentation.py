@@ -39,10 +39,17 @@ class Augmentation(ViewSettings, Addon):
     Each sample gets its own changes, and its successor others. A stack or a sequence changes as one.
     """
 
+    def build(self, spec: Spec, feature_size: int) -> None:
+        super().build(spec, feature_size)
+        self._privileged = tuple(map(str, spec.whole.privileged))
+
     def transform_minibatch(self, batch: TensorDict) -> TensorDict:
         assert self.layout is not None
         # A rollout's targets are settled by now, so its successors are not read.
         for name in ("observation",) if "advantage" in batch else ("observation", "next_observation"):
             if name in batch:
-                batch[name] = self.views(self.layout, batch[name])
+                view = self.views(self.layout, batch[name])
+                for key in self._privileged:  # Critics get these as they are.
+                    view[key] = batch[name, key]
+                batch[name] = view
         return batch

@@ -50,7 +50,7 @@ class OptionCriticModule(PPOModule):
 
     def values(self, batch: TensorDict) -> tuple[Tensor, Tensor]:
         """Q(s, o), and what the option that acted is worth on arrival in the next state."""
-        now, then = self.rollout_values(self._values_and_arrivals, batch)
+        now, then = self.critic_values(self._values_and_arrivals, batch)
         value, expected = value_of(now[..., 0], batch["option"]), value_of(then[..., 1], batch["option"])
         # Where the rollout goes on, what did happen replaces the expectation, so that GAE telescopes.
         is_cut = batch["truncated"].clone()
@@ -61,18 +61,21 @@ class OptionCriticModule(PPOModule):
         self.step_metrics["train/option_length"] = float(valid.sum() / choices)
         return value, torch.where(is_cut, expected, realised)
 
-    def _values_and_arrivals(self, features: Tensor) -> Tensor:
-        values, (choice, ending) = self.critic(features).float(), self.policy.manage(features)
+    def _values_and_arrivals(self, seen: Tensor) -> Tensor:
+        """`seen` are the critic's features, which begin with the actor's."""
+        values = self.critic(seen).float()
+        choice, ending = self.policy.manage(seen[..., : self.policy.feature_size])
         afresh = (choice.exp() * values).sum(-1, keepdim=True) - self.deliberation_cost
         return torch.stack([values, values + ending.sigmoid() * (afresh - values)], -1)
 
     def outputs(self, batch: TensorDict, features: Tensor) -> Outputs:
         distribution = self.policy.option_distribution(features, batch["option"], batch["action_mask"])
-        value = value_of(self.critic(features), batch["option"])
+        value = value_of(self.critic(self.critic_features(features, batch["observation"])), batch["option"])
         return Outputs(features, distribution, distribution.log_prob(batch["action"]), value)
 
     def losses(self, batch: TensorDict, outputs: Outputs) -> dict[str, Tensor]:  # type: ignore[override]
-        values, valid = self.critic(outputs.features).detach().float(), batch["valid"]
+        seen = self.critic_features(outputs.features, batch["observation"])
+        values, valid = self.critic(seen).detach().float(), batch["valid"]
         (choice, ending), previous = self.policy.manage(outputs.features), batch["previous_option"]
         afresh = (choice.exp() * values).sum(-1)
         # Against the best option. Against the mean, the noise in the choice would be a hidden cost of ending.
@@ -87,6 +90,8 @@ class OptionCriticModule(PPOModule):
     def state_value(self, step: Step, state: State) -> Tensor:
         """Of choosing an option, or in mid-episode of arriving with the one that is under way."""
         features, _ = self.policy.step_features(step, state)
-        values, arrivals = self._values_and_arrivals(features).unbind(-1)
+        values, arrivals = self._values_and_arrivals(self.critic_features(features, step.observation)).unbind(
+            -1
+        )
         afresh = (self.policy.manage(features)[0].exp() * values).sum(-1)
         return torch.where(step.first, afresh, value_of(arrivals, state["option"].long()))

@@ -114,7 +114,11 @@ class PEARLModule(SACModule):
         self.critics = self.make_critics(spec, sizes, self.latent_size)
         if self.has_explorer:
             self.explorer_critics = Critics(
-                self.make_encoder(spec), actions, self.critic_sizes(sizes), self.n_critics, activation
+                self.make_critics_encoder(spec, may_share=False),
+                actions,
+                self.critic_sizes(sizes),
+                self.n_critics,
+                activation,
             )
             self.target_explorer_critics = target_copy(self.explorer_critics)
         self.target_critics = target_copy(self.critics)

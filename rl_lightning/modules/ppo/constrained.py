@@ -66,7 +66,7 @@ class ConstrainedPPOModule(PPOModule):
         return batch
 
     def with_targets(self, batch: TensorDict) -> TensorDict:
-        value, next_value = self.rollout_values(self.cost_critic, batch)
+        value, next_value = self.critic_values(self.cost_critic, batch)
         advantage = self.advantages(batch, batch["info", "cost"] * batch["valid"], value, next_value)
         return (
             super()
@@ -80,7 +80,8 @@ class ConstrainedPPOModule(PPOModule):
         if self.normalize_advantage:
             saving = masked_standardize(saving, valid)
         for_cost = self.policy_losses(batch, outputs.log_prob, saving)["policy"]
-        error = self.cost_critic(outputs.features).squeeze(-1) - batch["cost_target"]
+        seen = self.critic_features(outputs.features, batch["observation"])
+        error = self.cost_critic(seen).squeeze(-1) - batch["cost_target"]
         return terms | {
             "policy": (terms["policy"] + multiplier * for_cost) / (1 + multiplier),
             "cost_value": self.vf_coef * masked_mean(error.square(), valid),

@@ -11,10 +11,12 @@ from rl_lightning.core import checks
 from rl_lightning.core.declarations import setting
 from rl_lightning.nn import (
     Actor,
+    ObservationEncoder,
     Outputs,
     Spec,
     State,
     Step,
+    Tree,
     explained_variance,
     generalized_advantages,
     masked_mean,
@@ -23,6 +25,7 @@ from rl_lightning.nn import (
     outputs_of,
     rollout_values,
     unroll,
+    with_privileged,
 )
 from rl_lightning.training.rollout_module import RolloutModule
 from rl_lightning.training.shared_settings import ActorAndCriticLayers
@@ -60,6 +63,10 @@ class PolicyGradientModule(ActorAndCriticLayers, RolloutModule):
     policy: Actor
     memory_size: int
 
+    def after_settings(self) -> None:
+        super().after_settings()
+        self.privileged_encoder: ObservationEncoder | None = None
+
     def check_settings(self) -> None:
         if self.reads_reward and not self.has_memory:
             raise ValueError("reads_reward=True needs an LSTM to read it. Pass recurrent=True as well.")
@@ -73,6 +80,7 @@ class PolicyGradientModule(ActorAndCriticLayers, RolloutModule):
         return self.policy
 
     def build_networks(self, spec: Spec) -> None:
+        self.privileged_encoder = self.make_privileged_encoder(spec)
         self.build_actor_and_critic(spec, self.layer_sizes(spec, (64, 64), on_images=()))
         self.policy.show_reward(bool(self.reads_reward))
         if self.log_std_init and not self.actor.head.log_stds:
@@ -88,7 +96,13 @@ class PolicyGradientModule(ActorAndCriticLayers, RolloutModule):
     def make_critic(
         self, actor: Actor, sizes: Sequence[int], outputs: int = 1, gain: float = 1.0
     ) -> nn.Module:
-        return orthogonal_mlp(actor.feature_size, self.critic_sizes(sizes), outputs, gain, self.activation_fn)
+        """One that reads `critic_features`."""
+        inputs = actor.feature_size + (0 if self.privileged_encoder is None else self.privileged_encoder.size)
+        return orthogonal_mlp(inputs, self.critic_sizes(sizes), outputs, gain, self.activation_fn)
+
+    def critic_features(self, features: Tensor, observation: Tree) -> Tensor:
+        """The actor's `features`, followed by those of any privileged observations."""
+        return with_privileged(features, self.privileged_encoder, observation)
 
     def addon_feature_size(self) -> int:
         return self.actor.feature_size
@@ -105,9 +119,14 @@ class PolicyGradientModule(ActorAndCriticLayers, RolloutModule):
 
     def values(self, batch: TensorDict) -> tuple[Tensor, Tensor]:
         """Of each step of a rollout, and of what follows it."""
-        return self.rollout_values(self.critic, batch)
+        return self.critic_values(self.critic, batch)
+
+    def critic_values(self, critic: Callable[[Tensor], Tensor], batch: TensorDict) -> tuple[Tensor, Tensor]:
+        """The same, by any critic that reads `critic_features`."""
+        return rollout_values(self.actor, critic, batch, self.privileged_encoder)
 
     def rollout_values(self, critic: Callable[[Tensor], Tensor], batch: TensorDict) -> tuple[Tensor, Tensor]:
+        """The same, by one that reads the actor's features alone, as an addon's does."""
         return rollout_values(self.actor, critic, batch)
 
     def advantages(self, batch: TensorDict, reward: Tensor, value: Tensor, next_value: Tensor) -> Tensor:
@@ -124,7 +143,7 @@ class PolicyGradientModule(ActorAndCriticLayers, RolloutModule):
         return self.losses(batch, self.outputs(batch, features))
 
     def outputs(self, batch: TensorDict, features: Tensor) -> Outputs:
-        return outputs_of(self.actor, self.critic, batch, features)
+        return outputs_of(self.actor, self.critic, batch, features, self.privileged_encoder)
 
     def losses(self, batch: TensorDict, outputs: Outputs) -> dict[str, Tensor]:  # type: ignore[override]
         """Named scalars for one minibatch. Those with a gradient are summed and minimised; all are logged."""
@@ -143,7 +162,8 @@ class PolicyGradientModule(ActorAndCriticLayers, RolloutModule):
         raise NotImplementedError
 
     def state_value(self, step: Step, state: State) -> Tensor:
-        return self.critic(self.policy.step_features(step, state)[0]).squeeze(-1)
+        features, _ = self.policy.step_features(step, state)
+        return self.critic(self.critic_features(features, step.observation)).squeeze(-1)
 
     def get_extra_state(self) -> dict[str, Any]:
         return super().get_extra_state() | ({"reads_reward": self.policy.reads_reward} if self.spec else {})

@@ -6,14 +6,14 @@ from itertools import pairwise
 import torch
 from torch import Tensor, nn
 
-from rl_lightning.nn import ObservationEncoder, Tree, to_float64
+from rl_lightning.nn import CriticsEncoder, Tree, to_float64
 
 ACTIVATIONS = {"sine": torch.sin, "relu": torch.relu}
 
 
 class TangentCritic(nn.Module):
     def __init__(
-        self, encoder: ObservationEncoder, action_size: int, hidden_sizes: Sequence[int], activation: str
+        self, encoder: CriticsEncoder, action_size: int, hidden_sizes: Sequence[int], activation: str
     ) -> None:
         super().__init__()
         self.encoder, self._activation = encoder, activation

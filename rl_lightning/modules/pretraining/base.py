@@ -78,7 +78,7 @@ class PretrainingModule(ReplayModule):
 
     def embed(self, observation: Any) -> Any:
         """The encoder's features of one raw observation or a batch, as a NumPy array."""
-        spec = self.built_spec()
+        spec = self.built_spec().public
         leaves, is_batch = read_observation(spec, observation)
         with acting_mode(self):
             tree = spec.observations.nest([torch.tensor(leaf, device=self.device) for leaf in leaves])

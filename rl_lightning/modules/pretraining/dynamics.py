@@ -72,7 +72,7 @@ class DynamicsModule(PretrainingModule):
 
     def simulate(self, observations: Any, actions: Any) -> tuple[Any, Any]:
         """The next observations and the rewards, for a batch of raw observations and actions."""
-        spec = self.built_spec()
+        spec = self.built_spec().public
         seen, taken = read_observation(spec, observations)[0], encode_actions(spec.actions, actions)
         if len(seen[0]) != len(taken[0]):
             raise ValueError(

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from gymnasium import spaces
 from torch import Tensor
 
 from rl_lightning.core.actions import ActionDecoder, blank_actions, box_scale, encode_actions
@@ -54,6 +55,8 @@ class Query:
             )
         rewards = _per_env("reward", 0 if reward is None else reward, count, np.float32)
         rewards = rewards * (policy.outlives_episodes | ~first)
+        if action_mask is None and spec.whole is not spec:
+            action_mask = _privileged_mask(spec.whole, observation)
         masks = _read_masks(spec, action_mask, observations, self._is_batch, needs_mask)
         no_noise, places = np.zeros((count, 0), np.float32), np.zeros(count, np.float32)
         self._step = Step(
@@ -144,6 +147,16 @@ def _per_env(name: str, value: Any, count: int, dtype: type) -> np.ndarray:
     if len(values) not in (1, count):
         raise ValueError(f"{name} has {len(values)} entries, but there are {count} observations.")
     return np.broadcast_to(values, count)
+
+
+def _privileged_mask(spec: Spec, observation: Any) -> np.ndarray | None:
+    """A mask that no encoder of the policy reads still forbids actions, as it does in training."""
+    place = mask_in_observation(spec)
+    if place is None or "action_mask" not in spec.privileged or "action_mask" not in observation:
+        return None
+    only_mask = Spec(spaces.Dict(action_mask=spec.observations.leaves[place].space), spec.action_space)
+    (masks,), is_batch = read_observation(only_mask, observation)
+    return masks.reshape(len(masks), -1) if is_batch else masks.reshape(-1)
 
 
 def _read_masks(

@@ -8,7 +8,9 @@ from torch import Tensor
 
 from rl_lightning.core.policy import State
 from rl_lightning.nn.heads import ActionDistribution
+from rl_lightning.nn.observations import ObservationEncoder
 from rl_lightning.nn.policies.actor import Actor
+from rl_lightning.nn.privileged import with_privileged
 
 if TYPE_CHECKING:
     from tensordict import TensorDict
@@ -28,9 +30,16 @@ class Outputs(NamedTuple):
     value: Tensor
 
 
-def outputs_of(actor: Actor, critic: Critic, batch: "TensorDict", features: Tensor) -> Outputs:
+def outputs_of(
+    actor: Actor,
+    critic: Critic,
+    batch: "TensorDict",
+    features: Tensor,
+    privileged: ObservationEncoder | None = None,
+) -> Outputs:
+    """The critic reads the actor's `features`, and beside them those of a `privileged` encoder."""
     distribution = actor.distribution(features, batch["action_mask"])
-    value = critic(features).squeeze(-1)
+    value = critic(with_privileged(features, privileged, batch["observation"])).squeeze(-1)
     return Outputs(features, distribution, distribution.log_prob(batch["action"]), value)
 
 
@@ -47,30 +56,37 @@ def first_state(batch: "TensorDict") -> State:
     return {name: rows[0] for name, rows in batch.get("state", {}).items()}
 
 
-def rollout_values(actor: Actor, critic: Critic, batch: "TensorDict") -> tuple[Tensor, Tensor]:
+def rollout_values(
+    actor: Actor, critic: Critic, batch: "TensorDict", privileged: ObservationEncoder | None = None
+) -> tuple[Tensor, Tensor]:
     """The value of each observation and of its true successor: `[T, B]`, or `[T, B, N]` for N outputs."""
-    column_size = len(batch) * actor.encoder.input_size
+    column_size = len(batch) * (
+        actor.encoder.input_size + (0 if privileged is None else privileged.input_size)
+    )
     width = max(1, _MOST_ELEMENTS // column_size)
     parts = [batch] if width >= batch.shape[1] else batch.split(width, dim=1)
-    values, next_values = zip(*(_values(actor, critic, part) for part in parts), strict=True)
+    values, next_values = zip(*(_values(actor, critic, part, privileged) for part in parts), strict=True)
     return torch.cat(values, dim=1), torch.cat(next_values, dim=1)
 
 
-def _values(actor: Actor, critic: Critic, batch: "TensorDict") -> tuple[Tensor, Tensor]:
+def _values(
+    actor: Actor, critic: Critic, batch: "TensorDict", privileged: ObservationEncoder | None
+) -> tuple[Tensor, Tensor]:
     features, states = unroll(actor, batch)
-    value = critic(features).squeeze(-1).float()
+    value = critic(with_privileged(features, privileged, batch["observation"])).squeeze(-1).float()
     # The next row is the successor, except after the last row and after a time limit. What follows a
     # termination is never read.
     next_value = value.roll(-1, dims=0)
     is_cut = batch["truncated"].clone()
     is_cut[-1] = True
     rows = is_cut.nonzero(as_tuple=True)
+    next_observation = batch["next_observation"][rows]
     successors, _ = actor.features(
-        batch["next_observation"][rows],
+        next_observation,
         batch["action"][rows],
         batch.get("env_reward", batch["reward"])[rows],
         torch.zeros_like(is_cut[rows]),
         {name: part[rows] for name, part in states.items()},
     )
-    next_value[rows] = critic(successors).squeeze(-1).float()
+    next_value[rows] = critic(with_privileged(successors, privileged, next_observation)).squeeze(-1).float()
     return value, next_value
