@@ -41,7 +41,7 @@ class CrossQModule(ActorCriticModule):
         self.policy.mlp = normalized_mlp(features, sizes, 2 * actions, self.momentum)
         for index in range(self.n_critics):
             self.critics.mlps[index] = normalized_mlp(
-                features + actions, self.critic_sizes(sizes), 1, self.momentum
+                self.critics.encoder.size + actions, self.critic_sizes(sizes), 1, self.momentum
             )
 
     def critic_losses(self, batch, features):

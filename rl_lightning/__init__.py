@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from rl_lightning.datamodules.offline import OfflineDataModule as OfflineDataModule
     from rl_lightning.datamodules.sampler import SamplerDataModule as SamplerDataModule
     from rl_lightning.envs.macro_steps import MacroSteps as MacroSteps
+    from rl_lightning.envs.tensors.env import TensorEnv as TensorEnv
     from rl_lightning.experiments.collecting import collect as collect
     from rl_lightning.experiments.exporting.writing import export as export
     from rl_lightning.experiments.results.runs import read_runs as read_runs
@@ -122,6 +123,7 @@ _HOMES = {
     "StateInference": "modules.addons.state_inference",
     "TD3Module": "modules.td3.module",
     "TaskShape": "core.contracts",
+    "TensorEnv": "envs.tensors.env",
     "Trainer": "training.lightning_package",
     "TwoViewVAE": "modules.addons.reconstruction",
     "VAEModule": "modules.pretraining.vae",

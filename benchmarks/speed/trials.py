@@ -18,7 +18,7 @@ def steady_state(work, marks):
     return {"rate": steps / seconds, "updates": updates / steps}
 
 
-def ours(name, steps, learns=True, compiled="auto"):
+def ours(name, steps, learns=True, compiled="auto", accelerator="cpu"):
     from pytorch_lightning import Callback, Trainer
 
     import rl_lightning
@@ -46,7 +46,7 @@ def ours(name, steps, learns=True, compiled="auto"):
         num_workers=None if learns else 2,
         **data,
     )
-    Trainer(accelerator="cpu", callbacks=[Clock()]).fit(
+    Trainer(accelerator=accelerator, devices=1, callbacks=[Clock()]).fit(
         (module_class if learns else OnlySampling)(**settings), data
     )
     return steady_state(work, marks)

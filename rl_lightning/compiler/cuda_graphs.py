@@ -35,6 +35,10 @@ class GraphProgram:
     def __call__(self) -> None:
         self._graph.replay()
 
+    def repeat(self, times: int) -> None:
+        for _ in range(times):
+            self._graph.replay()
+
 
 class _View(NamedTuple):
     """Of an intermediate result."""

@@ -19,8 +19,22 @@ INLINE float abs_(float x) { return __builtin_fabsf(x); }
 INLINE double abs_(double x) { return __builtin_fabs(x); }
 
 #define FROM_LIBM(name) INLINE double name##_(double x) { return __builtin_##name(x); }
-FROM_LIBM(sqrt) FROM_LIBM(log) FROM_LIBM(log1p) FROM_LIBM(exp) FROM_LIBM(tanh)
-INLINE float sqrt_(float x) { return __builtin_sqrtf(x); }
+FROM_LIBM(log) FROM_LIBM(log1p) FROM_LIBM(exp) FROM_LIBM(tanh)
+
+#define BOTH_FROM_LIBM(name) FROM_LIBM(name) INLINE float name##_(float x) { return __builtin_##name##f(x); }
+BOTH_FROM_LIBM(sin) BOTH_FROM_LIBM(cos) BOTH_FROM_LIBM(tan) BOTH_FROM_LIBM(asin) BOTH_FROM_LIBM(acos)
+BOTH_FROM_LIBM(atan) BOTH_FROM_LIBM(floor) BOTH_FROM_LIBM(ceil) BOTH_FROM_LIBM(trunc) BOTH_FROM_LIBM(nearbyint)
+BOTH_FROM_LIBM(sqrt)
+#define OF_TWO_FROM_LIBM(name) \
+    INLINE double name##_(double x, double y) { return __builtin_##name(x, y); } \
+    INLINE float name##_(float x, float y) { return __builtin_##name##f(x, y); }
+OF_TWO_FROM_LIBM(atan2) OF_TWO_FROM_LIBM(fmod)
+
+// Its sign is the divisor's, as in Python.
+template <class T> INLINE T remainder_(T x, T y) {
+    const T rest = fmod_(x, y);
+    return rest != 0 && (rest < 0) != (y < 0) ? rest + y : rest;
+}
 
 // libm's exp, tanh and log do not vectorise. These do, and are good to a few units in the last place.
 INLINE float power_of_two(int n) {

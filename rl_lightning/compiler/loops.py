@@ -151,6 +151,17 @@ def pick_blocks(out: Tensor, source: Tensor, index: Tensor) -> list[Kernel]:
     ]
 
 
+def copy_at(index: Tensor, whole: Tensor, dim: int, part: Tensor, is_written: bool) -> list[Kernel]:
+    """Copies `part` into the slice of `whole` at the one `index` along `dim`, or that slice into it."""
+    size, stride, place = whole.shape[dim], whole.stride(dim), int(not is_written)
+    sides = whole.narrow(dim, 0, 1), part
+    body, tensors, has_parts, _ = copy(*(sides if is_written else sides[::-1]))
+    at = f"*(i64 *)p[{len(tensors)}]" if index.dtype == torch.int64 else f"*(int *)p[{len(tensors)}]"
+    moved = body.replace(f"*)p[{place}];", f"*)p[{place}] + {at} * {stride};", 1)
+    check = f"{_pointers([index])}if (*t0 < 0 || *t0 >= {size}) return 1;"
+    return [Kernel(check, [index]), Kernel(moved, [*tensors, index], has_parts)]
+
+
 def over_images(
     function: str, tensors: Sequence[Tensor], count: int, multiplications: int, shift: int = 0
 ) -> Kernel:

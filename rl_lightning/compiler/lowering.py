@@ -17,6 +17,7 @@ from rl_lightning.compiler.loops import (
     accumulate,
     along,
     copy,
+    copy_at,
     pick_blocks,
     pointwise,
     product,
@@ -38,12 +39,15 @@ _POINTWISE = {
     **dict.fromkeys(["ones", "ones_like", "new_ones"], "1"),
     **dict.fromkeys(["full", "full_like", "new_full"], "{fill_value}"),
     **dict.fromkeys(["sgn", "sign"], "({self} > 0) - ({self} < 0)"),
+    **{name: f"{name}_({{self}})" for name in ("acos", "asin", "atan", "cos", "sin", "tan")},
     "abs": "abs_({self})",
     "add": "{self} + {alpha} * {other}",
     "addcdiv": "{self} + {value} * {tensor1} / {tensor2}",
     "addcmul": "{self} + {value} * {tensor1} * {tensor2}",
+    "atan2": "atan2_({self}, {other})",
     "bitwise_and": "{self} & {other}",
     "bitwise_or": "{self} | {other}",
+    "bitwise_xor": "{self} ^ {other}",
     "clamp": "min_(max_({self}, {min}), {max})",
     "clamp_max": "min_({self}, {max})",
     "clamp_min": "max_({self}, {min})",
@@ -77,6 +81,13 @@ _POINTWISE = {
     "tanh_backward": "{grad_output} * (1 - {output} * {output})",
     "threshold_backward": "{self} <= {threshold} ? T(0) : {grad_output}",
     "where": "{condition} ? {self} : {other}",
+}
+# On whole numbers these mean something else, or fail.
+_ON_FLOATS = {
+    **{name: f"{name}_({{self}})" for name in ("ceil", "floor", "trunc")},
+    "fmod": "fmod_({self}, {other})",
+    "remainder": "remainder_({self}, {other})",
+    "round": "nearbyint_({self})",
 }
 _COMPARISONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
 _POWERS = {1: "{self}", 2: "{self} * {self}"}
@@ -120,6 +131,8 @@ class Lowering:
             return None
         if name in ("mm", "addmm") and not in_place:
             return self._product(out, arguments)
+        if name == "index_copy" and in_place:
+            return _put_one(out, arguments)
         if name in _STRUCTURED:
             is_scalar = isinstance(arguments.get("self"), Tensor) and arguments["self"].dim() == 0
             return None if in_place or is_scalar else _STRUCTURED[name](out, arguments)
@@ -186,7 +199,9 @@ def is_large(call: Call) -> bool:
 def _suits(out: Tensor, arguments: Arguments, takes_any_size: bool) -> bool:
     tensors = tensors_in(arguments.values())
     # Picking a minibatch's rows costs as much as the rows, however large the rollout is.
-    sized = [] if takes_any_size else [out] if "index" in arguments else [out, *tensors]
+    sized = (
+        [] if takes_any_size else [arguments.get("source", out)] if "index" in arguments else [out, *tensors]
+    )
     return all(tensor.numel() <= MOST_ELEMENTS for tensor in sized) and all(
         tensor.dtype in C_TYPES and tensor.numel() and tensor.data_ptr() and not tensor.is_neg()
         for tensor in [out, *tensors]
@@ -203,6 +218,10 @@ def _pointwise(name: str, out: Tensor, arguments: Arguments, in_place: bool) -> 
     if name in _COMPARISONS:
         expression = f"{{self}} {_COMPARISONS[name]} {{other}}"
         dtype = torch.result_type(arguments["self"], arguments["other"])
+    elif name in _ON_FLOATS:
+        is_plain = out.is_floating_point() and not arguments.get("decimals")
+        is_widened = in_place and any(each.dtype != dtype for each in tensors_in(arguments.values()))
+        expression = _ON_FLOATS[name] if is_plain and not is_widened else None
     elif name == "pow" and not isinstance(arguments["exponent"], Tensor):
         expression = _POWERS.get(arguments["exponent"])
     elif name == "bitwise_not" and dtype == torch.bool:
@@ -327,12 +346,48 @@ def _gather(out: Tensor, arguments: Arguments) -> Kernels:
 
 def _index_select(out: Tensor, arguments: Arguments) -> Kernels:
     source, along_dim = arguments["self"], arguments["dim"] % out.dim()
+    if arguments["index"].numel() == 1 and source.dim() == out.dim():
+        return copy_at(arguments["index"], source, along_dim, out, is_written=False)
     block = math.prod(out.shape[along_dim + 1 :])
     if block >= 64 and source.is_contiguous() and out.is_contiguous() and arguments["index"].dim() == 1:
         blocks = (each.view(-1, each.shape[along_dim], block) for each in (out, source))
         return pick_blocks(next(blocks), next(blocks), arguments["index"])
     shape = [-1 if dim == arguments["dim"] % out.dim() else 1 for dim in range(out.dim())]
     return _gather(out, arguments | {"index": arguments["index"].view(shape).expand(out.shape)})
+
+
+def _put_one(out: Tensor, arguments: Arguments) -> Kernels:
+    """`index_copy_` with one index, as a rollout stores each step."""
+    index, source = arguments["index"], arguments["source"]
+    if index.numel() != 1 or not source.dim() == out.dim() > 0:
+        return None
+    return copy_at(index, out, arguments["dim"], source, is_written=True)
+
+
+def _index(out: Tensor, arguments: Arguments) -> Kernels:
+    """`table[indices]`, in which negative ones count from the end."""
+    table, indices = arguments["self"], arguments["indices"]
+    if len(indices) != 1 or indices[0] is None or indices[0].dtype != torch.int64 or not out.is_contiguous():
+        return None
+    if not indices[0].is_contiguous():
+        return None
+    flat = indices[0].view(-1)
+    rows = torch.empty_like(flat)
+    picked = _index_select(out.view(len(flat), *table.shape[1:]), {"self": table, "dim": 0, "index": rows})
+    return picked and [pointwise(rows, "{at} < 0 ? {at} + {size} : {at}", at=flat, size=len(table)), *picked]
+
+
+def _any(out: Tensor, arguments: Arguments, extreme: str = "max") -> Kernels:
+    source, dims = arguments["self"], arguments.get("dim")
+    if not source.dtype == out.dtype == torch.bool or dims == []:
+        return None
+    kept = _kept_shape(source, [dims] if isinstance(dims, int) else dims)
+    count = out.new_empty(kept, dtype=torch.int64)
+    least = 1 if extreme == "max" else source.numel() // out.numel()
+    return [
+        *accumulate(count, source),
+        pointwise(out.view(kept), "{count} >= {least}", torch.int64, count=count, least=least),
+    ]
 
 
 def _scatter_add(out: Tensor, arguments: Arguments) -> Kernels:
@@ -368,12 +423,15 @@ _STRUCTURED: dict[str, Callable[[Tensor, Arguments], Kernels]] = {
     "_log_softmax_backward_data": _log_softmax_backward,
     "_softmax": _softmax,
     "_softmax_backward_data": _softmax_backward,
+    "all": functools.partial(_any, extreme="min"),
     "amax": functools.partial(_extreme, "max"),
     "amin": functools.partial(_extreme, "min"),
+    "any": _any,
     "argmax": _argmax,
     "cat": _cat,
     "cumsum": _cumsum,
     "gather": _gather,
+    "index": _index,
     "index_select": _index_select,
     "mean": _mean,
     "scatter_add": _scatter_add,

@@ -14,6 +14,8 @@ from rl_lightning.compiler.lowering import Lowering, is_large, suits_thread_pool
 from rl_lightning.compiler.memory_planning import plan_moves, private_results
 from rl_lightning.compiler.recording import Call, Recording, memory_of
 
+_OUT_OF_RANGE = "An index is out of range. Pass compiled=False to see where."
+
 
 class NativeProgram:
     def __init__(self, recording: Recording) -> None:
@@ -40,7 +42,7 @@ class NativeProgram:
             for body, name in names.items()
         )
         self._library = toolchain.build(self.source)
-        self._library.run.argtypes = [ctypes.c_char_p, ctypes.c_longlong, ctypes.c_void_p]
+        self._library.run.argtypes = [ctypes.c_char_p, ctypes.c_longlong, ctypes.c_void_p, ctypes.c_longlong]
         self._functions = {
             body: ctypes.cast(getattr(self._library, name), ctypes.c_void_p).value
             for body, name in names.items()
@@ -60,10 +62,17 @@ class NativeProgram:
     def __call__(self) -> None:
         helpers = thread_pool.current.get()
         for step in self._steps:
-            if step(helpers):
-                raise IndexError("An index is out of range. Pass compiled=False to see where.")
+            if step(helpers, 1):
+                raise IndexError(_OUT_OF_RANGE)
 
-    def _native(self, kernels: list[Kernel]) -> Callable[[object], int | None]:
+    def repeat(self, times: int) -> None:
+        if self.left_to_torch or not self._steps:
+            for _ in range(times):
+                self()
+        elif self._steps[0](thread_pool.current.get(), times):
+            raise IndexError(_OUT_OF_RANGE)
+
+    def _native(self, kernels: list[Kernel]) -> Callable[[object, int], int | None]:
         return functools.partial(self._library.run, b"".join(map(self._row, kernels)), len(kernels))
 
     def _row(self, kernel: Kernel) -> bytes:
@@ -74,7 +83,7 @@ class NativeProgram:
         return struct.pack(f"{len(head) + len(tensors)}P{len(numbers)}d", *head, *addresses, *numbers)
 
 
-def _run_in_torch(call: Call, _pool: object = None) -> None:
+def _run_in_torch(call: Call, _pool: object, _times: int) -> None:
     result = call.op(*call.args, **call.kwargs)
     outputs = [result] if isinstance(result, Tensor) else tree_leaves(result)
     for recorded, output in zip(call.results, outputs, strict=True):

@@ -61,16 +61,32 @@ class CompiledProgram:
         """How often each piece of Python state has outdated the executable."""
 
     def __call__(self) -> None:
-        if self.executable is not None:
-            state = self._state
-            if self._dirty.test_and_clear():
-                is_current = state.structure.hold() and state.values.hold()
-            else:  # An env may have run, and the counters have moved on. Only a user's code reads those.
-                is_current = not self._has_users_code or state.values.hold()
-            if is_current or self._renew_guards():
-                self._reruns += 1
-                self.executable()
-                return
+        if self.is_ready():
+            self._reruns += 1
+            self.executable()  # type: ignore[misc]
+        else:
+            self._run_python()
+
+    def repeat(self, times: int) -> None:
+        """That many calls in a row. Nothing can change between them, so one check and one launch will do."""
+        while times and not self.is_ready():
+            self._run_python()
+            times -= 1
+        if times:
+            self._reruns += times
+            self.executable.repeat(times)  # type: ignore[union-attr]
+
+    def is_ready(self) -> bool:
+        """Whether the executable stands for the function as things are now."""
+        if self.executable is None:
+            return False
+        state = self._state
+        if self._dirty.test_and_clear():
+            return (state.structure.hold() and state.values.hold()) or self._renew_guards()
+        # An env may have run, and the counters have moved on. Only a user's code reads those.
+        return not self._has_users_code or state.values.hold() or self._renew_guards()
+
+    def _run_python(self) -> None:
         if self._compiled and not self._pause:
             self._record()
         else:

@@ -23,6 +23,7 @@ _TRUSTED_MODULES = {
     *("torch.compiler", "torch.functional", "torch.nn.functional", "torch.nn.parameter", "torch.overrides"),
     *("torch.utils._contextlib", "torch.utils._device", "torch.utils._python_dispatch"),
     *("torch.utils._pytree", "rl_lightning.compiler.recording", "rl_lightning.compiler.tracing"),
+    "rl_lightning.core.default_device",
 }
 # Trusted code may lean on these packages, but their layers and distributions are traced whoever calls them.
 _SUPPORTING_PACKAGES = {*sys.stdlib_module_names, "numpy", "opt_einsum", "pyvers", "torch"}

@@ -72,8 +72,7 @@ static void share(Pool *pool, Kernel kernel, void **pointers) {
 
 // A row is a kernel, whether it has parts, the number of its operands, and those: pointers, and then doubles. A
 // kernel that has no parts may fail, with non-zero.
-extern "C" int run(void **table, i64 rows, Pool *pool) {
-    [[maybe_unused]] FlushDenormals flush;
+static int run_once(void **table, i64 rows, Pool *pool) {
     for (; rows; rows--, table += 3 + (i64)table[2]) {
         Kernel kernel = (Kernel)table[0];
         if (!table[1]) {
@@ -84,6 +83,13 @@ extern "C" int run(void **table, i64 rows, Pool *pool) {
             for (int part = 0; part < PARTS; part++) kernel(table + 3, part);
         }
     }
+    return 0;
+}
+
+extern "C" int run(void **table, i64 rows, Pool *pool, i64 times) {
+    [[maybe_unused]] FlushDenormals flush;
+    for (; times; times--)
+        if (run_once(table, rows, pool)) return 1;
     return 0;
 }
 

@@ -203,6 +203,9 @@ class Learner(Protocol):
     spec: Spec | None
 
     @property
+    def device(self) -> torch.device: ...
+
+    @property
     def compiles(self) -> bool: ...
 
     @property

@@ -27,6 +27,7 @@ class Stream(IntEnum):
     PROBE = 10
     RESTART = 11
     COLLECT = 12
+    STEP = 13
 
 
 def derive_seed(seed: int, stream: Stream, *indices: int) -> int:
@@ -86,3 +87,17 @@ def _seed_device(seed: int, device: torch.device) -> None:
     elif device.type == "cuda":  # `torch.cuda.manual_seed` reaches only the current GPU.
         torch.cuda.init()  # It makes the generators.
         torch.cuda.default_generators[with_index(device).index].manual_seed(seed)
+
+
+class OwnDraws:
+    """Within each `with` block, torch's generator on the CPU goes on with a stream of this object's own."""
+
+    def __init__(self, seed: int) -> None:
+        self._other = torch.Generator().manual_seed(seed).get_state()
+
+    def __enter__(self, *_: object) -> None:
+        present = torch.default_generator.get_state()
+        torch.default_generator.set_state(self._other)
+        self._other = present
+
+    __exit__ = __enter__

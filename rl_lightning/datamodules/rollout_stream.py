@@ -8,8 +8,11 @@ from typing import Any, NamedTuple
 
 from rl_lightning.core.arrays import Arrays
 from rl_lightning.core.contracts import Learner, RunPlan, Statistics
+from rl_lightning.core.seeding import Stream, derive_seed, seed_globals
+from rl_lightning.datamodules import env_state
 from rl_lightning.envs.calls import EnvCall
 from rl_lightning.samplers.base import SamplerLike
+from rl_lightning.samplers.on_tensors import TensorSampler
 from rl_lightning.training.batches import to_batch
 
 
@@ -26,6 +29,9 @@ class SamplingSchedule(NamedTuple):
     """Each is made before the first collection that starts at its env step or later."""
     most_batches: int
     """An upper bound on the length of a pass."""
+    rank: int = 0
+    env_record: Callable[[], env_state.Record | None] = lambda: None
+    """Where a `TensorEnv` has stopped."""
 
 
 class StatelessLoader:
@@ -66,14 +72,36 @@ class RolloutStream(StatelessLoader):
         # As a generator it does nothing until the first fetch. Lightning calls `iter` more often than that.
         end = (self._learner.env_steps // self._plan.steps_per_epoch + 1) * self._plan.steps_per_epoch
         while self._learner.env_steps < end:
+            if self._plan.resumes_exactly:
+                self._seed_step()
             yield self._next_batch(end)
 
     def take_statistics(self) -> Statistics:
+        if isinstance(self._sampler, TensorSampler):
+            self._statistics.absorb(self._sampler.take_statistics())
         statistics, self._statistics = self._statistics, Statistics()
         return statistics
 
+    def env_record(self) -> env_state.Record | None:
+        if not (self._plan.resumes_exactly and isinstance(self._sampler, TensorSampler)):
+            return None
+        return env_state.record_of(self._sampler, self._learner, self._plan, self.seed)
+
     def close(self) -> None:
         self._sampler = None  # Whoever started it closes it.
+
+    def _seed_step(self) -> None:
+        """All draws of a training step follow from its place in the run, so no generator need be stored."""
+        rank = self._schedule.rank
+        if self._sampler is None:  # Starting draws too, which an unbroken run does not do here.
+            self._sampler = sampler = self._schedule.start_sampler()
+            if isinstance(sampler, TensorSampler) and (record := self._schedule.env_record()):
+                self.resumed_envs = env_state.restore(record, sampler, self._learner, self._plan, rank)
+                self.seed = self.seed if self._plan.seed_is_chosen else record["seed"]
+        seed = derive_seed(self.seed, Stream.STEP, rank, self._learner.env_steps)
+        seed_globals(seed, self._learner.device)
+        if self._plan.env_device != self._learner.device:
+            seed_globals(seed, self._plan.env_device)
 
     def _next_batch(self, epoch_end: int) -> Any:
         return to_batch(self.collect())

@@ -11,11 +11,12 @@ from rl_lightning.callbacks import AsyncThrottle, Evaluation, Transfer, Video
 from rl_lightning.core import checks
 from rl_lightning.core.contracts import Learner, RunPlan, Statistics
 from rl_lightning.core.declarations import Stage, setting
+from rl_lightning.core.devices import CPU
 from rl_lightning.core.log import logger
 from rl_lightning.core.schedules import Schedule, ScheduleLike
 from rl_lightning.core.seeding import Stream, derive_seed, fresh_seed, seeded_globals
 from rl_lightning.data.datasets.combined import Paths, as_paths
-from rl_lightning.datamodules import memory_limits
+from rl_lightning.datamodules import env_state, memory_limits
 from rl_lightning.datamodules.base import RLDataModule, fixed_setting
 from rl_lightning.datamodules.budget import Budget, settle_budget
 from rl_lightning.datamodules.replay_plan import ReplayArguments, ReplayPlan, check_hindsight
@@ -27,13 +28,17 @@ from rl_lightning.datamodules.stored_blocks import Prefill, require_stored_data_
 from rl_lightning.envs.goals import GoalRules, require_goals
 from rl_lightning.envs.maker import EnvFacts, EnvMaker, maker_of_task, with_wrappers
 from rl_lightning.envs.running_statistics import refuse_running_statistics
+from rl_lightning.envs.tensors.adoption import SimulatorSlot
+from rl_lightning.envs.wrappers import describe_wrappers
 from rl_lightning.samplers.base import SamplerConfig, SamplerLike
 from rl_lightning.samplers.custom import SamplerChoice
 from rl_lightning.samplers.probing import find_missing_info, find_stacks, may_hold_stacks
 from rl_lightning.samplers.process import Found, probe_in_worker
 from rl_lightning.samplers.reaper import reaping_env_processes
+from rl_lightning.training.updates.ranks import Ranks
 
 Group = TypeVar("Group", SamplingArguments, ReplayArguments)
+_ENVS_KEY = "envs"
 
 
 class SamplerDataModule(RLDataModule):
@@ -55,7 +60,9 @@ class SamplerDataModule(RLDataModule):
         "auto", 'where processes are pinned: "auto", a list of CPUs, an rlpyt code, or None for nowhere.'
     )
     sampler_device: str | None = fixed_setting(
-        None, "where a batched or alternating sampler's policy acts. None is the learner's device."
+        None,
+        "where a batched or alternating sampler's policy acts, or a `TensorEnv` lives. None is the learner's "
+        "device, but for a `TensorEnv` the CPU in place of a Mac's GPU.",
     )
     max_decorrelation_steps: int | None = fixed_setting(
         None, "each env first takes up to this many steps, which are not counted.", low=0
@@ -109,6 +116,8 @@ class SamplerDataModule(RLDataModule):
         self._replay_plan: ReplayPlan | None = None
         self._saved_replay: Path | None = None
         self._goal_rules: GoalRules | None = None
+        self._slots: dict[str, SimulatorSlot] = {}
+        self._env_records: list[env_state.Record] = []
 
     def _group(self, kind: type[Group]) -> Group:
         return kind(*(getattr(self, name) for name in kind._fields))
@@ -139,7 +148,7 @@ class SamplerDataModule(RLDataModule):
         self._ahead = throttles[0].collections_ahead(needs.replay is not None) if throttles else 0
         self._sampling = SamplingPlan(self._group(SamplingArguments), bool(throttles))
         self.maker = self._choose_env(learner, needs.env)
-        self.maker.info = learner.needed_info()
+        self._prepare_maker()
         seed = trainer.strategy.broadcast(fresh_seed() if self.seed is None else self.seed)
         default_envs = self._sampling.default_envs(self._recommend_envs(needs.num_envs))
         memory_limits.require_room_for_envs(self.num_envs or default_envs, 0, trainer.num_devices)
@@ -148,6 +157,8 @@ class SamplerDataModule(RLDataModule):
             self._sampling.default_envs(facts.width, facts.unit) if facts.width else default_envs
         )
         rollout_steps = self.rollout_steps or needs.rollout_steps
+        self._sampling.follow_env(facts, num_envs, trainer.strategy.root_device)
+        tensors = facts.tensors if self._sampling.on_tensors else None
         budget = Budget(None, 1, None)
         self._replay_plan = replay = self._saved_replay = None
         if stage == "fit":
@@ -179,6 +190,9 @@ class SamplerDataModule(RLDataModule):
             replay_ratio=replay.ratio if replay else 0.0,
             warmup_steps=replay.warmup_steps if replay and not trainer.fast_dev_run else 0,
             is_async=bool(throttles),
+            env_device=CPU if tensors is None else self._sampling.device,
+            has_holes=tensors is None or tensors.has_holes,
+            resumes_exactly=tensors is not None and not tensors.is_simulator,
         )
         learner.bind(self)
         if replay is not None:
@@ -196,7 +210,15 @@ class SamplerDataModule(RLDataModule):
             most = 4 * math.ceil(plan.steps_per_epoch / plan.num_envs) + trainer.log_every_n_steps
             calls = [(transfer.step, transfer.call) for transfer in self.callbacks(Transfer)]
             collection = plan.num_envs * plan.rollout_steps * trainer.world_size
-            schedule = SamplingSchedule(self._start_sampler, collection, self._ahead, calls, most)
+            schedule = SamplingSchedule(
+                self._start_sampler,
+                collection,
+                self._ahead,
+                calls,
+                most,
+                trainer.global_rank,
+                self._own_env_record,
+            )
             if (replay := self._replay_plan) is None:
                 self._rollouts = RolloutStream(learner, plan, schedule)
             else:
@@ -219,12 +241,32 @@ class SamplerDataModule(RLDataModule):
     def resume_replay(self, path: Path) -> None:
         self._saved_replay = path
 
+    def state_dict(self) -> dict[str, Any]:
+        records = self._gather_env_records()
+        return super().state_dict() | ({_ENVS_KEY: records} if records else {})
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        super().load_state_dict({name: value for name, value in state_dict.items() if name != _ENVS_KEY})
+        self._env_records = state_dict.get(_ENVS_KEY, [])
+
+    def _gather_env_records(self) -> list[env_state.Record]:
+        if self._rollouts is not None and (own := self._rollouts.env_record()) is not None:
+            trainer = self.attached()[0]
+            self._env_records = Ranks(trainer.global_rank, trainer.world_size).gather(own)
+        return self._env_records
+
+    def _own_env_record(self) -> env_state.Record | None:
+        trainer, learner = self.attached()
+        return env_state.own_record(self._env_records, learner, trainer.global_rank, trainer.world_size)
+
     def teardown(self, stage: str) -> None:
         with ExitStack() as stack:
             stack.callback(super().teardown, stage)
             for resource in (self._prefill, self._goal_rules, self._sampling, self._rollouts):
                 if resource is not None:
                     stack.callback(resource.close)
+            if stage == "fit":  # For a later `fit` or `save_checkpoint`. After an error, ranks cannot meet.
+                self._gather_env_records()
             self._prefill = self._goal_rules = self._sampling = self._rollouts = self._replay_plan = None
 
     def _choose_env(self, learner: Learner, default: str) -> EnvMaker:
@@ -235,6 +277,17 @@ class SamplerDataModule(RLDataModule):
             names = ", ".join(each.name for each in maker.wrappers)
             logger.info(f"The env gets the wrappers of training: {names}. For none, pass wrappers=[].")
         return maker
+
+    def _prepare_maker(self) -> None:
+        assert self._sampling is not None
+        (trainer, learner), maker = self.attached(), self.maker
+        maker.info, maker.device = learner.needed_info(), trainer.strategy.root_device
+        is_staggered_by_workers = self.max_decorrelation_steps and not self._sampling.is_in_process
+        maker.batches_tensor_envs = not (self.wait_reset or is_staggered_by_workers)
+        # A later `fit` or `test` finds the simulator that this one has made.
+        key = repr((maker.env, maker.kwargs, describe_wrappers(maker.wrappers), self.num_envs))
+        maker.slot = self._slots.get(key, maker.slot)
+        self._slots = {key: maker.slot}
 
     def _recommend_envs(self, by_module: int) -> int:
         return by_module
@@ -251,7 +304,11 @@ class SamplerDataModule(RLDataModule):
         ranks = self.attached()[0].num_devices
         memory_limits.require_room_for_rollouts(facts.spec, num_envs, rollout_steps, self._ahead, ranks)
         are_elsewhere = self._sampling is not None and self._sampling.kind == "ray"
-        if not facts.width and num_envs > memory_limits.MOST_UNMEASURED_ENVS and not are_elsewhere:
+        if (
+            not (facts.width or facts.tensors)
+            and num_envs > memory_limits.MOST_UNMEASURED_ENVS
+            and not are_elsewhere
+        ):
             each = self._probe(memory_limits.measure_env, self.maker, num_envs, seed=seed)
             memory_limits.require_room_for_envs(num_envs, each, ranks)
 

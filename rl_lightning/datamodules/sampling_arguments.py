@@ -98,14 +98,17 @@ class SamplingArguments(NamedTuple):
             return FaultTolerance(self.worker_timeout, _RESTARTS_PER_ACTOR * workers, only_lost=True)
         return FaultTolerance(self.worker_timeout, self.worker_restarts or 0)
 
+    def refuse_device(self) -> ValueError:
+        return ValueError(
+            f"With sampler={self.sampler!r} the policy acts on the CPU, beside its envs. For "
+            "sampler_device, use sampler='batched' or 'alternating', or a TensorEnv."
+        )
+
     def device(self) -> torch.device | None:
         if self.sampler_device is None:
             return None
-        if self.sampler not in SERVED:
-            raise ValueError(
-                f"With sampler={self.sampler!r} the policy acts on the CPU, beside its envs. For "
-                "sampler_device, use sampler='batched' or 'alternating'."
-            )
+        if self.sampler not in (*SERVED, "auto", "serial"):
+            raise self.refuse_device()
         try:
             return torch.device(self.sampler_device)
         except (RuntimeError, TypeError):

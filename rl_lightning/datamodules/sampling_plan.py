@@ -17,6 +17,7 @@ from rl_lightning.samplers import ray_cluster
 from rl_lightning.samplers.base import SamplerConfig, SamplerLike
 from rl_lightning.samplers.batched import BatchedCollector
 from rl_lightning.samplers.custom import CustomSamplerRunner, sampler_factory
+from rl_lightning.samplers.on_tensors import TensorSampler
 from rl_lightning.samplers.parallel import ParallelSampler
 from rl_lightning.samplers.placement.claims import CpuClaims
 from rl_lightning.samplers.placement.codes import AffinityCode, check_affinity
@@ -39,6 +40,9 @@ class SamplingPlan:
         self._resources = ExitStack()
         self.close = self._resources.close
         self.kind = given.kind(is_async)
+        self.on_tensors = False
+        """Whether the envs step together in this process, as tensors on `device`."""
+        self.device = given.device() or CPU
         self._has_server = is_async and self.kind in SERVED
         if self.kind == "ray":
             ray_cluster.require_ray()
@@ -47,11 +51,38 @@ class SamplingPlan:
         """Each of two halves needs one."""
         return max(recommended, 2 * unit) if self.kind == "alternating" else recommended
 
+    @property
+    def is_in_process(self) -> bool:
+        return self.kind in ("auto", "serial") and not self._given.is_users_own
+
+    def follow_env(self, facts: EnvFacts, num_envs: int, learner_device: torch.device) -> None:
+        """Settle where the policy acts."""
+        tensors, asked = facts.tensors, self._given.device()
+        self.on_tensors = tensors is not None and self.is_in_process
+        if tensors is not None and tensors.is_simulator:
+            self._require_suits_simulator(facts, num_envs)
+            self.device = tensors.device
+        elif self.kind in SERVED or (self.on_tensors and learner_device.type == "cuda"):
+            self.device = asked or learner_device
+        elif asked is not None and not self.on_tensors:
+            raise self._given.refuse_device()
+
+    def _require_suits_simulator(self, facts: EnvFacts, num_envs: int) -> None:
+        if not self.on_tensors or self._given.sampler_device is not None:
+            raise ValueError(
+                "A simulator steps all its envs at once, in the learner's process and on its own device. "
+                "Leave out sampler, num_workers, worker_restarts, sampler_device and AsyncThrottle."
+            )
+        if num_envs != facts.width:
+            raise ValueError(
+                f"num_envs={num_envs}, but the simulator has {facts.width} envs, and is made only once. "
+                "Leave num_envs out, or give the function that makes it a `num_envs` parameter."
+            )
+
     def settle(self, trainer: pl.Trainer, plan: RunPlan, facts: EnvFacts) -> None:
         ranks = Ranks(trainer.global_rank, trainer.world_size)
         machines = ranks.gather(this_machine())
         self._plan, self._facts, self._learner_device = plan, facts, trainer.strategy.root_device
-        self.device = self._given.device() or (trainer.strategy.root_device if self.kind in SERVED else CPU)
         if isinstance(self._affinity, AffinityCode):
             self.placement = self._follow_code(self._affinity, trainer, machines[ranks.rank])
         else:
@@ -82,6 +113,8 @@ class SamplingPlan:
                 config, sampler_factory(self._given.sampler)(), self._plan.spec, env_steps
             )
         cpus, tolerance = self.placement.workers, self._given.tolerance(self.workers)
+        if self.on_tensors:
+            return TensorSampler(config)
         if not self.workers:
             return SerialSampler(config)
         if self.kind == "ray":
@@ -103,7 +136,8 @@ class SamplingPlan:
         )
 
     def _count(self, room: int) -> int:
-        self.workers = self._given.count_workers(self.kind, self._plan, self._facts, room)
+        kind = "serial" if self.on_tensors else self.kind
+        self.workers = self._given.count_workers(kind, self._plan, self._facts, room)
         return self.workers
 
     def _place(self, machines: list[Machine], rank: int) -> Placement:

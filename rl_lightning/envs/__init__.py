@@ -21,3 +21,12 @@ gymnasium.register("rl_lightning/Opponent-v0", "rl_lightning.envs.tasks:Opponent
 gymnasium.register("rl_lightning/PlannedTaxi-v0", "rl_lightning.envs.tasks.taxi:planned_taxi")
 gymnasium.register("rl_lightning/POMDP-v0", vector_entry_point="rl_lightning.envs.pomdp.env:POMDP")
 gymnasium.register("rl_lightning/CartPoleNoVelocity-v0", "rl_lightning.envs.tasks.probes:blind_cart_pole")
+
+for _name, _limit in {"CartPole": 500, "Pendulum": 200, "Acrobot": 500, "MountainCar": 200}.items():
+    # The limit is the registration's alone, so that `max_episode_steps=` can raise it too.
+    gymnasium.register(
+        f"rl_lightning/Tensor{_name}-v0",
+        f"rl_lightning.envs.tensors.classic:{_name}",
+        max_episode_steps=_limit,
+        kwargs={"max_episode_steps": None},
+    )

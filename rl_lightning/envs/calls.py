@@ -10,6 +10,7 @@ from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 
 from rl_lightning.core import checks
 from rl_lightning.envs.maker import EnvMaker
+from rl_lightning.envs.tensors.simulators import Simulator
 from rl_lightning.envs.unwrapping import AnyEnv, wrapper_chain
 
 
@@ -42,7 +43,9 @@ class EnvCall(NamedTuple):
 
     def _find(self, env: AnyEnv) -> list[Callable[..., Any]]:
         """The method of the outermost layer that has it, or else that of each env in a vector env."""
-        every = list(wrapper_chain(env))
+        every = list(wrapper_chain(env.env if isinstance(env, Simulator) else env))
+        if (base := getattr(every[-1], "unwrapped", every[-1])) is not every[-1]:
+            every.append(base)
         for layer in every:
             if callable(method := getattr(layer, self.method, None)):
                 return [method]

@@ -6,12 +6,14 @@ import sys
 from typing import Any
 
 import gymnasium
+import torch
 from gymnasium.wrappers import OrderEnforcing, TimeLimit
 
 from rl_lightning.core import checks
 from rl_lightning.core.extras import install_command
 from rl_lightning.envs.suites.atari import Atari, is_atari
 from rl_lightning.envs.suites.dm_control import choose_renderer, make_dm_control
+from rl_lightning.envs.suites.vmas import make_vmas
 
 # Namespaces that another package provides: the modules to import, and the extra that installs them.
 _PROVIDERS = {
@@ -19,6 +21,7 @@ _PROVIDERS = {
     "MinAtar": (["minatar.gym"], "minatar"),
     "dm_control": (["dm_control", "shimmy"], "dmc"),
     "envpool": (["envpool"], "envpool"),
+    "vmas": (["vmas"], "vmas"),
 }
 _OLD_ATARI_ID = re.compile(r"\w+NoFrameskip-v\d")
 _GYMNASIUMS_EXTRAS = {"gymnasium.envs.box2d": "box2d", "gymnasium.envs.mujoco": "mujoco"}
@@ -60,14 +63,16 @@ def makes_many(name: str, kwargs: dict[str, Any]) -> bool:
     """Whether a loaded id is that of a vector env of any width."""
     entry = gymnasium.registry.get(name)
     if entry is None:
-        return _namespace(name) == "envpool"
+        return _namespace(name) in ("envpool", "vmas")
     return entry.entry_point is None or (is_atari(entry) and kwargs.get("obs_type") != "ram")
 
 
-def make_from_id(name: str, kwargs: dict[str, Any], wanted: int) -> Any:
+def make_from_id(name: str, kwargs: dict[str, Any], wanted: int, device: torch.device) -> Any:
     name = load_id(name)
     if makes_many(name, kwargs):
         kwargs = {"num_envs": wanted, **kwargs}
+        if _namespace(name) == "vmas":
+            return make_vmas(name.partition("/")[2], **{"device": device, **kwargs})
         if name not in gymnasium.registry:
             return _make_pool(name.partition("/")[2], kwargs)
         entry = gymnasium.registry[name]

@@ -49,15 +49,15 @@ class InfoTotals:
         for keys, rows in self._pending.items():
             for key, column in zip(keys, zip(*rows, strict=True), strict=False):
                 if _NUMBERS.issuperset(map(type, column)):
-                    self._sum(str(key), column)
+                    self.add_column(str(key), column)
                     continue
-                self._sum(str(key), [value for value in column if type(value) in _NUMBERS])
+                self.add_column(str(key), [value for value in column if type(value) in _NUMBERS])
                 for nested in (value for value in column if isinstance(value, dict)):
                     for name, value in _numbers_in({key: nested}):
-                        self._sum(name, [value])
+                        self.add_column(name, [value])
         self._pending.clear()
 
-    def _sum(self, name: str, numbers: Any) -> None:
+    def add_column(self, name: str, numbers: Any) -> None:
         values = np.array(numbers, np.float64)
         if len(values := values[np.isfinite(values)]):
             entry = self._totals.setdefault(name, [0.0, 0])

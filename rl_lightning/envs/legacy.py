@@ -51,8 +51,8 @@ def _is_old_space(space: Any) -> bool:
 class LegacyEnv(gymnasium.Env):
     def __init__(self, env: Any) -> None:
         self.legacy = env
-        self.observation_space = _convert(env.observation_space)
-        self.action_space = _convert(env.action_space)
+        self.observation_space = convert_space(env.observation_space)
+        self.action_space = convert_space(env.action_space)
         if isinstance(env, gymnasium.Env):
             self.metadata = env.metadata
 
@@ -102,7 +102,7 @@ class LegacyEnv(gymnasium.Env):
         return not (isinstance(last, spaces.Dict) and set(last.spaces) == set(result[1]))
 
 
-def _convert(space: Any) -> Space:
+def convert_space(space: Any) -> Space:
     if isinstance(space, Space):
         return space
     kinds = {kind.__name__ for kind in type(space).__mro__}  # By name: `gym` need not be installed.
@@ -115,7 +115,7 @@ def _convert(space: Any) -> Space:
     if "MultiBinary" in kinds:
         return spaces.MultiBinary(space.n)
     if "Tuple" in kinds:
-        return spaces.Tuple([_convert(part) for part in space.spaces])
+        return spaces.Tuple([convert_space(part) for part in space.spaces])
     if "Dict" in kinds:
-        return spaces.Dict([(key, _convert(part)) for key, part in space.spaces.items()])
+        return spaces.Dict([(key, convert_space(part)) for key, part in space.spaces.items()])
     return space  # Refused, by name, where the spaces are laid out.

@@ -12,10 +12,12 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import cloudpickle
 import gymnasium
+import torch
 from gymnasium.envs.registration import load_env_creator
 from gymnasium.vector import SyncVectorEnv, VectorEnv
 
 from rl_lightning.core import recipes, redaction
+from rl_lightning.core.devices import CPU
 from rl_lightning.core.specs import Spec
 from rl_lightning.envs.ids import is_known_package, is_provided, load_id, make_from_id, makes_many, split_id
 from rl_lightning.envs.legacy import modernise
@@ -25,6 +27,11 @@ from rl_lightning.envs.sharing import has_been_made
 from rl_lightning.envs.suites.dm_control import choose_renderer
 from rl_lightning.envs.suites.pools import adopt_pool
 from rl_lightning.envs.task_sets import TaskSet
+from rl_lightning.envs.tensors.adoption import SimulatorSlot, as_simulator, may_be_simulator
+from rl_lightning.envs.tensors.batch import spec_with_groups
+from rl_lightning.envs.tensors.env import TensorEnv, bare_tensor_env
+from rl_lightning.envs.tensors.pure import check_functions
+from rl_lightning.envs.tensors.simulators import Simulator
 from rl_lightning.envs.trust import import_env_factory, refuse_stored_code, refuse_stored_module
 from rl_lightning.envs.unwrapping import AnyEnv, declared
 from rl_lightning.envs.wrappers import (
@@ -46,6 +53,13 @@ _IMPORT_PATH = re.compile(r"\w+(\.\w+)+")
 _QUICK_PACKAGES = ("gymnasium.envs.classic_control", "gymnasium.envs.toy_text", "rl_lightning.envs.tasks")
 
 
+class TensorFacts(NamedTuple):
+    is_simulator: bool = False
+    device: torch.device = CPU
+    """A simulator's own."""
+    has_holes: bool = False
+
+
 class EnvFacts(NamedTuple):
     spec: Spec
     width: int | None
@@ -62,6 +76,8 @@ class EnvFacts(NamedTuple):
     has_macro_steps: bool = False
     running_statistics: str | None = None
     """The name of a wrapper that keeps them for observations."""
+    tensors: TensorFacts | None = None
+    """Of envs that step together, as tensors."""
 
 
 class EnvMaker:
@@ -70,12 +86,12 @@ class EnvMaker:
     def __init__(
         self, env: EnvLike, kwargs: Mapping[str, Any] | None = None, wrappers: WrappersLike | None = None
     ) -> None:
-        if hasattr(env, "step") and not inspect.isclass(env):
+        if hasattr(env, "step") and not inspect.isclass(env) and not may_be_simulator(env):
             raise TypeError(
                 "env must be an id, a class or a function that makes the env, since several copies are "
                 f"needed. Pass `lambda: ...` around the code that made this {type(env).__name__}."
             )
-        if not (isinstance(env, str) or callable(env)):
+        if not (isinstance(env, str) or callable(env) or hasattr(env, "step")):
             raise TypeError(f"env must be a Gymnasium id, a class or a function, not {env!r}.")
         if not isinstance(kwargs, Mapping | None):
             raise TypeError(f"env_kwargs must be a dict, not {kwargs!r}.")
@@ -92,6 +108,11 @@ class EnvMaker:
         """Where a file has named the env, those of `kwargs` that are still the file's."""
         self.has_repeated = False
         """Whether it has given an object that had been given before."""
+        self.slot = SimulatorSlot()
+        self.device = CPU
+        """Offered to a simulator, if that has a `device` parameter."""
+        self.batches_tensor_envs = True
+        """Otherwise a `TensorEnv` is stepped as any single env is."""
         self._registrations: dict[str, bytes] = {}
 
     def __getstate__(self) -> dict[str, Any]:
@@ -107,6 +128,7 @@ class EnvMaker:
 
     def rewrap(self, wrappers: WrappersLike | None) -> None:
         self.wrappers, self._may_have_wrappers = read_wrappers(wrappers), False
+        self.slot = SimulatorSlot()
 
     def inherit(self, wrappers: Sequence[Wrapper]) -> None:
         """Take those of training, which a policy needs in whatever env it is given."""
@@ -117,6 +139,8 @@ class EnvMaker:
         kwargs = kwargs or {}
         maker = copy.copy(self)
         maker.kwargs, maker.info, maker.info_packer = redaction.fill(self.kwargs, kwargs), {}, None
+        if kwargs:
+            maker.slot = SimulatorSlot()
         if self.stored is not None:
             maker.stored = {
                 name: value
@@ -137,22 +161,36 @@ class EnvMaker:
             refuse_stored_module(str(self.env))
             refuse_stored_code(self.stored)
 
-    def make(self, wanted: int, number: int = 0) -> AnyEnv:
-        """One env. A factory with a `num_envs` parameter is asked for `wanted` envs at once.
+    def make(self, wanted: int, number: int = 0, is_probe: bool = False) -> Any:
+        """One env, or the `Simulator`. A factory with a `num_envs` parameter is asked for `wanted` at once.
 
         Args:
             number: its place among the envs of its rank, which picks its task.
         """
-        env = wrap(self._make(wanted), self.wrappers, self._may_have_wrappers)
-        return env if self.tasks is None else self.tasks.assign(env, number)
+        if self.slot.simulator is None:
+            made = self._make(wanted)
+            if (simulator := as_simulator(made, is_probe, self._wrap)) is None:
+                env = self._wrap(self._as_gymnasiums(made))
+                return env if self.tasks is None else self.tasks.assign(env, number)
+            self.slot.keep(simulator, is_ours=made is not self.env)
+        return self.slot.simulator
 
-    def _make(self, wanted: int) -> AnyEnv:
+    def _wrap(self, env: AnyEnv) -> AnyEnv:
+        return wrap(env, self.wrappers, self._may_have_wrappers)
+
+    def _make(self, wanted: int) -> Any:
         self.check()
         self._restore_registrations()
         if isinstance(self.env, str):
-            env = make_from_id(self.env, self.kwargs, wanted)
-        else:
-            env = self.env(**({"num_envs": wanted} if self._takes_width() else {}), **self.kwargs)
+            return make_from_id(self.env, self.kwargs, wanted, self.device)
+        if hasattr(self.env, "step") and not inspect.isclass(self.env):
+            return self.env
+        offered: dict[str, Any] = {"num_envs": wanted} if self._takes_width() else {}
+        if self.device != CPU and _has_parameter(self.env, "device") and _has_parameter(self.env, "num_envs"):
+            offered["device"] = str(self.device)
+        return self.env(**offered | self.kwargs)
+
+    def _as_gymnasiums(self, env: Any) -> AnyEnv:
         self.has_repeated |= has_been_made(env)
         env = adopt_pool(env)
         if isinstance(env, VectorEnv):
@@ -173,6 +211,8 @@ class EnvMaker:
     def drawing(self) -> "EnvMaker":
         """A maker of the same env, asked to draw pictures if it can be asked. `Camera` sees to the rest."""
         self.check()
+        if self.slot.simulator is not None:
+            return self
         choose_renderer()
         os.environ.setdefault("SDL_AUDIODRIVER", "dummy")  # pygame would look for a sound card.
         env: Any = self.env
@@ -201,7 +241,20 @@ class EnvMaker:
         return entry is None or is_provided(name) or _is_stock(entry.entry_point or entry.vector_entry_point)
 
     def probe(self, wanted: int) -> EnvFacts:
-        with contextlib.closing(self.make(wanted)) as env:
+        with contextlib.closing(self.make(wanted, is_probe=True)) as env:
+            if isinstance(env, Simulator):
+                tensors = TensorFacts(True, env.device, env.has_holes)
+                return EnvFacts(env.spec, env.size, env.size, False, False, tensors=tensors)
+            if self.batches_tensor_envs and (pure := bare_tensor_env(env)) is not None:
+                return EnvFacts(
+                    check_functions(pure),
+                    None,
+                    1,
+                    True,
+                    True,
+                    players=pure.metadata.get("players"),
+                    tensors=TensorFacts(),
+                )
             is_quick = type(env.unwrapped).__module__.startswith(_QUICK_PACKAGES)
             width = env.num_envs if isinstance(env, VectorEnv) else None
             unit = 1 if width is None or self._takes_width() else width
@@ -268,7 +321,8 @@ def is_plain_id(env: Any) -> bool:
 def spec_of(env: AnyEnv) -> Spec:
     if isinstance(env, VectorEnv):
         return Spec(env.single_observation_space, env.single_action_space)
-    return Spec(env.observation_space, env.action_space)
+    make_spec = spec_with_groups if isinstance(env.unwrapped, TensorEnv) else Spec
+    return make_spec(env.observation_space, env.action_space)
 
 
 def _has_parameter(factory: Any, name: str) -> bool:

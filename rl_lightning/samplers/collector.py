@@ -9,18 +9,14 @@ from rl_lightning.core.arrays import Forms
 from rl_lightning.core.contracts import Statistics
 from rl_lightning.core.policy import Policy
 from rl_lightning.core.seeding import Stream, derive_seed
-from rl_lightning.core.spaces import Layout
 from rl_lightning.envs.group import EnvGroup
 from rl_lightning.envs.group_factory import open_envs
 from rl_lightning.samplers.acting import Acting
 from rl_lightning.samplers.base import Block, SamplerConfig
+from rl_lightning.samplers.fields import BlockFields
 from rl_lightning.samplers.heartbeat import show_progress
 
 _Copies = list[tuple[memoryview, memoryview]]
-
-
-def _leaves(name: str, layout: Layout, arrays: list[np.ndarray]) -> Block:
-    return {(name, *leaf.key): array for leaf, array in zip(layout.leaves, arrays, strict=True)}
 
 
 class Collector:
@@ -58,26 +54,17 @@ class Collector:
         self.call, self.close = envs.call, envs.close
         self._copies: dict[int, list[tuple[_Copies, ...]]] = {}
         self._cut_envs: list[int] = []
-        state: Block = {("state", name): part for name, part in acting.state.items()}
+        fields = BlockFields(envs.spec, config.for_replay)
+        state: Block = fields.memory(acting.state)
         self._at_start, self._before_acting = ({}, state) if config.for_replay else (state, {})
-        past = {
-            **_leaves("previous_action", envs.spec.actions, acting.previous_action),
-            ("previous_reward",): acting.previous_reward,
-        }
-        self._before_step: Block = {
-            **_leaves("observation", envs.spec.observations, envs.observation),
-            **_leaves("action", envs.spec.actions, acting.action),
-            **({} if config.for_replay else past),
-            ("first",): envs.first,
-            ("action_mask",): envs.action_mask,
-            **{(name,): extra for name, extra in acting.extras.items()},
-        }
-        self._after_step: Block = {
-            **_leaves("next_observation", envs.spec.observations, envs.next_observation),
-            **{(name,): getattr(envs, name) for name in ("reward", "terminated", "truncated", "valid")},
-            **({("next_action_mask",): envs.next_action_mask} if config.for_replay else {}),
-            **{("info", name): values for name, values in envs.read_info.items()},
-        }
+        past = acting.previous_action, acting.previous_reward
+        self._before_step: Block = fields.before_step(
+            envs.observation, acting.action, *past, envs.first, envs.action_mask, acting.extras
+        )
+        flags = envs.reward, envs.terminated, envs.truncated, envs.valid
+        self._after_step: Block = fields.after_step(
+            envs.next_observation, *flags, envs.next_action_mask, envs.read_info
+        )
 
     def layout(self) -> Forms:
         steps, width = self._config.rollout_steps, self._config.num_envs

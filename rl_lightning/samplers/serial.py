@@ -26,10 +26,9 @@ class SerialSampler:
         self._sources: list[Tensor] | None = None
 
     def start(self, policy: Policy) -> None:
-        self._sync = PolicySync(policy, self._config.device)
-        columns = range(self._config.num_envs)
+        acting_copy, columns = self._copy(policy), range(self._config.num_envs)
         with reaping_env_processes():
-            self._collector = self._open_collector(self._config, columns, self._sync.copy.policy)
+            self._collector = self._open_collector(self._config, columns, acting_copy)
         self._block = {key: np.zeros(*form) for key, form in self._collector.layout().items()}
 
     def follow(self, policy: Policy) -> None:
@@ -57,3 +56,7 @@ class SerialSampler:
         if collector is not None:
             with abandoning_hung_envs():
                 collector.close()
+
+    def _copy(self, policy: Policy) -> Policy:
+        self._sync = PolicySync(policy, self._config.device)
+        return self._sync.copy.policy

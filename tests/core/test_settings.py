@@ -56,6 +56,7 @@ OTHER_VALUES = {
     "multiplier": 3.0,
     "network": "mlp",
     "pid_gains": [0.5, 0.3, 0.2],
+    "privileged_observations": [],
     "reads_reward": False,
     "state_dims": [0],
     "success_return": 1.0,

@@ -1,0 +1,1 @@
+"""Envs that step many copies at once, as tensors: our own `TensorEnv`, and simulators that speak torch."""
