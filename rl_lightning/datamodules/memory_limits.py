@@ -3,8 +3,10 @@
 from contextlib import ExitStack
 
 import psutil
+import torch
 
 from rl_lightning.core import memory
+from rl_lightning.core.devices import CPU
 from rl_lightning.core.specs import Spec
 from rl_lightning.envs.maker import EnvMaker
 
@@ -40,13 +42,23 @@ def require_room_for_rollouts(spec: Spec, num_envs: int, rollout_steps: int, ahe
     memory.MemoryBudget(ranks).require(rollout_steps * per_step, what, "Lower either")
 
 
-def require_memory(needed: int, capacity: int, ranks_per_machine: int) -> None:
+def require_memory(needed: int, capacity: int, ranks_per_machine: int, device: torch.device = CPU) -> None:
     """Replay's pages are taken as it fills, so without this a run would die hours in."""
-    available = memory.available_bytes() // ranks_per_machine
+    available, where = memory.available_bytes(), ""
+    if device.type in ("cuda", "mps"):  # Each rank has its own.
+        available, where, ranks_per_machine = _available_on(device), f" on {device}", 1
+    available //= ranks_per_machine
     if needed > available:
         share = f" to each of this machine's {ranks_per_machine} ranks" if ranks_per_machine > 1 else ""
         raise ValueError(
-            f"replay_capacity={capacity:,} needs {memory.show_bytes(needed)} of memory, but "
+            f"replay_capacity={capacity:,} needs {memory.show_bytes(needed)} of memory{where}, but "
             f"{memory.show_bytes(available)} are available{share}. Lower replay_capacity to under "
             f"{capacity * available // needed:,}, make the observations smaller, or ask for more memory."
         )
+
+
+def _available_on(device: torch.device) -> int:
+    if device.type == "mps":
+        return max(torch.mps.recommended_max_memory() - torch.mps.current_allocated_memory(), 0)
+    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return torch.cuda.mem_get_info(device)[0] + cached

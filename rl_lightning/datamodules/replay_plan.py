@@ -6,15 +6,20 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 
 from rl_lightning.core import checks
 from rl_lightning.core.actions import blank_actions
-from rl_lightning.core.arrays import Arrays, Forms, Key
+from rl_lightning.core.arrays import Forms, Key
 from rl_lightning.core.contracts import PACKED_INFO, ReplayNeeds
+from rl_lightning.core.devices import CPU
 from rl_lightning.core.policy import Policy
 from rl_lightning.core.schedules import Schedule, ScheduleLike
 from rl_lightning.core.specs import Spec
+from rl_lightning.core.tensor_fields import ArraysOrTensors, form_of
 from rl_lightning.data.replay.buffer import Replay
+from rl_lightning.data.replay.on_device.buffer import DeviceReplay
+from rl_lightning.data.replay.parts import AnyReplay
 from rl_lightning.data.replay.stacks import Stack
 from rl_lightning.datamodules.memory_limits import require_memory
 from rl_lightning.envs.goals import GoalRules
@@ -62,7 +67,7 @@ class ReplayPlan:
     def __init__(self, given: ReplayArguments, needs: ReplayNeeds, collection: int, ranks: int) -> None:
         self._needs = needs
         self._collection = collection
-        self._ranks = ranks
+        self.ranks = ranks
         self.obey(given)
         self.follow(needs, None)
         self.warmup_steps: int = _first(given.warmup_steps, 0 if given.prefill else needs.warmup_steps)
@@ -85,12 +90,12 @@ class ReplayPlan:
         self._given = given
         self.beta = Schedule("priority_beta", _first(given.priority_beta, self._needs.priority_beta))
 
-    def follow(self, needs: ReplayNeeds, replay: Replay | None) -> None:
+    def follow(self, needs: ReplayNeeds, replay: AnyReplay | None) -> None:
         """Take up the module's present settings. `rounds` stays, since the run's length may rest on it."""
         self._needs = needs
         self.batch_size = needs.batch_size
         self.samples_per_rank = needs.samples_per_update
-        self.samples_per_update = needs.samples_per_update * self._ranks
+        self.samples_per_update = needs.samples_per_update * self.ranks
         self.ratio: float = _first(self._given.replay_ratio, needs.ratio)
         if replay is not None:
             replay.set_returns(needs.n_step, float(needs.gamma))
@@ -110,18 +115,20 @@ class ReplayPlan:
         goal_rules: GoalRules | None,
         ranks_per_machine: int,
         stored_steps: int = 0,
+        device: torch.device = CPU,
     ) -> None:
         """Refuse a replay that cannot hold a sequence or does not fit in memory.
 
         Args:
             stored_steps: the room that a prefill takes, which the default capacity grows by.
+            device: where collections will be.
         """
         needs, capacity = self._needs, self._given.replay_capacity
         if capacity is None:
             capacity = needs.capacity
             if horizon is not None:  # Twice the run's steps holds them all, even if every episode is short.
                 span = sum(needs.sequences or ()) + needs.n_step
-                capacity = min(capacity, 2 * (horizon + self._collection) // self._ranks + span * num_envs)
+                capacity = min(capacity, 2 * (horizon + self._collection) // self.ranks + span * num_envs)
             capacity += stored_steps
         self.capacity: int = capacity
         self._fields = _fields_of(spec, policy)
@@ -131,28 +138,48 @@ class ReplayPlan:
         self._settings: dict[str, Any] = {
             "num_envs": num_envs,
             "capacity": capacity,
-            "stacks": stacks,
             "sequences": needs.sequences,
-            "per_task": needs.per_task,
             "alpha": self.alpha,
-            "hindsight": None if goal_rules is None else (goal_rules, share),
             "first_priorities": needs.first_priorities,
         }
-        self.nbytes = self._replay(self._fields).nbytes
-        require_memory(self.nbytes, capacity, ranks_per_machine)
+        self._host_settings: dict[str, Any] = {
+            "stacks": stacks,
+            "per_task": needs.per_task,
+            "hindsight": None if goal_rules is None else (goal_rules, share),
+        }
+        self.needs_host = "hindsight" if goal_rules else "drawing by task" if needs.per_task else None
+        """What keeps replay in the host's memory, wherever the envs are."""
+        device = CPU if self.needs_host else device
+        self.nbytes = (self._on_host if device == CPU else self._on_device)(self._fields).nbytes
+        require_memory(self.nbytes, capacity, ranks_per_machine, device)
 
-    def open(self, collection: Arrays) -> Replay:
+    def open(self, collection: ArraysOrTensors) -> Replay:
+        return self._on_host(self._fields_with(collection)).open()
+
+    def open_on(self, device: torch.device, collection: ArraysOrTensors, compiled: bool) -> DeviceReplay:
+        replay = self._on_device(self._fields_with(collection))
+        require_memory(replay.nbytes, self.capacity, 1, device)  # By now the envs have taken their share.
+        return replay.open(device, compiled)
+
+    def _fields_with(self, collection: ArraysOrTensors) -> Forms:
         """The first collection shows which fields the policy and the addons add."""
         added = {
-            key: (rows.shape[2:], rows.dtype)
+            key: form_of(rows)
             for key, rows in collection.items()
             if key[0] not in ("valid", "next_observation", "next_action_mask")
         }
-        return self._replay(added | self._fields).open()
+        return added | self._fields
 
-    def _replay(self, fields: Forms) -> Replay:
-        kept = {key: form for key, form in fields.items() if self._needs.stores_state or key[0] != "state"}
-        return Replay(kept, gamma=float(self._needs.gamma), n_step=self._needs.n_step, **self._settings)
+    def _on_host(self, fields: Forms) -> Replay:
+        return Replay(**self._arguments(fields), **self._host_settings)
+
+    def _on_device(self, fields: Forms) -> DeviceReplay:
+        return DeviceReplay(**self._arguments(fields))
+
+    def _arguments(self, fields: Forms) -> dict[str, Any]:
+        needs = self._needs
+        kept = {key: form for key, form in fields.items() if needs.stores_state or key[0] != "state"}
+        return {"fields": kept, "gamma": float(needs.gamma), "n_step": needs.n_step, **self._settings}
 
 
 def _first(given: Any, recommended: Any) -> Any:

@@ -3,18 +3,22 @@
 import json
 import math
 from collections.abc import Iterable, Iterator
+from contextlib import ExitStack
 from fractions import Fraction
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from rl_lightning.core.arrays import Arrays
 from rl_lightning.core.contracts import Learner, ReplayNeeds, RunPlan
+from rl_lightning.core.devices import CPU, with_index
 from rl_lightning.core.log import logger
-from rl_lightning.core.seeding import Stream, derive_seed
+from rl_lightning.core.seeding import Stream, derive_seed, seeded_device
+from rl_lightning.core.tensor_fields import ArraysOrTensors, holds_tensors, to_host
 from rl_lightning.data.replay import files
-from rl_lightning.data.replay.buffer import Replay
-from rl_lightning.data.replay.parts import Part
+from rl_lightning.data.replay.on_device.buffer import DeviceReplay
+from rl_lightning.data.replay.parts import AnyReplay, Part
 from rl_lightning.datamodules.replay_plan import ReplayPlan
 from rl_lightning.datamodules.rollout_stream import RolloutStream, SamplingSchedule
 
@@ -46,6 +50,15 @@ class UpdateCounter:
     @property
     def collected(self) -> int:
         return self._steps + self._warmup_steps
+
+    @property
+    def owed(self) -> tuple[int, int]:
+        """The samples that no update has yet been made for, as a fraction."""
+        return self._owed_parts, self._parts_per_sample
+
+    @owed.setter
+    def owed(self, fraction: tuple[int, int]) -> None:
+        self._owed_parts = fraction[0] * self._parts_per_sample // fraction[1]
 
     def add(self, steps: int) -> None:
         self._steps += steps
@@ -86,30 +99,50 @@ class ReplayStream(RolloutStream):
         super().__init__(learner, plan, schedule)
         self._replay_plan = replay_plan
         self._rank = rank
-        self.replay: Replay | None = None
+        self.replay: AnyReplay | None = None
+        self.can_sample = False
+        """Whether every rank's replay can."""
+        self._has_begun = self._copies_to_host = False
+        self._seeding = ExitStack()
         self._loaded_parts: list[Part] = []
         self._written_parts: dict[Path, list[Part]] = {}
         self._saved = saved
-        self._header = files.read_index(saved).header if saved else {"collected": 0}
+        self._header: dict[str, Any] = files.read_index(saved).header if saved else {"collected": 0}
         self._start_counting(self._header["collected"])
         for name, own in (("num_envs", plan.num_envs), ("task", json.loads(json.dumps(plan.task)))):
             if self._saved and self._header[name] != own:
                 self._give_up_saved(f"{name}={self._header[name]}, but this run has {name}={own}")
         self._prefill = None if self._saved else prefill
 
-    def add(self, collection: Arrays) -> Replay:
+    def add(self, collection: ArraysOrTensors) -> AnyReplay:
         """Store the latest collection."""
         if self.replay is None:
-            self.replay = self._replay_plan.open(collection)
+            self.replay = self._open(collection)
             if self._saved is not None and (problem := files.misfit(self.replay, self._header)):
                 self._give_up_saved(problem)
                 self._warn_of_warm_up()
             if self._saved is not None:
-                self._loaded_parts = files.load(self.replay, self._saved)
+                self._loaded_parts = files.load(self.replay, self._saved, self.resumed_envs)
+                if self.resumed_envs:
+                    self.update_counter.owed = self._header["owed"]
         if self._cut_envs:
             self.replay.cut(np.unique(self._cut_envs))
+        if self._copies_to_host and holds_tensors(collection):
+            collection = to_host(collection)
         self.replay.add(collection)
         return self.replay
+
+    def store(self, collection: ArraysOrTensors) -> int:
+        """Add and count it. Returns the env steps that all ranks have added."""
+        replay, valid = self.add(collection), collection["valid",]
+        if isinstance(valid, np.ndarray):
+            steps = self._count(int(np.count_nonzero(valid)), replay.can_sample())
+        elif self._plan.has_holes or not self.can_sample:
+            steps = self._count(int(valid.sum()), self.can_sample or replay.can_sample())
+        else:  # With no wait for the device.
+            steps = valid.numel() * self._replay_plan.ranks
+        self.update_counter.add(steps)
+        return steps
 
     def save(self, path: Path, is_optional: bool) -> list[Path]:
         """Writes an index there, and the rows that its folder lacks. Returns all the files that it needs.
@@ -121,7 +154,8 @@ class ReplayStream(RolloutStream):
         # With the env's spec and task, it serves as a data set too.
         facts = {"spec": self._plan.spec.to_plain(), "task": self._plan.task, "is_optional": is_optional}
         written = self._written_parts.get(path.parent, self._loaded_parts)
-        parts = files.save(self.replay, path, facts | {"collected": self.update_counter.collected}, written)
+        counts = {"collected": self.update_counter.collected, "owed": self.update_counter.owed}
+        parts = files.save(self.replay, path, facts | counts, written)
         self._written_parts[path.parent] = parts
         return [path, *(path.parent / files.PARTS_FOLDER / part.name for part in parts)]
 
@@ -133,7 +167,31 @@ class ReplayStream(RolloutStream):
 
     def close(self) -> None:
         self.replay = None
+        self._seeding.close()
         super().close()
+
+    def _open(self, block: ArraysOrTensors) -> AnyReplay:
+        """A prefill's blocks are arrays, wherever the envs are."""
+        plan, device = self._replay_plan, self._plan.env_device
+        if device == CPU and not holds_tensors(block):
+            return plan.open(block)
+        if plan.needs_host is None:
+            is_seeded = self._plan.resumes_exactly or with_index(device) == with_index(self._learner.device)
+            if not is_seeded:
+                self._seeding.enter_context(seeded_device(self._seed_of_draws(), device))
+            return plan.open_on(device, block, self._learner.compiles and device.type == "cuda")
+        if not self._rank:
+            logger.info(f"Replay is on the host for {plan.needs_host}, so each collection is copied there.")
+        self._copies_to_host = True
+        return plan.open(block)
+
+    def _seed_of_draws(self) -> int:
+        return derive_seed(self.seed, Stream.REPLAY, self._rank, self._learner.env_steps)
+
+    def _count(self, own_steps: int, can_sample: bool) -> int:
+        steps, unready_ranks = self._learner.sum_over_ranks(own_steps, not can_sample)
+        self.can_sample = not unready_ranks
+        return steps
 
     def _start_counting(self, collected: int) -> None:
         plan = self._replay_plan
@@ -151,10 +209,10 @@ class ReplayStream(RolloutStream):
 
     def _next_batch(self, epoch_end: int) -> "ReplayRounds":
         steps = self._learner.env_steps
-        if self._sampler is None:
-            self.generator = np.random.default_rng(
-                derive_seed(self._plan.seed, Stream.REPLAY, self._rank, steps)
-            )
+        if not self._has_begun or self._plan.resumes_exactly:
+            self.generator = np.random.default_rng(self._seed_of_draws())
+        if not self._has_begun:
+            self._has_begun = True
             self._warn_of_warm_up()
         end = min(epoch_end, self._plan.total_steps or math.inf)
         return ReplayRounds(
@@ -188,7 +246,8 @@ class ReplayRounds:
         self._plan = plan
         self._end = end
         self._beta = beta
-        self._can_sample = False
+        self._drawn: Any = None
+        self.store = stream.store
         self.is_prioritized = plan.alpha is not None
 
     @property
@@ -205,23 +264,25 @@ class ReplayRounds:
     def keep(self, block: Arrays) -> None:
         self._stream.add(block)
 
-    def collections(self) -> Iterator[Arrays]:
+    def collections(self) -> Iterator[ArraysOrTensors]:
         for _ in range(self._plan.rounds):
             if self._learner.env_steps < self._end:
                 yield self._stream.collect()
+        if isinstance(self._stream.replay, DeviceReplay):
+            self._stream.replay.require_finite_priorities()
 
-    def store(self, collection: Arrays) -> int:
-        self._replay = self._stream.add(collection)
-        own = int(np.count_nonzero(collection["valid",])), not self._replay.can_sample()
-        steps, unready_ranks = self._learner.sum_over_ranks(*own)
-        self._can_sample = not unready_ranks
-        self._stream.update_counter.add(steps)
-        return steps
-
-    def minibatches(self) -> Iterator[Arrays]:
-        for _ in range(self._stream.update_counter.take() if self._can_sample else 0):
-            batch, self._rows = self._replay.sample(self._plan.batch_size, self._stream.generator, self._beta)
+    def minibatches(self) -> Iterator[ArraysOrTensors]:
+        stream, replay, count = self._stream, self._stream.replay, self._plan.batch_size
+        assert replay is not None
+        batch: ArraysOrTensors
+        for _ in range(stream.update_counter.take() if stream.can_sample else 0):
+            if isinstance(replay, DeviceReplay):
+                batch, self._drawn = replay.sample(count, self._beta)
+            else:
+                batch, self._drawn = replay.sample(count, stream.generator, self._beta)
             yield batch
 
-    def reprioritize(self, priorities: np.ndarray) -> None:
-        self._replay.reprioritize(self._rows, priorities)
+    def reprioritize(self, priorities: Any) -> None:
+        """A tensor if the minibatch held tensors, and otherwise an array."""
+        assert self._stream.replay is not None
+        self._stream.replay.reprioritize(self._drawn, priorities)

@@ -1,17 +1,17 @@
 """The two kinds of `training_step`. They apply normalisers, addons and schedules for every algorithm."""
 
 from collections.abc import Callable, Mapping
+from typing import Any
 
-import numpy as np
 import torch
 from tensordict import TensorDict
 from torch import Tensor
 
-from rl_lightning.core.arrays import Arrays
 from rl_lightning.core.contracts import ReplayFeed, ReplayNeeds
+from rl_lightning.core.tensor_fields import ArraysOrTensors, holds_tensors
 from rl_lightning.nn import ObservationEncoder, acting_mode
 from rl_lightning.training.algorithm import Algorithm
-from rl_lightning.training.batches import Staging, to_arrays, to_batch
+from rl_lightning.training.batches import Staging, as_batch, to_arrays, to_batch, to_tensors
 from rl_lightning.training.compiling import period_of_replay, threads_for_updates
 from rl_lightning.training.run import Encode, Run
 from rl_lightning.training.updates.targets import TargetUpdate
@@ -112,7 +112,9 @@ class RolloutLoop(_Loop):
     def step(self, rollout: TensorDict) -> None:
         module = self._module
         self._follow_settings()
-        steps = int(module.ranks.sum(rollout["valid"].sum()))
+        steps = rollout.numel() * module.ranks.size
+        if module.source.plan.has_holes:  # Counting waits for the device.
+            steps = int(module.ranks.sum(rollout["valid"].sum()))
         seen = module.prepare_rollout(rollout.copy())
         batch = seen.copy()
         if self._addons or module.reward_normalizer is not None:
@@ -177,7 +179,7 @@ class ReplayLoop(_Loop):
                 module.learn(staging.batch)
                 counters["updates"] += 1
                 if feed.is_prioritized:
-                    feed.reprioritize(self._latest_priorities())
+                    feed.reprioritize(self._latest_priorities(staging.takes_tensors))
             for addon in self._addons:
                 addon.learn(module)
             self._anneal()
@@ -195,15 +197,15 @@ class ReplayLoop(_Loop):
             self._priorities.copy_(terms.pop("priority").detach().reshape(-1))
         return terms
 
-    def _latest_priorities(self) -> np.ndarray:
+    def _latest_priorities(self, as_tensor: bool) -> Any:
         if not self._has_priorities:
             raise ValueError(
                 f"Replay is prioritised, but the losses of {type(self._module).__name__} hold no 'priority'. "
                 "Return one value per sample under that name, or set prioritized=False."
             )
-        return self._priorities.cpu().numpy()
+        return self._priorities if as_tensor else self._priorities.cpu().numpy()
 
-    def _load(self, example: Arrays) -> Staging:
+    def _load(self, example: ArraysOrTensors) -> Staging:
         """Once a `training_step`, since between two a callback may freeze or replace weights."""
         self._staging = self._staging or Staging(example, self._module.device)
         self._run.latest_batch = self._staging.batch
@@ -211,14 +213,19 @@ class ReplayLoop(_Loop):
             update.load(self._staging.batch, in_place=True)
         return self._staging
 
-    def _digest(self, collection: Arrays) -> Arrays:
+    def _digest(self, collection: ArraysOrTensors) -> ArraysOrTensors:
         """What addons and normalisers do with fresh experience. Replay holds it unnormalised."""
         module = self._module
         if not (collection and (self._addons or self._encoders or module.reward_normalizer)):
             return collection
-        batch = to_batch(collection).to(module.device)
+        if are_tensors := holds_tensors(collection):
+            moved = {key: field.to(module.device) for key, field in collection.items()}
+            batch = to_batch(moved) if self._addons else as_batch(moved)  # Only addons write into it.
+        else:
+            batch = to_batch(collection).to(module.device)
         self._update_observation_statistics(batch)
         if self._addons:
-            collection = to_arrays(batch := self._transformed(batch))
+            batch = self._transformed(batch)
+            collection = to_tensors(batch) if are_tensors else to_arrays(batch)
         self._normalized_rewards(batch)
         return collection

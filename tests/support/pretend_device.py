@@ -21,6 +21,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 CPU = torch.device("cpu")
+MEMORY = 2**31
 _COPIES = {"copy_", "_foreach_copy_"}
 _BLIND_TO_DEVICES = {"__set__", "_has_compatible_shallow_copy_type", "expand_as", "reshape_as", "view_as"}
 # For these operations MPS picks kernels of its own, under other names.
@@ -228,6 +229,8 @@ def _show_mps(patch, accelerator):
     _show_generators(patch, torch.mps, accelerator)
     patch.setattr(MPSAccelerator, "is_available", staticmethod(lambda: True))
     patch.setattr("torch.cuda.device_count", lambda: 0)
+    patch.setattr("torch.mps.recommended_max_memory", lambda: MEMORY)
+    patch.setattr("torch.mps.current_allocated_memory", lambda: 0)
 
 
 def _show_cuda(patch, accelerator):
@@ -245,6 +248,7 @@ def _show_cuda(patch, accelerator):
     patch.setattr("torch.cuda.set_device", set_device)
     patch.setattr("torch.cuda.manual_seed_all", manual_seed_all)
     patch.setattr("torch.cuda.init", lambda: None)
+    patch.setattr("torch.cuda.mem_get_info", lambda device=None: (MEMORY, MEMORY))
     patch.setattr("torch.cuda.default_generators", _GeneratorsByIndex(accelerator))
     patch.setattr("torch.cuda.current_stream", lambda device=None: SimpleNamespace(synchronize=lambda: None))
     # Ranks talk through gloo, and DDP's C++ sees CPU tensors.

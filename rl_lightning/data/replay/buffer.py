@@ -1,4 +1,4 @@
-"""The one replay class."""
+"""Replay in the host's memory."""
 
 from collections.abc import Callable, Mapping
 
@@ -50,7 +50,7 @@ class Replay:
         self.is_prioritized = alpha is not None
         self._view: View = Transitions(storage, n_step, gamma)
         if sequences is not None:
-            _require_room(sequences, n_step, storage)
+            require_room(sequences, n_step, storage.length, num_envs)
             self._view = Sequences(storage, sequences, n_step, states)
         self._draws_any_row = alpha is None and sequences is None
         among_all = Uniform(storage) if self._draws_any_row else Prioritized(storage, alpha or 0.0)
@@ -191,12 +191,12 @@ class Replay:
         return earliest >= self.storage.tail[rows.env]
 
 
-def _require_room(shape: SequenceShape, n_step: int, storage: Storage) -> None:
+def require_room(shape: SequenceShape, n_step: int, length: int, num_envs: int) -> None:
     """Enough that a whole sequence is still there when the next one becomes ready."""
     span = shape.burn_in + shape.length + n_step
-    if storage.length < (needed := span + shape.stride):
+    if length < (needed := span + shape.stride):
         raise ValueError(
             f"A sequence spans {span} steps (burn_in + sequence_length + n_step), and one starts every "
-            f"{shape.stride}, but replay_capacity holds {storage.length} steps of each of {storage.num_envs} "
-            f"envs. Raise replay_capacity to at least {needed * storage.num_envs:,}, or shorten the sequence."
+            f"{shape.stride}, but replay_capacity holds {length} steps of each of {num_envs} "
+            f"envs. Raise replay_capacity to at least {needed * num_envs:,}, or shorten the sequence."
         )

@@ -18,8 +18,8 @@ import numpy as np
 
 from rl_lightning.core.contracts import PACKED_INFO
 from rl_lightning.core.files import replacing
-from rl_lightning.data.replay.buffer import Replay
-from rl_lightning.data.replay.parts import Part, read_array, read_block, write_array, write_parts
+from rl_lightning.data.replay.parts import AnyReplay, Part, read_array, read_block, write_array, write_parts
+from rl_lightning.data.replay.selectors import FIRST_PRIORITY
 from rl_lightning.data.replay.stacks import Stack
 from rl_lightning.data.replay.storage import Rows
 
@@ -42,17 +42,18 @@ class Index(NamedTuple):
     """Of one env's rows after another's."""
 
 
-def save(replay: Replay, path: Path, facts: Mapping[str, Any], written: Sequence[Part] = ()) -> list[Part]:
+def save(replay: AnyReplay, path: Path, facts: Mapping[str, Any], written: Sequence[Part] = ()) -> list[Part]:
     """Writes the rows that are in none of the parts `written` before, and returns the parts now needed.
 
     Args:
         facts: further entries of the header.
     """
     storage, folder = replay.storage, path.parent / PARTS_FOLDER
-    parts = [part for part in written if (part.stops > np.maximum(part.starts, storage.tail)).any()]
+    tail, head = storage.bounds()
+    parts = [part for part in written if (part.stops > np.maximum(part.starts, tail)).any()]
     if not all((folder / part.name).is_file() for part in parts):
         parts = []
-    starts = np.maximum(storage.tail, parts[-1].stops if parts else 0)
+    starts = np.maximum(tail, parts[-1].stops if parts else 0)
     names = (f"{path.stem.removeprefix('replay-')}-{number}.npz" for number in itertools.count())
     parts += write_parts(replay, starts, folder, names)
 
@@ -61,9 +62,8 @@ def save(replay: Replay, path: Path, facts: Mapping[str, Any], written: Sequence
         "version": FORMAT_VERSION,
         **_describe(replay),
         "stacks": _stacks(replay),
-        "first_steps": (
-            storage.step[storage.slots(envs, storage.tail)] * (storage.head > storage.tail)
-        ).tolist(),
+        "first_steps": (storage.steps_of(Rows(envs, tail)) * (head > tail)).tolist(),
+        "first_numbers": tail.tolist(),
         "parts": [[part.name, part.chunks] for part in parts],
         "highest_priority": replay.highest_priority(),
         **facts,
@@ -71,13 +71,13 @@ def save(replay: Replay, path: Path, facts: Mapping[str, Any], written: Sequence
     bounds = np.array([[part.starts, part.stops] for part in parts], np.int64).reshape(-1, 2, len(envs))
     # An episode is cut at its newest row. If that had been written, it is the last of a part.
     lasts = bounds[:, 1] - 1
-    is_truncated = (lasts >= storage.tail) & storage.fields["truncated",][storage.slots(envs, lasts)]
+    is_truncated = (lasts >= tail) & storage.values_of(("truncated",), Rows(envs, lasts))
     with replacing(path) as partial, zipfile.ZipFile(partial, "w") as archive:
         archive.writestr(HEADER, json.dumps(header))
-        write_array(archive, "bounds", bounds - storage.tail)
+        write_array(archive, "bounds", bounds - tail)
         write_array(archive, "truncated", is_truncated)
         if replay.is_prioritized:
-            rows = _rows(storage.tail, storage.head - storage.tail)
+            rows = _rows(tail, head - tail)
             write_array(archive, "priority", replay.priorities(rows).astype(np.float32))
     return parts
 
@@ -92,7 +92,7 @@ def read_index(path: Path, mend: str | None = None) -> Index:
     )
 
 
-def misfit(replay: Replay, header: Mapping[str, Any]) -> str | None:
+def misfit(replay: AnyReplay, header: Mapping[str, Any]) -> str | None:
     """Why the saved replay cannot go into this one, if it cannot."""
     for name, own in json.loads(json.dumps(_describe(replay))).items():
         if (saved := header[name]) != own:
@@ -107,18 +107,22 @@ def misfit(replay: Replay, header: Mapping[str, Any]) -> str | None:
     return None
 
 
-def load(replay: Replay, path: Path) -> list[Part]:
-    """Into an empty replay. Episodes that were under way are cut, so nothing joins them to later steps.
+def load(replay: AnyReplay, path: Path, goes_on: bool = False) -> list[Part]:
+    """Into an empty replay. Returns the parts that `save` can build on.
 
-    Returns the parts that `save` can build on.
+    Args:
+        goes_on: the envs go on where they were, and so draws must too. Otherwise the episodes that were
+            under way are cut, so that nothing joins them to later steps.
     """
     header, folder, parts, truncated, priorities = read_index(path)
     if problem := misfit(replay, header):
         raise ValueError(f"{path} was saved with {problem}. {START_EMPTY.format('the file')}")
-    storage, first_numbers = replay.storage, np.array(header["first_steps"])
+    storage, first_steps = replay.storage, np.array(header["first_steps"])
+    # A row's number gives its place in the ring, which prioritised draws depend on.
+    first_numbers = np.array(header["first_numbers"]) if goes_on else first_steps
     stacks = [stack and Stack(*stack) for stack in header["stacks"]]
     keys = [tuple(key) for key, *_ in header["fields"]]
-    storage.skip_to(first_numbers)
+    storage.skip_to(first_numbers, first_steps)
     for part in parts:
         starts = part.starts
         with _opened(folder / part.name, START_EMPTY.format(path)) as archive:
@@ -133,9 +137,18 @@ def load(replay: Replay, path: Path) -> list[Part]:
                 starts = starts + steps
     # Only now, since a sequence is admitted some steps after its own.
     if replay.is_prioritized and priorities is not None:
-        rows = _rows(first_numbers, storage.head - first_numbers)
-        replay.restore_priorities(rows, priorities, header.get("highest_priority"))
-    replay.cut(np.arange(storage.num_envs))
+        rows = _rows(first_numbers, storage.bounds()[1] - first_numbers)
+        highest = header.get("highest_priority")
+        if not goes_on:
+            replay.restore_priorities(rows, priorities, highest)
+        elif highest is not None:  # Otherwise no row had been given one, as none has here.
+            # A loss gives float32, which a file keeps exactly. Only the first priority has been rounded.
+            exact = np.where(
+                priorities == np.float32(FIRST_PRIORITY), FIRST_PRIORITY, priorities.astype(float)
+            )
+            replay.restore_priorities(rows, exact, highest)
+    if not goes_on:
+        replay.cut(np.arange(storage.num_envs))
     is_reusable = header["version"] == FORMAT_VERSION and stacks == _stacks(replay)
     return [part.shifted(first_numbers) for part in parts] if is_reusable else []
 
@@ -168,7 +181,7 @@ def _index_of_one_file(path: Path, archive: zipfile.ZipFile, header: dict[str, A
     return Index(header, path.parent, [part], Rows(none, none), priorities.T[valid.T])
 
 
-def _describe(replay: Replay) -> dict[str, Any]:
+def _describe(replay: AnyReplay) -> dict[str, Any]:
     """What a file and a replay must agree on."""
     has_states = any(key[0] == "state" for key in replay.fields)
     return {
@@ -180,7 +193,7 @@ def _describe(replay: Replay) -> dict[str, Any]:
     }
 
 
-def _stacks(replay: Replay) -> list[Stack | None]:
+def _stacks(replay: AnyReplay) -> list[Stack | None]:
     return [replay.storage.stacks.get(key) for key in sorted(replay.fields)]
 
 

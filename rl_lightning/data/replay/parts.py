@@ -10,8 +10,11 @@ import numpy as np
 from rl_lightning.core.arrays import Arrays, Key, bytes_of
 from rl_lightning.core.files import replacing
 from rl_lightning.data.replay.buffer import Replay
+from rl_lightning.data.replay.on_device.buffer import DeviceReplay
 from rl_lightning.data.replay.stacks import Stack
 from rl_lightning.data.replay.storage import OBSERVED, Rows, successor_key
+
+AnyReplay = Replay | DeviceReplay
 
 _CHUNK_BYTES = 2**24
 _CHUNK_ROWS = 2**16
@@ -30,9 +33,9 @@ class Part(NamedTuple):
         return self._replace(starts=self.starts + by, stops=self.stops + by)
 
 
-def write_parts(replay: Replay, starts: np.ndarray, folder: Path, names: Iterator[str]) -> Iterator[Part]:
+def write_parts(replay: AnyReplay, starts: np.ndarray, folder: Path, names: Iterator[str]) -> Iterator[Part]:
     """Of the rows from `starts` on."""
-    head, envs = replay.storage.head, np.arange(replay.storage.num_envs)
+    head, envs = replay.storage.bounds()[1], np.arange(replay.storage.num_envs)
     chunk = max(min(_CHUNK_ROWS, _CHUNK_BYTES // bytes_of(replay.fields)) // len(envs), 1)
     while (starts < head).any():
         stops = np.minimum(starts + chunk * _CHUNKS_PER_PART, head)
@@ -81,16 +84,14 @@ def read_array(archive: zipfile.ZipFile, name: str) -> np.ndarray:
         return np.lib.format.read_array(entry, allow_pickle=False)
 
 
-def _chunk_arrays(replay: Replay, rows: Rows) -> Iterator[tuple[str, np.ndarray]]:
+def _chunk_arrays(replay: AnyReplay, rows: Rows) -> Iterator[tuple[str, np.ndarray]]:
     storage = replay.storage
-    slots = storage.slots(*rows)
     has_state, states = replay.states(rows)
     yield "has_state", has_state
     for number, key in enumerate(sorted(replay.fields)):
         if key[0] in OBSERVED:
-            frames = np.stack([storage.frames_of(slots), storage.frames_of(slots, successor=True)])
-            values, places = storage.distinct_frames(key, rows.env, frames)
+            values, places = storage.distinct_frames(key, rows)
             yield f"{number}.places", places
         else:
-            values = states[key] if key in states else storage.fields[key][slots]
+            values = states[key] if key in states else storage.values_of(key, rows)
         yield str(number), values

@@ -7,7 +7,13 @@ from rl_lightning.core.contracts import TaskShape
 from rl_lightning.data.replay.storage import Rows, Storage
 from rl_lightning.data.replay.sum_tree import SumTree
 
-_LEAST_PRIORITY = 1e-6  # So that a row with no error can still be drawn.
+LEAST_PRIORITY = 1e-6  # So that a row with no error can still be drawn.
+FIRST_PRIORITY = 1 - LEAST_PRIORITY  # A weight of 1, for new rows until any has been given a priority.
+
+
+def require_finite(priorities: np.ndarray) -> None:
+    if not np.isfinite(priorities).all():
+        raise FloatingPointError("A priority is NaN or infinite. Check the loss that gave it.")
 
 
 class Selector:
@@ -123,19 +129,18 @@ class Prioritized(Selector):
         weights = self._tree.weights[self._storage.slots(*rows)]
         if not self._alpha:
             return np.full(len(weights), np.nan)
-        return np.where(weights > 0, weights ** (1 / self._alpha) - _LEAST_PRIORITY, np.nan)
+        return np.where(weights > 0, weights ** (1 / self._alpha) - LEAST_PRIORITY, np.nan)
 
     def highest(self) -> float | None:
         weight = float(self._highest[0])
-        return weight ** (1 / self._alpha) - _LEAST_PRIORITY if weight and self._alpha else None
+        return weight ** (1 / self._alpha) - LEAST_PRIORITY if weight and self._alpha else None
 
     def restore_highest(self, priority: float) -> None:
         self._highest[0] = 0
         self._weigh(np.array([priority]))
 
     def _weigh(self, priorities: np.ndarray) -> np.ndarray:
-        if not np.isfinite(priorities).all():
-            raise FloatingPointError("A priority is NaN or infinite. Check the loss that gave it.")
-        weights = (np.abs(priorities, dtype=np.float64) + _LEAST_PRIORITY) ** self._alpha
+        require_finite(priorities)
+        weights = (np.abs(priorities, dtype=np.float64) + LEAST_PRIORITY) ** self._alpha
         self._highest[0] = weights.max(initial=self._highest[0])
         return weights

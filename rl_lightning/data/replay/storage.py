@@ -102,16 +102,27 @@ class Storage:
                     found[key] = stack.join(parts, frames.shape)
         return found
 
-    def distinct_frames(self, key: Key, env: np.ndarray, frames: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The frames that some values of one observed field are made of, and each value's places in those."""
-        stack = self.stacks.get(key)
+    def bounds(self) -> tuple[np.ndarray, np.ndarray]:
+        return self.tail, self.head
+
+    def steps_of(self, rows: Rows) -> np.ndarray:
+        return self.step[self.slots(*rows)]
+
+    def values_of(self, key: Key, rows: Rows) -> np.ndarray:
+        return self.fields[key][self.slots(*rows)]
+
+    def distinct_frames(self, key: Key, rows: Rows) -> tuple[np.ndarray, np.ndarray]:
+        """The frames that an observed field and its `next_` twin are made of, and their places in those."""
+        stack, env, own = self.stacks.get(key), rows.env, self.slots(*rows)
+        frames = np.stack([self.frames_of(own), self.frames_of(own, successor=True)])
         slots = self._stack_slots(env, frames, stack) if stack else self._frame_slots(env, frames)
         distinct, places = np.unique(slots, return_inverse=True)
         return self._frames[key][distinct], places.reshape(slots.shape).astype(np.int32)
 
-    def skip_to(self, steps: np.ndarray) -> None:
-        """While it is empty: each env's first row will be this many steps into its episode."""
-        self.head[:] = self.tail[:] = steps
+    def skip_to(self, numbers: np.ndarray, steps: np.ndarray) -> None:
+        """While it is empty: each env's first row will have this number, and be so far into its episode."""
+        self.head[:] = self.tail[:] = numbers
+        self._opening[:] = numbers - steps
 
     def pieces(self, block: Arrays) -> Iterator[Arrays]:
         """A `[T, B]` block, in parts short enough not to overwrite themselves."""
