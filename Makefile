@@ -20,7 +20,7 @@ lint: $(VENV)/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: $(VENV)/.bench
+bench: $(VENV)/.bench $(VENV)/.rejax
 	status=0; for part in learning speed faults; do $(BIN)/python -m benchmarks.$$part || status=1; done; exit $$status
 
 # A torch that this Python has already is kept and pinned, and tensordict, whose releases follow torch's, has
@@ -39,4 +39,11 @@ endif
 
 $(VENV)/.dev $(VENV)/.bench: $(VENV)/.%: $(VENV)/.core
 	$(BIN)/pip install -q -c $(PINS) -e ".[$*]"
+	touch $@
+
+# rejax fails with gymnax 1, which it would otherwise get.
+$(VENV)/.rejax: | $(VENV)/.core
+	$(PYTHON) -m venv $(VENV)/rejax
+	$(VENV)/rejax/bin/pip install -q -c constraints.txt rejax
+	$(VENV)/rejax/bin/pip install -q --no-deps gymnax==0.0.9
 	touch $@

@@ -19,14 +19,15 @@ def read(benchmark):
     return json.loads(path.read_text("utf-8")) if path.exists() else {}
 
 
-def record(benchmark, name, results, packages=()):
+def record(benchmark, name, results, packages=(), other_versions=None):
     """Replace the entry of this name alone. The file is whole at every moment, whatever kills the run."""
     entry = {
         "results": results,
         "machine": machine(),
         "commit": COMMIT,
         "versions": {"Python": platform.python_version()}
-        | {package: metadata.version(package) for package in (*PACKAGES, *packages)},
+        | {package: metadata.version(package) for package in (*PACKAGES, *packages)}
+        | (other_versions or {}),
     }
     FOLDER.mkdir(exist_ok=True)
     with FileLock(FOLDER / ".lock"):

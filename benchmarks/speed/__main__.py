@@ -10,6 +10,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from importlib import metadata
 from pathlib import Path
 from statistics import median
 
@@ -19,6 +20,7 @@ from benchmarks.speed.work import WORK
 from rl_lightning.core.threads import usable_threads
 
 ROUNDS = 3
+REJAX_PYTHON = Path(sys.prefix, "rejax/bin/python")  # It needs older packages than SBX, and so its own venv.
 
 
 def trial(kind, /, cache=None, **settings):
@@ -27,6 +29,8 @@ def trial(kind, /, cache=None, **settings):
     if cache:
         environment["RL_LIGHTNING_CACHE"] = cache
     command = [sys.executable, "-m", "benchmarks.speed.trials", kind, json.dumps(settings)]
+    if kind == "rejax":
+        command = [REJAX_PYTHON, "-m", "benchmarks.speed.rejax_trial", json.dumps(settings)]
     with tempfile.TemporaryDirectory() as folder:
         started = time.perf_counter()
         finished = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
@@ -91,6 +95,36 @@ def training(name, targets):
         )
     rates = alternate(sides, "rate", "steps/s")
     return [judge(peer, rates["ours"], rates[peer], target) for peer, target in targets.items()]
+
+
+def against_rejax(name, target):
+    work = WORK[name]
+    shape = {
+        "num_envs": work.num_envs,
+        "rollout_steps": work.rollout_steps,
+        "hidden_sizes": work.hidden_sizes,
+    }
+    sides = {
+        "ours": functools.partial(trial, "ours", name=name, steps=work.our_steps),
+        "rejax": functools.partial(trial, "rejax", steps=work.peer_steps, **shape, **work.settings),
+    }
+    return [judge("rejax", *alternate(sides, "rate", "steps/s").values(), target)]
+
+
+def tensor_scaling():
+    """Ten times the envs, with the same minibatches and so the same updates for each step."""
+    work = WORK["tensor-wide"]
+    run = functools.partial(trial, "ours", name="tensor-wide")
+    sides = {
+        f"{count} envs": functools.partial(run, steps=work.our_steps, num_envs=count)
+        for count in (10 * work.num_envs, work.num_envs)
+    }
+    rates = alternate(sides, "rate", "steps/s")
+    short, long = (run(steps=times * work.our_steps)["megabytes"] for times in (1, 10))
+    return [
+        judge(f"{work.num_envs:,} envs", *rates.values(), 1.0, case=f"{10 * work.num_envs:,} envs"),
+        limit(f"peak MB in ten times the steps, against {short:,.0f} MB", long, 1.05 * short),
+    ]
 
 
 def first_run():
@@ -212,15 +246,18 @@ def data_sets():
 
 
 TARGETS = {
-    "ppo-cartpole": {"SB3": 5, "SBX": 2.5},
-    "ppo-cheetah": {"SB3": 4, "SBX": 2.5},
-    "ppo-pong": {"SB3": 1.4},
-    "dqn-cartpole": {"SB3": 3},
-    "sac-pendulum": {"SB3": 2.5, "SBX": 1.1},
+    "ppo-cartpole": {"SB3": 18, "SBX": 2.5},
+    "ppo-cheetah": {"SB3": 10, "SBX": 2.5},
+    "ppo-pong": {"SB3": 2},
+    "dqn-cartpole": {"SB3": 8},
+    "sac-pendulum": {"SB3": 2.6, "SBX": 1.25},
 }
+TENSOR_TARGETS = {"tensor-narrow": 1.25, "tensor-wide": 1.5}
 WITH_PEERS = {*TARGETS, "first-run"}
 WORKLOADS = {
     **{name: functools.partial(training, name, targets) for name, targets in TARGETS.items()},
+    **{name: functools.partial(against_rejax, name, target) for name, target in TENSOR_TARGETS.items()},
+    "tensor-scaling": tensor_scaling,
     "first-run": first_run,
     "sampling": sampling,
     "async": asynchronous,
@@ -234,6 +271,12 @@ WORKLOADS = {
 }
 
 
+def rejax_versions():
+    (packages,) = REJAX_PYTHON.parents[1].glob("lib/python*/site-packages")
+    found = (next(metadata.distributions(name=name, path=[str(packages)])) for name in ("rejax", "jax"))
+    return {each.name: each.version for each in found}
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"{', '.join(WORKLOADS)}; all by default")
@@ -243,12 +286,15 @@ def main():
     peers = ("stable_baselines3", "sbx", "mujoco", "ale_py", "cv2")
     if {*names} & WITH_PEERS and not all(map(importlib.util.find_spec, peers)):
         parser.error('the peers are missing: pip install ".[bench]"')
+    if {*names} & {*TENSOR_TARGETS} and not REJAX_PYTHON.exists():
+        parser.error(f"rejax is missing: make {sys.prefix}/.rejax VENV={sys.prefix}")
     sys.stdout.reconfigure(line_buffering=True)
     verdicts = []
     for name in names:
         print(name)
         rows = WORKLOADS[name]()
-        records.record("speed", name, rows, ["stable-baselines3", "sbx-rl"] * (name in WITH_PEERS))
+        peers = ["stable-baselines3", "sbx-rl"] * (name in WITH_PEERS)
+        records.record("speed", name, rows, peers, rejax_versions() if name in TENSOR_TARGETS else None)
         verdicts += [row["passes"] for row in rows]
     sys.exit(0 if all(verdicts) else 1)
 

@@ -2,6 +2,7 @@
 
 import importlib
 import json
+import resource
 import sys
 import time
 
@@ -18,12 +19,14 @@ def steady_state(work, marks):
     return {"rate": steps / seconds, "updates": updates / steps}
 
 
-def ours(name, steps, learns=True, compiled="auto", accelerator="cpu"):
+def ours(name, steps, learns=True, compiled="auto", accelerator="cpu", num_envs=None):
     from pytorch_lightning import Callback, Trainer
 
     import rl_lightning
 
     work, marks = WORK[name], []
+    if num_envs:
+        work = work._replace(num_envs=num_envs, start_up=work.start_up * num_envs // work.num_envs)
     module_class = getattr(rl_lightning, f"{work.algorithm}Module")
 
     class Clock(Callback):
@@ -49,7 +52,9 @@ def ours(name, steps, learns=True, compiled="auto", accelerator="cpu"):
     Trainer(accelerator=accelerator, devices=1, callbacks=[Clock()]).fit(
         (module_class if learns else OnlySampling)(**settings), data
     )
-    return steady_state(work, marks)
+    return steady_state(work, marks) | {
+        "megabytes": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+    }
 
 
 def peer(library, name, steps, threads, subprocesses):

@@ -44,6 +44,8 @@ class Guards:
 
     def keys(self, holder: dict[Any, Any], topic: Any) -> None:
         """It stands in for a guard on each key that is absent, and so is no fact."""
+        if not dict.__len__(holder):
+            return self.size(dict.keys(holder) if type(holder) is not dict else holder, topic)
         self.measure(list, dict.keys(holder), topic)
         self.facts.pop()
 

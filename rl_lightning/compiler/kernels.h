@@ -10,6 +10,18 @@ INLINE double number(void **word) {
     return value;
 }
 
+// Hides where a value is from, or a product could be fused into a later sum unrounded. `zero` is always 0.
+template <class Bits, class T> INLINE T hidden(T value, Bits zero) {
+    Bits bits;
+    __builtin_memcpy(&bits, &value, sizeof(T));
+    bits ^= zero;
+    __builtin_memcpy(&value, &bits, sizeof(T));
+    return value;
+}
+template <class T> INLINE T rounded(T value, int) { return value; }
+INLINE float rounded(float value, int zero) { return hidden<int>(value, zero); }
+INLINE double rounded(double value, int zero) { return hidden<i64>(value, zero); }
+
 // Both keep a NaN, as PyTorch's do.
 template <class T> INLINE T min_(T a, T b) { return (a < b) | (a != a) ? a : b; }
 template <class T> INLINE T max_(T a, T b) { return (a > b) | (a != a) ? a : b; }
@@ -75,11 +87,17 @@ INLINE float exp_(float x) {
     return choose(x < -87.f, 0.f, (rest + 1) * power_of_two(n >> 1) * power_of_two(n - (n >> 1)));
 }
 
+// Adding 1.5 * 2^23 rounds to a whole number, and leaves that in the low bits.
 INLINE float tanh_(float x) {
-    int n;
-    float twice = 2 * __builtin_fabsf(x);
-    float rest = reduced_expm1(twice > 20.f ? 20.f : twice, n);
-    float expm1 = rest * power_of_two(n) + (power_of_two(n) - 1);
+    const float size = __builtin_fabsf(x), half = 10.f < size ? 10.f : size, shifted = half * 2.88539008f + 12583039.f;
+    const float n = shifted - 12583039.f, r = (half - n * .346572876f - n * 7.1430341e-7f) * 2;  // 2 size - n ln 2
+    const float rest = r + r * r * (1.f / 2 + r * (1.f / 6 + r * (1.f / 24 + r * (1.f / 120 + r * (1.f / 720 + r * (1.f / 5040))))));
+    unsigned bits;
+    __builtin_memcpy(&bits, &shifted, 4);
+    bits <<= 23;  // The constant holds the exponent's bias too, so this is 2^n.
+    float power;
+    __builtin_memcpy(&power, &bits, 4);
+    const float expm1 = rest * power + (power - 1);
     return __builtin_copysignf(expm1 / (expm1 + 2), x);
 }
 

@@ -1,11 +1,14 @@
 """Writes C++ loop nests over tensors whose shapes and strides are fixed."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+
+from rl_lightning.compiler.operands import view_of
+from rl_lightning.compiler.recording import memory_of
 
 C_TYPES = {
     torch.bool: "bool",
@@ -19,8 +22,18 @@ PARTS = 8  # As in thread_pool.h.
 # Below these sizes, handing work to another thread costs more than it saves.
 _ELEMENTS_WORTH_SHARING = 2**15
 _MULTIPLICATIONS_WORTH_SHARING = 2**20
+_LONGEST_UNROLLED_ROW = 4
 # A running total loses a little at each addition. Up to this many, it stays within rounding.
 _MOST_SINGLE_ADDITIONS = 64
+
+
+class Formula(NamedTuple):
+    """The arguments of `pointwise`."""
+
+    out: Tensor
+    expression: str
+    dtype: torch.dtype
+    operands: dict[str, Any]
 
 
 class Kernel(NamedTuple):
@@ -32,6 +45,8 @@ class Kernel(NamedTuple):
     """Whether it does only the share `part` of its work, so that threads can split it."""
     numbers: Sequence[float] = ()
     """Doubles that follow the addresses in `p`. As data, they can change with no new build."""
+    formulas: Sequence[Formula] = ()
+    """All that it does, if it works element by element."""
 
 
 class Axis(NamedTuple):
@@ -41,26 +56,74 @@ class Axis(NamedTuple):
 
 def pointwise(out: Tensor, expression: str, dtype: torch.dtype | None = None, /, **operands: Any) -> Kernel:
     """`out = expression`, whose `{name}` fields are tensors or numbers, cast to `dtype` (the type `T`)."""
-    arrays = {name: value for name, value in operands.items() if isinstance(value, Tensor)}
-    numbers = {name: value for name, value in operands.items() if isinstance(value, float)}
-    shape = out.shape
-    tensors = [out, *(each if each.shape == shape else each.expand(shape) for each in arrays.values())]
+    return one_pass([Formula(out, expression, dtype or out.dtype, operands)])
+
+
+def one_pass(formulas: Sequence[Formula], unread: Collection[int] = ()) -> Kernel:
+    """Works out the formulas in turn at each place. Results in `unread` memory are passed on, not stored."""
+    shape = formulas[0].out.shape
+    tensors, places, reads = _operands_of(formulas, shape)
     axes = _axes(tensors)
-    opening = f"typedef {C_TYPES[dtype or out.dtype]} T;\n{_pointers(tensors)}"
-    fields = {name: f"T({_integer(value)})" for name, value in operands.items() if isinstance(value, int)}
-    for index, name in enumerate(arrays, 1):
-        fields[name] = f"T({_element(axes, index)})"
-        if not any(axis.strides[index] for axis in axes):  # The compiler cannot tell that `out` spares it.
-            opening += f"const T n{index} = {fields[name]};\n"
-            fields[name] = f"n{index}"
-    for index, name in enumerate(numbers, len(tensors)):
-        opening += f"const T n{index} = T(number(p + {index}));\n"
-        fields[name] = f"n{index}"
-    statement = f"{_element(axes, 0)} = {expression.format(**fields)};"
-    has_parts = out.numel() >= _ELEMENTS_WORTH_SHARING
+    numbers: list[float] = []
+    opening, statements, latest = _pointers(tensors), [], dict[int, str]()
+    opening += "const int zero = !p[0];\n" * (len(formulas) > 1)
+    for step, ((out, expression, dtype, operands), read) in enumerate(zip(formulas, reads, strict=True)):
+        fields = {}
+        for name, value in operands.items():
+            constant = f"n{step}_{name}"
+            if isinstance(value, float):
+                opening += f"const auto {constant} = number(p + {len(tensors) + len(numbers)});\n"
+                numbers.append(value)
+            elif isinstance(value, int):
+                constant = _integer(value)
+            elif read[name] in latest:
+                constant = latest[read[name]]
+            elif any(axis.strides[read[name]] for axis in axes):
+                constant = _element(axes, read[name])
+            else:  # The compiler cannot tell that `out` spares it.
+                opening += f"const auto {constant} = {_element(axes, read[name])};\n"
+            fields[name] = f"T({constant})"
+        result = f"{C_TYPES[out.dtype]} v{step}; {{ typedef {C_TYPES[dtype]} T; v{step} = "
+        statements.append(f"{result}{expression.format(**fields)}; }}")
+        latest[places[step]] = f"v{step}" if step + 1 == len(formulas) else f"rounded(v{step}, zero)"
+        if memory_of(out) not in unread and places[step] not in places[step + 1 :]:
+            statements.append(f"{_element(axes, places[step])} = v{step};")
+    has_parts = shape.numel() >= _ELEMENTS_WORTH_SHARING
+    loops = _vectorised(axes, f"{{ {' '.join(statements)} }}", has_parts)
+    return Kernel(opening + loops, tensors, has_parts, numbers, formulas)
+
+
+def _operands_of(
+    formulas: Sequence[Formula], shape: torch.Size
+) -> tuple[list[Tensor], list[int], list[dict[str, int]]]:
+    """The distinct tensors, and the places among those of each formula's result and of what it reads."""
+    tensors: list[Tensor] = []
+    known: dict[Any, int] = {}
+
+    def place(tensor: Tensor) -> int:
+        tensor = tensor if tensor.shape == shape else tensor.expand(shape)
+        key = view_of(tensor) if len(formulas) > 1 else len(tensors)  # Lone kernels share their code.
+        if known.setdefault(key, len(tensors)) == len(tensors):
+            tensors.append(tensor)
+        return known[key]
+
+    places = [place(each.out) for each in formulas]
+    reads = [
+        {name: place(value) for name, value in each.operands.items() if isinstance(value, Tensor)}
+        for each in formulas
+    ]
+    return tensors, places, reads
+
+
+def _vectorised(axes: Sequence[Axis], statement: str, has_parts: bool) -> str:
+    """Rows too short for a vector are unrolled, so that the loop around them is vectorised."""
     span = _span(axes[0].size, 16 if len(axes) == 1 else 1, has_parts)
-    loops = _nest(axes, statement, "simd", outer=span)
-    return Kernel(opening + loops, tensors, has_parts, list(numbers.values()))
+    if len(axes) == 1 or axes[-1].size > _LONGEST_UNROLLED_ROW or axes[-2].size < 64:
+        return _nest(axes, statement, "simd", outer=span)
+    row = "".join(
+        f"{{ const i64 i{len(axes) - 1} = {index}; {statement} }}" for index in range(axes[-1].size)
+    )
+    return _nest(axes[:-1], f"{{ {row} }}", "simd", outer=span)
 
 
 def copy(out: Tensor, source: Tensor) -> Kernel:
@@ -76,7 +139,11 @@ def accumulate(out: Tensor, source: Tensor, extreme: str | None = None) -> list[
     tensors = [source, out.expand(source.shape)]
     axes = _axes(tensors)
     value, target = _element(axes, 0), _element(axes, 1)
-    loops = _nest(axes, f"{target} = {extreme}_({target}, {value});", "simd" * bool(axes[-1].strides[1]))
+    statement = f"{target} = {extreme}_({target}, {value});"
+    if len(axes) == 2 and axes[0].strides[1] and axes[1].size <= _LONGEST_UNROLLED_ROW and axes[0].size >= 64:
+        loops = _vectorised(axes, statement, has_parts=False)
+    else:
+        loops = _nest(axes, statement, "simd" * bool(axes[-1].strides[1]))
     start = pointwise(out, "{start}", start={"max": -math.inf, "min": math.inf}[extreme])
     return [start, Kernel(_pointers(tensors) + loops, tensors)]
 
@@ -155,7 +222,7 @@ def copy_at(index: Tensor, whole: Tensor, dim: int, part: Tensor, is_written: bo
     """Copies `part` into the slice of `whole` at the one `index` along `dim`, or that slice into it."""
     size, stride, place = whole.shape[dim], whole.stride(dim), int(not is_written)
     sides = whole.narrow(dim, 0, 1), part
-    body, tensors, has_parts, _ = copy(*(sides if is_written else sides[::-1]))
+    body, tensors, has_parts, *_ = copy(*(sides if is_written else sides[::-1]))
     at = f"*(i64 *)p[{len(tensors)}]" if index.dtype == torch.int64 else f"*(int *)p[{len(tensors)}]"
     moved = body.replace(f"*)p[{place}];", f"*)p[{place}] + {at} * {stride};", 1)
     check = f"{_pointers([index])}if (*t0 < 0 || *t0 >= {size}) return 1;"
@@ -196,9 +263,22 @@ def product(out: Tensor, left: Tensor, right: Tensor, bias: Tensor | None) -> Ke
         int(bias is not None),
     ]
     tensors = [out, left, right, right if bias is None else bias]
-    has_parts = left.numel() * max(out.shape[1], 16) >= _MULTIPLICATIONS_WORTH_SHARING and len(out) >= 16
+    return _by_rows_of_product("product", sizes, tensors)
+
+
+def dot_products(out: Tensor, left: Tensor, columns: Tensor, bias: Tensor | None) -> Kernel:
+    """A matrix product with few columns. The rows of `left` and of `columns` are contiguous."""
+    sizes = [*columns.shape, left.stride(0), columns.stride(0), out.stride(0), int(bias is not None)]
+    return _by_rows_of_product("dot_products", sizes, [out, left, columns, columns if bias is None else bias])
+
+
+def _by_rows_of_product(function: str, sizes: Sequence[int], tensors: Sequence[Tensor]) -> Kernel:
+    out, left = tensors[:2]
+    # Its neighbours share large operands by rows too, which then stay in one core's cache.
+    is_long = left.numel() * max(out.shape[1], 16) >= _MULTIPLICATIONS_WORTH_SHARING
+    has_parts = len(out) >= 16 and (is_long or out.numel() >= _ELEMENTS_WORTH_SHARING)
     begin, end = _span(len(out), 4, has_parts)
-    call = f"product<{', '.join(map(str, sizes))}>(t0, t1, t2, t3, {begin}, {end});"
+    call = f"{function}<{', '.join(map(str, sizes))}>(t0, t1, t2, t3, {begin}, {end});"
     return Kernel(_pointers(tensors) + call, tensors, has_parts)
 
 

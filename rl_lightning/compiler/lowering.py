@@ -18,6 +18,7 @@ from rl_lightning.compiler.loops import (
     along,
     copy,
     copy_at,
+    dot_products,
     pick_blocks,
     pointwise,
     product,
@@ -30,6 +31,8 @@ from rl_lightning.compiler.row_kernels import layer_norm, softmax_of_rows
 # Beyond these sizes a call's overhead no longer matters, and threads do: our pool's, or else PyTorch's.
 MOST_ELEMENTS = 2**18
 _MOST_MULTIPLICATIONS = 2**25
+_MOST_THIN_COLUMNS = 4
+_MOST_TERMS_OF_A_DOT = 2**11  # Each lane keeps a running total.
 # Doubles have no wider type to be added up in, so their long sums need PyTorch's pairwise order.
 _MOST_DOUBLES_IN_A_SUM = 2**10
 
@@ -164,6 +167,14 @@ class Lowering:
 
     def _multiply(self, out: Tensor, left: Tensor, right: Tensor, bias: Tensor | None) -> list[Kernel]:
         kernels: list[Kernel] = []
+        (rows, terms), is_thin = left.shape, out.shape[1] <= _MOST_THIN_COLUMNS
+        if is_thin and left.stride(1) == 1 and terms % 16 == 0 and terms <= _MOST_TERMS_OF_A_DOT:
+            columns = self._pack(right.T, kernels)
+            bias = bias if bias is None or bias.stride(1) == 1 else self._pack(bias, kernels)
+            return [*kernels, dot_products(out, left, columns, bias)]
+        if is_thin and left.stride(0) == 1 and rows % 16 == 0 and bias is None:  # Its transpose is wide.
+            turned = out.new_empty(out.shape[::-1])
+            return [product(turned, right.T, left.T, None), copy(out, turned.T)]
         right = self._pack(right, kernels, is_read_often=min(len(left), len(right)) >= 128)
         bias = None if bias is None else self._pack(bias, kernels)
         return [*kernels, product(out, left, right, bias)]

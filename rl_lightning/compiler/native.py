@@ -3,18 +3,21 @@
 import ctypes
 import functools
 import struct
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
 
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 from rl_lightning.compiler import thread_pool, toolchain
+from rl_lightning.compiler.fusion import fuse
 from rl_lightning.compiler.loops import Kernel
 from rl_lightning.compiler.lowering import Lowering, is_large, suits_thread_pool
-from rl_lightning.compiler.memory_planning import plan_moves, private_results
+from rl_lightning.compiler.memory_planning import plan_moves, private_results, without_dead_calls
+from rl_lightning.compiler.operands import tensors_of
 from rl_lightning.compiler.recording import Call, Recording, memory_of
 
-_OUT_OF_RANGE = "An index is out of range. Pass compiled=False to see where."
+OUT_OF_RANGE = "An index is out of range. Pass compiled=False to see where."
 
 
 class NativeProgram:
@@ -23,8 +26,9 @@ class NativeProgram:
         self._calls = recording.calls
         self._stretches: list[list[Kernel] | Call] = []
         private = private_results(recording.calls)
-        lower = Lowering(suits_thread_pool(recording.calls))
-        for call in recording.calls:
+        calls = without_dead_calls(recording.calls, private, lambda call: Lowering(takes_any_size=True)(call))
+        lower = Lowering(suits_thread_pool(calls))
+        for call in calls:
             kernels = lower(call)
             if kernels is None:
                 self._stretches.append(call)
@@ -32,6 +36,10 @@ class NativeProgram:
                 self._stretches[-1] += kernels
             else:
                 self._stretches.append(kernels)
+        uses = Counter(memory for tensors in self._operands() for memory in {*map(memory_of, tensors)})
+        self._stretches = [
+            fuse(part, private, uses) if isinstance(part, list) else part for part in self._stretches
+        ]
 
         # Equal kernels share one function, so an unrolled LSTM builds as fast as a single step.
         native = [kernel for part in self._stretches if isinstance(part, list) for kernel in part]
@@ -42,7 +50,6 @@ class NativeProgram:
             for body, name in names.items()
         )
         self._library = toolchain.build(self.source)
-        self._library.run.argtypes = [ctypes.c_char_p, ctypes.c_longlong, ctypes.c_void_p, ctypes.c_longlong]
         self._functions = {
             body: ctypes.cast(getattr(self._library, name), ctypes.c_void_p).value
             for body, name in names.items()
@@ -54,6 +61,8 @@ class NativeProgram:
         self._moves = plan_moves(
             native, private, [part for part in self._stretches if isinstance(part, Call)]
         )
+        self.table = b"".join(map(self._row, native)), len(native)
+        """The rows of its kernels, and their number. They are all of it if nothing is `left_to_torch`."""
         self._steps = [
             self._native(part) if isinstance(part, list) else functools.partial(_run_in_torch, part)
             for part in self._stretches
@@ -63,21 +72,25 @@ class NativeProgram:
         helpers = thread_pool.current.get()
         for step in self._steps:
             if step(helpers, 1):
-                raise IndexError(_OUT_OF_RANGE)
+                raise IndexError(OUT_OF_RANGE)
 
     def repeat(self, times: int) -> None:
         if self.left_to_torch or not self._steps:
             for _ in range(times):
                 self()
         elif self._steps[0](thread_pool.current.get(), times):
-            raise IndexError(_OUT_OF_RANGE)
+            raise IndexError(OUT_OF_RANGE)
+
+    def _operands(self) -> Iterator[Sequence[Tensor]]:
+        for part in self._stretches:
+            yield from (each.tensors for each in part) if isinstance(part, list) else [tensors_of(part)]
 
     def _native(self, kernels: list[Kernel]) -> Callable[[object, int], int | None]:
         return functools.partial(self._library.run, b"".join(map(self._row, kernels)), len(kernels))
 
     def _row(self, kernel: Kernel) -> bytes:
         """As `run` in thread_pool.h reads it."""
-        body, tensors, has_parts, numbers = kernel
+        body, tensors, has_parts, numbers, _ = kernel
         head = (self._functions[body], has_parts, len(tensors) + len(numbers))
         addresses = (tensor.data_ptr() + self._moves.get(memory_of(tensor), 0) for tensor in tensors)
         return struct.pack(f"{len(head) + len(tensors)}P{len(numbers)}d", *head, *addresses, *numbers)

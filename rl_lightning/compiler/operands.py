@@ -40,7 +40,9 @@ def depends_on_order(out: Tensor, operands: Iterable[Tensor]) -> bool:
     """Whether writing one element of `out` may change what is read for another."""
     written = extent(out)
     return _overlaps_itself(out) or any(
-        overlap(written, extent(each)) and _view(each) != _view(out) for each in operands if each is not out
+        overlap(written, extent(each)) and view_of(each) != view_of(out)
+        for each in operands
+        if each is not out
     )
 
 
@@ -53,5 +55,5 @@ def _overlaps_itself(tensor: Tensor) -> bool:
     return False
 
 
-def _view(tensor: Tensor) -> tuple[Any, ...]:
+def view_of(tensor: Tensor) -> tuple[Any, ...]:
     return tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()

@@ -11,6 +11,18 @@ enum { LANES = 4, TILE_VECTORS = 2, SUMS = 8 };
 typedef float Vector __attribute__((vector_size(LANES * 4), aligned(4), may_alias));
 typedef const float *In;
 
+// Of a vector's lanes, by halves.
+template <int WIDTH, class Lanes> INLINE float total(Lanes lanes) {
+    if constexpr (WIDTH == 4) {
+        return (lanes[0] + lanes[2]) + (lanes[1] + lanes[3]);
+    } else {
+        typedef float Half __attribute__((vector_size(WIDTH * 2)));
+        Half halves[2];
+        __builtin_memcpy(halves, &lanes, WIDTH * 4);
+        return total<WIDTH / 2>(halves[0] + halves[1]);
+    }
+}
+
 // Sums of products for ROWS rows and COLUMNS columns. Rows that are read are padded to a multiple of 16.
 template <int ROWS_, int COLUMNS> struct Tile {
     static constexpr int ROWS = ROWS_, VECTORS = (COLUMNS + LANES - 1) / LANES;
@@ -44,7 +56,7 @@ template <int ROWS_, int COLUMNS> struct Tile {
 
 template <int COLUMNS, int MOST_ROWS, class Work> INLINE void cover_strip(i64 m, i64 end, int n, Work work) {
     constexpr int FITTING = int(SUMS) / Tile<1, COLUMNS>::VECTORS, ROWS = FITTING < MOST_ROWS ? FITTING : MOST_ROWS;
-    constexpr bool ENDS_IN_FOURS = LANES == 8 && ROWS == 6;  // Six seldom divides a batch.
+    constexpr bool ENDS_IN_FOURS = ROWS == 6;  // Six seldom divides a batch.
     for (; m + ROWS <= end && !(ENDS_IN_FOURS && m + 8 == end); m += ROWS) work(Tile<ROWS, COLUMNS>(), m, n);
     if constexpr (ENDS_IN_FOURS)
         for (; m + 4 <= end; m += 4) work(Tile<4, COLUMNS>(), m, n);
@@ -88,10 +100,9 @@ template <i64 STEPS, i64 TERMS, class Sums, class Add> INLINE void in_blocks(Sum
 // parameters are strides. The rows of b and c are contiguous.
 template <int N, int K, i64 AM, i64 AK, i64 BK, i64 CM, bool BIAS>
 INLINE void product(float *c, In a, In b, In bias, i64 begin, i64 end) {
-    // With AVX, four rows are too few sums to hide the latency of a multiply-add.
-    cover<N, (LANES == 8 && N > 8 ? 6 : 4)>(begin, end, WORK {
+    cover<N, (N > LANES ? 6 : 8)>(begin, end, WORK {
         in_blocks<K, 1>(tile, 0, K, BLOCK {
-            if constexpr (LANES == 8 && K >= 128)  // There the loop's own counting would cost a tenth.
+            if constexpr (K >= 64 && N > LANES && sizeof(tile) > 4 * sizeof(Vector))  // Up to a third quicker.
                 _Pragma("GCC unroll 4")
                 EACH_STEP(k) EACH_ROW tile.add(row, a[(m + row) * AM + k * AK], b + k * BK + n);
             else
@@ -100,6 +111,18 @@ INLINE void product(float *c, In a, In b, In bias, i64 begin, i64 end) {
         if (BIAS) EACH_ROW tile.add(row, 1, bias + n);
         EACH_ROW tile.template write<false>(row, c + (m + row) * CM + n);
     });
+}
+
+// The same for a few columns, which would leave most lanes empty. b[N, K] and the rows of a are contiguous.
+template <int N, int K, i64 AM, i64 BN, i64 CM, bool BIAS>
+INLINE void dot_products(float *c, In a, In b, In bias, i64 begin, i64 end) {
+    for (i64 m = begin; m < end; m++)
+        UNROLL for (int n = 0; n < N; n++) {
+            Vector sum = {};
+            _Pragma("GCC unroll 4")
+            for (int k = 0; k < K; k += LANES) sum += *(const Vector *)(a + m * AM + k) * *(const Vector *)(b + n * BN + k);
+            c[m * CM + n] = total<LANES>(sum) + (BIAS ? bias[n] : 0.f);
+        }
 }
 
 // With channels last, what the F filters see at one place is LINES runs of RUN numbers, LINE apart. Each

@@ -76,6 +76,10 @@ class CompiledProgram:
             self._reruns += times
             self.executable.repeat(times)  # type: ignore[union-attr]
 
+    def count_reruns(self, count: int) -> None:
+        """For one who runs the executable itself."""
+        self._reruns += count
+
     def is_ready(self) -> bool:
         """Whether the executable stands for the function as things are now."""
         if self.executable is None:

@@ -106,17 +106,18 @@ def is_library(module: object) -> bool:
     return name.partition(".")[0] in _LIBRARIES or name.startswith("namedtuple_")  # Its generated methods.
 
 
-def names_in(code: types.CodeType) -> set[str]:
+@functools.lru_cache(maxsize=1024)
+def names_in(code: types.CodeType) -> frozenset[str]:
     """The attributes and globals that it names, on any of its lines."""
     inner = (each for each in code.co_consts if type(each) is types.CodeType)
-    return set(code.co_names).union(*map(names_in, inner))
+    return frozenset(code.co_names).union(*map(names_in, inner))
 
 
 def may_run_users_code(holder: object, methods: Sequence[str]) -> bool:
     """Whether any of these methods is a user's, or any other of the holder's that they lead to."""
     pending, namespaces = list(methods), [vars(holder), *map(vars, type(holder).__mro__)]
     for name in pending:
-        for member in (namespace[name] for namespace in namespaces if name in namespace):
+        for member in [namespace[name] for namespace in namespaces if name in namespace]:
             function = member.fget if isinstance(member, property) else getattr(member, "__func__", member)
             if callable(function) and not is_library(getattr(function, "__module__", "builtins")):
                 return True

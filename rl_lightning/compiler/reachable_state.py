@@ -150,6 +150,9 @@ class ReachableState(Walk):
         elif issubclass(kind, ModuleType):
             name = vars(value).get("__name__")
             self._follow_names(vars(value), str(name), self._guards_for(name))
+        elif kind is FunctionType and self._is_only_code(value):
+            if value.__code__ in self._trace.traced or id(value.__code__) in self._trace.passed_over:
+                self._visit_function(value, topic)
         else:
             if issubclass(kind, Tensor):
                 self._visit_tensor(value, topic)
@@ -157,6 +160,11 @@ class ReachableState(Walk):
                 self._visit_function(value, topic)
             self._follow_contents(value, topic, guards)
             self._follow_attributes(value)
+
+    def _is_only_code(self, function: FunctionType) -> bool:
+        """Libraries keep no state on such a function. Most of what a walk finds are these."""
+        is_ours = purity.is_library(function.__globals__.get("__name__"))
+        return is_ours and not (vars(function) or self._trace.has_users_code)
 
     def _follow_attributes(self, holder: Any) -> None:
         kind = type(holder)

@@ -93,6 +93,14 @@ extern "C" int run(void **table, i64 rows, Pool *pool, i64 times) {
     return 0;
 }
 
+// Kernels for the rounds of a series. Operands that are numbers stand in the place of pointers.
+extern "C" int feed(void **p, int) {
+    __builtin_memcpy(p[0], (char *)p[1] + (i64)p[2] * *(i64 *)p[3], (i64)p[2]);
+    return 0;
+}
+extern "C" int fail_unless_finite(void **p, int) { return !__builtin_isfinite(*(float *)p[0]); }
+extern "C" int count(void **p, int) { return ++*(i64 *)p[0], 0; }
+
 // Where a part of `size` items starts, in whole groups of `unit`.
 static inline i64 bound(int part, i64 size, i64 unit) {
     return part == PARTS ? size : size / unit * part / PARTS * unit;

@@ -27,7 +27,9 @@ class BuildError(Exception):
 
 def build(source: str) -> ctypes.CDLL:
     """A source that this process has loaded already costs only a look-up."""
-    return _build(source, os.environ.get("CXX", ""), (*_FLAGS, *_TARGET), build_cache.location())
+    library = _build(source, os.environ.get("CXX", ""), (*_FLAGS, *_TARGET), build_cache.location())
+    library.run.argtypes = [ctypes.c_char_p, ctypes.c_longlong, ctypes.c_void_p, ctypes.c_longlong]
+    return library
 
 
 @functools.cache  # Unbounded, since ctypes never unloads a library anyway.

@@ -5,13 +5,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
-import numpy as np
 import torch
 
 from rl_lightning.core.arrays import Arrays
 from rl_lightning.core.devices import CPU
 from rl_lightning.core.policy import Policy
 from rl_lightning.core.specs import Spec
+from rl_lightning.core.tensor_fields import ArraysOrTensors
 
 PACKED_INFO = ("info", "packed_for_hindsight")
 """The field that has each step's whole `info` as bytes. They are all 0 where it is not known."""
@@ -50,8 +50,8 @@ class ReplayNeeds:
     priority_beta: float | str = "linear:0.4:1"
     sequences: SequenceShape | None = None
     per_task: TaskShape | None = None
-    first_priorities: Callable[[Arrays], np.ndarray] | None = None
-    """Priorities for new samples, from what the policy recorded while acting."""
+    first_priorities: Callable[[ArraysOrTensors], Any] | None = None
+    """Priorities for new samples, from what the policy recorded while acting. Tensors get a tensor."""
     stores_state: bool = True
     """Whether sequences come with the policy's `state`."""
     takes_stored_data: bool = True
@@ -168,17 +168,17 @@ class ReplayFeed(Protocol):
     def keep(self, block: Arrays) -> None:
         """Add one of those to replay. Its steps do not count."""
 
-    def collections(self) -> Iterator[Arrays]:
+    def collections(self) -> Iterator[ArraysOrTensors]:
         """Asking for one starts one, with the policy as it is then. Offline they are empty."""
 
-    def store(self, collection: Arrays) -> int:
+    def store(self, collection: ArraysOrTensors) -> int:
         """Add to replay, and return the env steps that all ranks have added."""
 
-    def minibatches(self) -> Iterator[Arrays]:
+    def minibatches(self) -> Iterator[ArraysOrTensors]:
         """Those that the replay ratio now allows. Every rank gets the same number."""
 
-    def reprioritize(self, priorities: np.ndarray) -> None:
-        """New priorities for the columns of the latest minibatch."""
+    def reprioritize(self, priorities: Any) -> None:
+        """New priorities for the columns of the latest minibatch: a tensor if that held tensors."""
 
 
 class Source(Protocol):

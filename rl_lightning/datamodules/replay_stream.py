@@ -268,6 +268,7 @@ class ReplayRounds:
         for _ in range(self._plan.rounds):
             if self._learner.env_steps < self._end:
                 yield self._stream.collect()
+        self._stream.raise_faults()  # Ahead of the error about the loss that they have led to.
         if isinstance(self._stream.replay, DeviceReplay):
             self._stream.replay.require_finite_priorities()
 

@@ -82,6 +82,11 @@ class RolloutStream(StatelessLoader):
         statistics, self._statistics = self._statistics, Statistics()
         return statistics
 
+    def raise_faults(self) -> None:
+        """Those of envs on a GPU, which are not looked for at each collection."""
+        if isinstance(self._sampler, TensorSampler):
+            self._sampler.raise_faults()
+
     def env_record(self) -> env_state.Record | None:
         if not (self._plan.resumes_exactly and isinstance(self._sampler, TensorSampler)):
             return None

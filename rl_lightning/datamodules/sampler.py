@@ -333,6 +333,7 @@ class SamplerDataModule(RLDataModule):
             horizon=plan.horizon,
             stacks=stacks,
             goal_rules=self._goal_rules,
+            device=plan.env_device,
             ranks_per_machine=trainer.num_devices,
             stored_steps=self._prefill.room(depth) if self._prefill else 0,
         )

@@ -84,6 +84,7 @@ from rl_lightning.nn.policies.unrolling import (
     rollout_values,
     steps_of,
     unroll,
+    values_without_memory,
 )
 from rl_lightning.nn.privileged import CriticsEncoder, WholeEncoder, with_privileged
 from rl_lightning.nn.recurrent import ConvGRUCore, LSTMCore, gated_update
@@ -211,6 +212,7 @@ __all__ = [
     "unrescale",
     "unroll",
     "value_of",
+    "values_without_memory",
     "widened",
     "with_latent",
     "with_privileged",

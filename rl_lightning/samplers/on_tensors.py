@@ -36,6 +36,7 @@ class TensorSampler(SerialSampler):
             env = PureBatch(bare_tensor_env(env), config.num_envs, config.device, config.rollout_steps)  # type: ignore[arg-type]
         self._tensors = TensorCollector(config, env, acting_copy)
         self.take_statistics = self._tensors.take_statistics
+        self.raise_faults = env.faults.raise_first
         self._is_fresh = bool(config.max_decorrelation_steps)
         is_on_host = config.device.type == "cpu"
         self._block = {key: rows.numpy() if is_on_host else rows for key, rows in self._tensors.block.items()}  # type: ignore[misc]

@@ -10,11 +10,11 @@ from torch import Tensor
 from rl_lightning.compiler.guards import undisturbed
 from rl_lightning.compiler.program import CompiledProgram
 from rl_lightning.core import devices
-from rl_lightning.core.arrays import Key
 from rl_lightning.core.contracts import Statistics
 from rl_lightning.core.log import logger
 from rl_lightning.core.policy import Policy
 from rl_lightning.core.seeding import Stream, derive_seed
+from rl_lightning.core.tensor_fields import Tensors
 from rl_lightning.envs.tensors.batch import EnvBatch, needed_number
 from rl_lightning.envs.tensors.pure import PureBatch
 from rl_lightning.envs.tensors.simulators import Simulator
@@ -23,8 +23,6 @@ from rl_lightning.samplers.base import SamplerConfig
 from rl_lightning.samplers.fields import BlockFields
 from rl_lightning.samplers.heartbeat import show_progress
 from rl_lightning.samplers.tensor_episodes import EpisodeLog
-
-Tensors = dict[Key, Tensor]
 
 _MOST_LOGGED_STEPS = 2**18
 _LONGEST_CATCH_UP = 10_000

@@ -19,6 +19,9 @@ from rl_lightning.training.updates.update import Update
 _UPDATES_THAT_REPAY_COMPILING = 1000
 _ATARI_UPDATES_THAT_REPAY_COMPILING = 100
 _ATARI_SIZE = 84 * 84
+# In weights times steps: of one rollout, and of the whole run.
+_WORK_THAT_REPAYS_GUARDS = 2**22
+_WORK_THAT_REPAYS_A_BUILD = 2**30
 # By the replay loop, between its updates.
 _CALLED_ON_A_MODULE = ("acting_policy", "anneal", "learn", "sum_over_ranks")
 _CALLED_ON_AN_ADDON = ("is_ready", "learn", "transform_collection")
@@ -44,11 +47,24 @@ def decide_on_compiling(module: Algorithm) -> bool:
     return problem is None
 
 
+def compiles_rows(module: Algorithm) -> bool:
+    """Whether a forward pass over each rollout repays a build of its own."""
+    if not module.compiles or module.device.type != "cpu":
+        return False
+    plan, weights = module.source.plan, sum(weight.numel() for weight in module.parameters())
+    work = weights * (plan.horizon or math.inf) / module.ranks.size
+    return (
+        weights * plan.rollout_steps * plan.num_envs >= _WORK_THAT_REPAYS_GUARDS
+        and work >= _WORK_THAT_REPAYS_A_BUILD
+    )
+
+
 def _planned_updates(module: Algorithm) -> float:
     plan, ranks = module.source.plan, module.ranks.size
     if plan.horizon is None:
         return math.inf
-    steps = (plan.horizon - module.env_steps) / ranks
+    # A run that resumes exactly must also round as it did before.
+    steps = (plan.horizon - (0 if plan.resumes_exactly else module.env_steps)) / ranks
     if (replay := module.data_needs().replay) is not None:
         return (steps - plan.warmup_steps / ranks) * plan.replay_ratio / replay.samples_per_update
     collections = steps / (plan.rollout_steps * plan.num_envs)

@@ -332,7 +332,9 @@ class RLModule(Algorithm):
         self.step_metrics["train/learning_rate"] = float(first.param_groups[0]["lr"])
         # With no gradients, a step changes nothing but `global_step`. Without it, `max_steps` would never
         # fire and `ModelCheckpoint` would save nothing.
-        first.zero_grad(set_to_none=True)
+        for group in first.param_groups:
+            for weight in group["params"]:
+                weight.grad = None
         first.step(lambda: 0.0)
 
     def validation_step(self, batch: Any, batch_idx: int) -> dict[str, Any] | None:

@@ -2,18 +2,21 @@
 
 import itertools
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 
+import numpy as np
 from tensordict import TensorDict
 from torch import Tensor
 
 from rl_lightning.compiler.guards import undisturbed
 from rl_lightning.compiler.purity import may_run_users_code
+from rl_lightning.compiler.row_function import RowFunction
 from rl_lightning.core.contracts import DataNeeds
 from rl_lightning.core.declarations import setting
+from rl_lightning.core.spaces import Tree
 from rl_lightning.nn import acting_mode
-from rl_lightning.training.compiling import threads_for_updates
+from rl_lightning.training.compiling import compiles_rows, threads_for_updates
 from rl_lightning.training.module import RLModule
 from rl_lightning.training.updates.update import Update, shuffled_columns
 
@@ -54,6 +57,11 @@ class RolloutModule(RLModule):
         return False
 
     @property
+    def watches_steps(self) -> bool:
+        """Whether our own `stops_early` has anything to do. Otherwise steps need no Python between them."""
+        return False
+
+    @property
     def has_memory(self) -> bool:
         """Whether a minibatch is made of whole rollouts of single envs. Otherwise it is `[1, N]` steps."""
         return bool(self.policy.initial_state(1)) or any(addon.has_memory for addon in self.addons)
@@ -69,12 +77,28 @@ class RolloutModule(RLModule):
     def optimize(self, update: Update, batch: TensorDict) -> int:
         """All passes over a rollout. Returns how many steps were taken."""
         width, size = self.minibatch_columns(*batch.shape)
-        minibatches = (columns for _ in range(self.n_epochs) for columns in shuffled_columns(width, size))
+        epochs = (shuffled_columns(width, size) for _ in range(self.n_epochs))
         is_users = may_run_users_code(self, ["stops_early"])
         with threads_for_updates(self.active_updates), nullcontext() if is_users else undisturbed():
             update.load(batch if self.has_memory else batch.reshape(1, width))
-            steps = (update.step(columns, unless=self.stops_early) for columns in minibatches)
+            if not (is_users or self.watches_steps):
+                update.step_through(minibatches := np.concatenate(list(epochs)))
+                return len(minibatches)
+            steps = (update.step(columns, unless=self.stops_early) for epoch in epochs for columns in epoch)
             return sum(itertools.takewhile(bool, steps))
+
+    def over_rollout(self, function: Callable[[Tree], Tensor]) -> Callable[[Tree], Tensor]:
+        """For `with_targets`: a method of `[N]` independent observations, made to take any number of them.
+
+        It goes through them a few at a time, compiled if the run repays that.
+        """
+        layout, known = self.seen_spec(self.built_spec()).observations, self._run.row_functions
+        rows = known.get(function) or RowFunction(
+            lambda leaves: function(layout.nest(leaves)), compiles_rows(self)
+        )
+        if self.active_updates:
+            known[function] = rows
+        return lambda observation: rows(layout.unnest(observation))
 
     def minibatch_columns(self, rollout_steps: int, num_envs: int) -> tuple[int, int]:
         """The columns in all and in a minibatch. A column is one step, or with memory one env's rollout."""

@@ -7,6 +7,7 @@ from typing import Any, Protocol
 from tensordict import TensorDict
 from torch import Tensor
 
+from rl_lightning.compiler.row_function import RowFunction
 from rl_lightning.core.contracts import Source
 from rl_lightning.training.updates.ranks import Ranks
 from rl_lightning.training.updates.update import Losses, Update
@@ -44,6 +45,7 @@ class Run:
     active_updates: list[Update] = field(default_factory=list)
     """Guards go by names, so a loss that read one called `updates` would depend on the module's counter."""
     side_updates: list[Update] = field(default_factory=list)
+    row_functions: dict[Callable[..., Tensor], RowFunction] = field(default_factory=dict)
     latest_batch: TensorDict | None = None
 
     @property

@@ -1,14 +1,15 @@
 """R2D2 on one learner (Kapturowski et al. 2019, "Recurrent experience replay in distributed RL")."""
 
-import numpy as np
+from typing import Any
+
 import torch
 from tensordict import TensorDict
 from torch import Tensor
 
 from rl_lightning.core import checks
-from rl_lightning.core.arrays import Arrays
 from rl_lightning.core.contracts import DataNeeds, SequenceShape
 from rl_lightning.core.declarations import setting
+from rl_lightning.core.tensor_fields import ArraysOrTensors, holds_tensors
 from rl_lightning.modules.dqn.module import DQNModule
 from rl_lightning.nn import (
     EpsilonGreedy,
@@ -117,16 +118,17 @@ class R2D1Module(DQNModule):
         values = super().action_values(step, state)
         return unrescale(values) if self.value_rescaling else values
 
-    def first_priorities(self, sequences: Arrays) -> np.ndarray:
+    def first_priorities(self, sequences: ArraysOrTensors) -> Any:
         """From the values that the policy saw as it acted, which cost nothing more to have."""
         value, best_value, reward, terminated, valid = (
-            torch.from_numpy(sequences[name,][self.burn_in :]).to(self.device)
+            torch.as_tensor(sequences[name,][self.burn_in :], device=self.device)
             for name in ("value", "best_value", "reward", "terminated", "valid")
         )
         if self.reward_normalizer is not None:
             reward = self.reward_normalizer.scale(reward)
         error = self._errors(value, best_value, reward, terminated, valid)
-        return self._priorities(error, valid[: len(error)]).cpu().numpy()
+        priorities = self._priorities(error, valid[: len(error)])
+        return priorities if holds_tensors(sequences) else priorities.cpu().numpy()
 
     def _errors(
         self, value: Tensor, best_value: Tensor, reward: Tensor, terminated: Tensor, valid: Tensor

@@ -39,6 +39,10 @@ class PPOModule(PolicyGradientModule):
             "clip_fraction": masked_mean(((ratio.detach() - 1).abs() > self.clip_range).float(), valid),
         }
 
+    @property
+    def watches_steps(self) -> bool:
+        return self.target_kl is not None
+
     def stops_early(self, terms: Mapping[str, float]) -> bool:
         if self.target_kl is None:
             return False

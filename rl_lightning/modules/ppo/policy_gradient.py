@@ -25,6 +25,7 @@ from rl_lightning.nn import (
     outputs_of,
     rollout_values,
     unroll,
+    values_without_memory,
     with_privileged,
 )
 from rl_lightning.training.rollout_module import RolloutModule
@@ -119,7 +120,13 @@ class PolicyGradientModule(ActorAndCriticLayers, RolloutModule):
 
     def values(self, batch: TensorDict) -> tuple[Tensor, Tensor]:
         """Of each step of a rollout, and of what follows it."""
-        return self.critic_values(self.critic, batch)
+        if type(self.actor) is not Actor or self.actor.initial_state(1) or self.actor.informants:
+            return self.critic_values(self.critic, batch)
+        return values_without_memory(self.over_rollout(self._value_of), batch)
+
+    def _value_of(self, observation: Tree) -> Tensor:
+        features = self.critic_features(self.actor.encoder(observation), observation)
+        return self.critic(features).squeeze(-1).float()
 
     def critic_values(self, critic: Callable[[Tensor], Tensor], batch: TensorDict) -> tuple[Tensor, Tensor]:
         """The same, by any critic that reads `critic_features`."""

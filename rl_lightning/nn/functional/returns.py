@@ -25,12 +25,17 @@ def generalized_advantages(
     """
     errors = reward + gamma * torch.where(terminated, 0.0, next_value) - value
     decays = gamma * gae_lambda * (~(terminated | truncated)).to(errors.dtype)
-    advantage = torch.zeros_like(errors[0])
-    backwards = []
-    for error, decay in zip(errors.unbind()[::-1], decays.unbind()[::-1], strict=True):
-        advantage = torch.addcmul(error, decay, advantage)
-        backwards.append(advantage)
-    return torch.stack(backwards[::-1])
+    return _discounted_sums(errors, decays.expand_as(errors))
+
+
+def _discounted_sums(terms: Tensor, decays: Tensor) -> Tensor:
+    """`sums[t] = terms[t] + decays[t] * sums[t + 1]`. Each round doubles the reach, so there are only log T."""
+    reach = 1
+    while reach < len(terms):
+        terms = torch.cat([torch.addcmul(terms[:-reach], decays[:-reach], terms[reach:]), terms[-reach:]])
+        decays = torch.cat([decays[:-reach] * decays[reach:], decays[-reach:]])
+        reach *= 2
+    return terms
 
 
 def returns_so_far(reward: Tensor, first: Tensor, gamma: float, carried: Tensor) -> Tensor:
@@ -40,11 +45,8 @@ def returns_so_far(reward: Tensor, first: Tensor, gamma: float, carried: Tensor)
         reward, first: `[T, B]`.
         carried: `[B]`, the last row of the result for the rollout before.
     """
-    rows = []
-    for row, decay in zip(reward.unbind(), (gamma * ~first).unbind(), strict=True):
-        carried = torch.addcmul(row, decay, carried)
-        rows.append(carried)
-    return torch.stack(rows)
+    terms, decays = torch.cat([reward.flip(0), carried[None]]), torch.cat([~first.flip(0), first[:1]])
+    return _discounted_sums(terms, gamma * decays.to(terms.dtype))[:-1].flip(0)
 
 
 def n_step_returns(

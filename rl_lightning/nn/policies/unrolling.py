@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from rl_lightning.core.policy import State
+from rl_lightning.core.spaces import Tree
 from rl_lightning.nn.heads import ActionDistribution
 from rl_lightning.nn.observations import ObservationEncoder
 from rl_lightning.nn.policies.actor import Actor
@@ -74,19 +75,32 @@ def _values(
 ) -> tuple[Tensor, Tensor]:
     features, states = unroll(actor, batch)
     value = critic(with_privileged(features, privileged, batch["observation"])).squeeze(-1).float()
-    # The next row is the successor, except after the last row and after a time limit. What follows a
-    # termination is never read.
-    next_value = value.roll(-1, dims=0)
-    is_cut = batch["truncated"].clone()
-    is_cut[-1] = True
-    rows = is_cut.nonzero(as_tuple=True)
+    next_value, rows = value.roll(-1, dims=0), _cut_rows(batch)
     next_observation = batch["next_observation"][rows]
     successors, _ = actor.features(
         next_observation,
         batch["action"][rows],
         batch.get("env_reward", batch["reward"])[rows],
-        torch.zeros_like(is_cut[rows]),
+        torch.zeros_like(rows[0], dtype=torch.bool),
         {name: part[rows] for name, part in states.items()},
     )
     next_value[rows] = critic(with_privileged(successors, privileged, next_observation)).squeeze(-1).float()
     return value, next_value
+
+
+def values_without_memory(value_of: Callable[[Tree], Tensor], batch: "TensorDict") -> tuple[Tensor, Tensor]:
+    """`rollout_values`, by a function of `[N]` observations."""
+    value = value_of(batch["observation"].flatten(0, 1)).unflatten(0, batch.shape)
+    next_value, rows = value.roll(-1, dims=0), _cut_rows(batch)
+    next_value[rows] = value_of(batch["next_observation"][rows])
+    return value, next_value
+
+
+def _cut_rows(batch: "TensorDict") -> tuple[Tensor, ...]:
+    """Where the next row is not the successor: after the last, and after a time limit.
+
+    What follows a termination is never read.
+    """
+    is_cut = batch["truncated"].clone()
+    is_cut[-1] = True
+    return is_cut.nonzero(as_tuple=True)

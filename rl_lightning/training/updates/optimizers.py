@@ -4,7 +4,6 @@ The stock optimiser stays the owner of its settings and its state, so checkpoint
 unusual, and it can take over at any step.
 """
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -96,24 +95,30 @@ class FlatRule:
         )
 
     def advance(self) -> None:
-        group = self._group
+        self._settings.array[:] = self._settings_at(float(self._steps[0]) + 1)
+        self._settings.send()
         self._steps += 1
-        rate, decay, step = float(group["lr"]), group["weight_decay"], float(self._steps[0])
+
+    def feed(self, count: int) -> tuple[Tensor, np.ndarray]:
+        """In place of `advance`: what it would write for each of the next steps. Follow it with `skip`."""
+        columns = self._settings_at(np.arange(1, count + 1) + float(self._steps[0]))
+        return self._settings.tensor, np.stack(
+            np.broadcast_arrays(*columns, np.empty(count))[:-1], 1, dtype="f"
+        )
+
+    def skip(self, count: int) -> None:
+        self._steps += count
+
+    def _settings_at(self, step: Any) -> tuple[Any, ...]:
+        group = self._group
+        rate, decay = float(group["lr"]), group["weight_decay"]
         if self._is_adam:
             beta1, beta2 = map(float, group["betas"])
-            step_size, root_correction = rate / (1 - beta1**step), math.sqrt(1 - beta2**step)
+            step_size, root_correction = rate / (1 - beta1**step), (1 - beta2**step) ** 0.5
         else:
             beta1, beta2, step_size, root_correction = 0.0, group["alpha"], rate, 1.0
-        self._settings.array[:] = (
-            1 - beta1,
-            beta2,
-            1 - beta2,
-            step_size * root_correction,
-            group["eps"] * root_correction,
-            decay,
-            1 - rate * decay,
-        )
-        self._settings.send()
+        epsilon = group["eps"] * root_correction
+        return 1 - beta1, beta2, 1 - beta2, step_size * root_correction, epsilon, decay, 1 - rate * decay
 
     def step(self) -> None:
         mean_rate, square_keep, square_rate, step_size, epsilon, decay, shrink = (

@@ -21,7 +21,10 @@ class Terms(Mapping[str, float]):
         self._slots: dict[str, int] = {}
 
     def __getitem__(self, name: str) -> float:
-        return float(self._latest[0, self._slots[name]])
+        return float(self.tensor(name))
+
+    def tensor(self, name: str) -> Tensor:
+        return self._latest[0, self._slots[name]]
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._slots)

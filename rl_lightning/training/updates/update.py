@@ -12,6 +12,7 @@ from torch.optim import LBFGS, Optimizer
 
 from rl_lightning.compiler.guards import DirtyFlag, disturb
 from rl_lightning.compiler.program import CompiledProgram
+from rl_lightning.compiler.series import can_run_in_series, run_in_series
 from rl_lightning.core.devices import HostToDevice
 from rl_lightning.core.log import logger
 from rl_lightning.core.threads import repays_threads
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
     from tensordict import TensorDict
 
 Losses = Callable[["TensorDict"], Mapping[str, Tensor]]
+_NORM = "gradient_norm"
 _DEFAULT_ROWS = 256  # Of a minibatch, until the first has been seen.
 
 
@@ -128,6 +130,28 @@ class Update:
             self._step_stock()
         return True
 
+    def step_through(self, minibatches: np.ndarray) -> None:
+        """A `step` on each row of columns. Once it is compiled, they all run with no Python between them."""
+        for done, columns in enumerate(minibatches):
+            program = self._gradient_programs.get(len(columns))
+            # The step before has checked the inputs and the optimiser, and nothing else has run since.
+            is_checked = done and self._rules and self._ranks.size == 1
+            if is_checked and program is not None and can_run_in_series(program, self._step_program):
+                return self._step_in_series(program, minibatches[done:])
+            self.step(columns)
+
+    def _step_in_series(self, program: CompiledProgram, minibatches: np.ndarray) -> None:
+        feeds = [rule.feed(len(minibatches)) for rule in self._rules]
+        feeds.append((self._columns[minibatches.shape[1]].tensor, minibatches))
+        taken = run_in_series(program, self._checksum, self._step_program, feeds)
+        for rule in self._rules:
+            rule.skip(taken)
+        self._require_finite()
+
+    def _require_finite(self) -> None:
+        if not math.isfinite(self._checksum_array[0]):
+            require_finite({**self._terms, "the gradient": float(self._checksum)})
+
     def take_means(self) -> dict[str, float]:
         """The mean of each loss term over the steps since the last call."""
         means = self._terms.take_means() if self._layout else {}
@@ -202,8 +226,7 @@ class Update:
         self._gradient_programs[width]()
         if self._ranks.size > 1:
             self._ranks.sum(self._message).div_(self._ranks.size)
-        if not math.isfinite(self._checksum_array[0]):
-            require_finite({**self._terms, "the gradient": float(self._checksum)})
+        self._require_finite()
 
     def _add_gradient_program(self, width: int | None) -> None:
         columns = None
@@ -229,13 +252,14 @@ class Update:
             else:
                 target.copy_(gradient.to_dense() if gradient.is_sparse else gradient)
         norm = self._gradient.square().sum().sqrt()
-        self._terms.write({**terms, "total": loss, "gradient_norm": norm})
+        self._terms.write({**terms, "total": loss, _NORM: norm})
         self._checksum.copy_(norm + loss.detach())
 
     def _clip(self) -> None:
         self._terms.accumulate()
         if self.max_grad_norm is not None:
-            norm = self._gradient.square().sum().sqrt()
+            # The mean gradient of several ranks is shorter than the mean of their norms.
+            norm = self._gradient.square().sum().sqrt() if self._ranks.size > 1 else self._terms.tensor(_NORM)
             self._gradient.mul_((self.max_grad_norm / (norm + 1e-6)).clamp(max=1))
 
     @torch.no_grad()
