@@ -1,7 +1,6 @@
 """Facts about Python objects in a form that is quick to check again, and when that check can be skipped."""
 
 from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager
 from contextvars import ContextVar
 from itertools import chain, repeat
 from operator import is_
@@ -112,17 +111,18 @@ def _token(value: Any) -> Any:
     return (kind, repr(value)) if is_constant else id(value)  # `repr` tells 0.0 from -0.0, and NaN is itself.
 
 
-@contextmanager
-def undisturbed() -> Iterator[None]:
+class undisturbed:
     """For a block that calls no code of the user's but through a `CompiledProgram`, or an env's.
 
-    Nothing in it can change a network, so one check will do for all of it.
+    Nothing in it can change a network, so one check will do for all of it. It is entered every few env steps,
+    and a class does that in a third of a generator's time.
     """
-    token = _period.set(_period.get() or object())
-    try:
-        yield
-    finally:
-        _period.reset(token)
+
+    def __enter__(self) -> None:
+        self._token = _period.set(_period.get() or object())
+
+    def __exit__(self, *_: object) -> None:
+        _period.reset(self._token)
 
 
 def disturb() -> None:

@@ -378,9 +378,9 @@ def _put_one(out: Tensor, arguments: Arguments) -> Kernels:
 def _index(out: Tensor, arguments: Arguments) -> Kernels:
     """`table[indices]`, in which negative ones count from the end."""
     table, indices = arguments["self"], arguments["indices"]
-    if len(indices) != 1 or indices[0] is None or indices[0].dtype != torch.int64 or not out.is_contiguous():
+    if len(indices) != 1 or indices[0] is None or indices[0].dtype != torch.int64:
         return None
-    if not indices[0].is_contiguous():
+    if not (indices[0].is_contiguous() and (indices[0].dim() == 1 or out.is_contiguous())):
         return None
     flat = indices[0].view(-1)
     rows = torch.empty_like(flat)

@@ -1,7 +1,9 @@
 """The one way in which updates and acting are made fast."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 
 import torch
 
@@ -23,6 +25,22 @@ _CALLS_THAT_REPAY_A_BUILD = 1000
 # Recordings that do not repay themselves are let pass up to here. Then ever longer pauses follow.
 _PATIENCE = 8
 _LONGEST_PAUSE = 4096
+
+
+_rounds_alike = ContextVar("rounds_alike", default=False)
+
+
+@contextmanager
+def rounding_alike() -> Iterator[None]:
+    """For a block, recorded calls give the very bits that compiled ones would.
+
+    A resumed run records its first calls, where an unbroken one would have run them compiled.
+    """
+    token = _rounds_alike.set(True)
+    try:
+        yield
+    finally:
+        _rounds_alike.reset(token)
 
 
 class CompiledProgram:
@@ -116,7 +134,9 @@ class CompiledProgram:
     def _record(self) -> None:
         known = self._trace
         before = None if known is None else ReachableState(self._function, known)
-        recording = record(self._function, self._device)
+        is_redone = _rounds_alike.get() and self._device.type == "cpu"
+        draws = torch.get_rng_state() if is_redone else None
+        recording = record(self._function, self._device, keeps_originals=is_redone)
         self._trace = trace = recording.trace
         after = ReachableState(self._function, trace)
         if obstacle := recording.obstacle or after.obstacle or self._drawback(recording):
@@ -131,6 +151,20 @@ class CompiledProgram:
             self._set_back("it uses a tensor that is held where no guard can see it", _PATIENCE // 2)
         else:
             self._build(recording, after)
+        if draws is not None and not obstacle:
+            self._redo(recording, draws)
+
+    def _redo(self, recording: Recording, draws: torch.Tensor) -> None:
+        """Undo the call that has just been recorded, and make it again with the native kernels' rounding."""
+        originals, recording.originals = recording.originals or {}, None
+        if any(call.op.namespace != "aten" or call.arguments().get("generator") for call in recording.calls):
+            return  # What those do cannot be undone.
+        with suppress(BuildError):
+            executable = self.executable or NativeProgram(recording)
+            for storage, original in originals.values():
+                storage.copy_(original)
+            torch.set_rng_state(draws)
+            executable()
 
     def _drawback(self, recording: Recording) -> str | None:
         results = (result for call in recording.calls for result in call.results if result is not None)

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -60,11 +60,16 @@ class Recording:
     trace: Trace = field(default_factory=Trace)
     obstacle: str | None = None
     """Why a rerun would be wrong, if the operations show that it would."""
+    originals: dict[int, tuple[UntypedStorage, UntypedStorage]] | None = None
+    """If they are asked for: each given memory, and a copy of it from before the calls."""
 
 
-def record(function: Callable[[], object], device: torch.device = CPU) -> Recording:
+def record(
+    function: Callable[[], object], device: torch.device = CPU, keeps_originals: bool = False
+) -> Recording:
     """Run `function` once, for real. It runs to its end even if it turns out not to be compilable."""
     recorder = _Recorder(device)
+    recorder.recording.originals = {} if keeps_originals else None
     # Validation branches on values, which would bar every loss that uses `torch.distributions`.
     validates = torch.distributions.Distribution._validate_args
     torch.distributions.Distribution.set_default_validate_args(False)
@@ -173,6 +178,8 @@ class _Recorder(TorchDispatchMode):
         if self.recording.obstacle is not None or op.namespace == "profiler":
             return op(*args, **kwargs)
         is_literal = op is aten.lift_fresh.default
+        if self.recording.originals is not None and not is_literal:
+            self._keep_originals(self.recording.originals, _tensors((args, kwargs)))
         result = op(*args, **kwargs)
         with torch._C.DisableTorchFunction():
             if is_literal:
@@ -182,6 +189,12 @@ class _Recorder(TorchDispatchMode):
             elif torch.Tag.inplace_view not in op.tags:
                 self._add(op, args, kwargs, result)
         return result
+
+    def _keep_originals(self, originals: dict[int, Any], tensors: list[Tensor]) -> None:
+        with torch._C.DisableTorchFunction():
+            for tensor in (each for each in tensors if each.layout == torch.strided and each.is_cpu):
+                if (memory := memory_of(tensor)) not in self._made and memory not in originals:
+                    originals[memory] = tensor.untyped_storage(), tensor.untyped_storage().clone()
 
     def _add_literal(self, literal: Tensor) -> Tensor:
         self.literals += 1

@@ -95,6 +95,8 @@ def _rows(leaf: Leaf, values: np.ndarray) -> list[Any]:
 
 def _leaf_decoder(leaf: Leaf) -> Callable[[np.ndarray], np.ndarray]:
     if not isinstance(leaf.space, spaces.Box):
+        if not leaf.start.any():
+            return lambda indices: indices.astype(leaf.dtype)
         return lambda indices: (indices + leaf.start).astype(leaf.dtype, copy=False)
 
     low, high, centre, radius = box_scale(leaf)

@@ -6,7 +6,6 @@ from torch import Tensor, nn
 
 from rl_lightning.core.contracts import Learner, RunPlan
 from rl_lightning.core.log import logger
-from rl_lightning.nn.normalizers import RewardNormalizer
 from rl_lightning.samplers.on_tensors import TensorSampler
 
 Record = dict[str, Any]
@@ -19,7 +18,7 @@ def record_of(sampler: TensorSampler, learner: Learner, plan: RunPlan, seed: int
         "seed": seed,
         "task": plan.task,
         "envs": sampler.state(),
-        "returns": {name: each.carried.to("cpu", copy=True) for name, each in _normalizers(learner).items()},
+        "carried": {key: _stored(getattr(*place)) for key, place in _carried(learner).items()},
     }
 
 
@@ -37,15 +36,24 @@ def restore(record: Record, sampler: TensorSampler, learner: Learner, plan: RunP
     if record["task"] != plan.task or not sampler.restore(record["envs"]):
         _say_why_not("the checkpoint's are other envs, or another number of them", rank)
         return False
-    returns: dict[str, Tensor] = record["returns"]
-    for name, normalizer in _normalizers(learner).items():
-        normalizer.carried = returns.get(name, normalizer.carried)
+    for key, (part, name) in _carried(learner).items():
+        own, stored = getattr(part, name), record["carried"].get(key)
+        if stored is not None:
+            setattr(part, name, stored.to(own.device, copy=True) if isinstance(own, Tensor) else stored)
     return True
 
 
-def _normalizers(learner: Any) -> dict[str, RewardNormalizer]:
-    parts = learner.named_modules() if isinstance(learner, nn.Module) else ()
-    return {name: part for name, part in parts if isinstance(part, RewardNormalizer)}
+def _carried(learner: Any) -> dict[str, tuple[nn.Module, str]]:
+    """The attributes that any part of the module lists as `carried_over`, by their paths."""
+    return {
+        f"{path}.{name}": (part, name)
+        for path, part in learner.named_modules()
+        for name in getattr(part, "carried_over", ())
+    }
+
+
+def _stored(value: Any) -> Any:
+    return value.to("cpu", copy=True) if isinstance(value, Tensor) else value
 
 
 def _say_why_not(reason: str, rank: int) -> None:

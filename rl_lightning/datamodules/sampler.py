@@ -364,7 +364,13 @@ class SamplerDataModule(RLDataModule):
                 "wait_reset and max_decorrelation_steps need envs that can be stepped one by one, which "
                 "those of a vector env cannot. Pass a single env."
             )
+        is_shared = facts.tensors and facts.tensors.is_simulator and any(each.env is None for each in playing)
         for transfer in self.callbacks(Transfer):
+            if is_shared and not transfer.evaluation:
+                raise ValueError(
+                    "Evaluation borrows the simulator of training, so a Transfer cannot leave it out. Drop "
+                    "evaluation=False, or give the Evaluation an env of its own."
+                )
             self._probe(transfer.call.check, self.maker, seed=seed)
             if transfer.step >= (self.plan.horizon or math.inf):
                 logger.warning(f"The run ends before the Transfer at step {transfer.step:,}.")

@@ -28,6 +28,12 @@ class EnvCall(NamedTuple):
         for method in self._find(env):
             method(*self.args, **self.kwargs)
 
+    def apply_once(self, simulator: Simulator, number: int) -> None:
+        """As the `number`-th call of a run. Training, evaluation and later runs all ask the one simulator."""
+        if simulator.calls[number : number + 1] != [repr(self)]:
+            self.apply(simulator.env)
+            simulator.calls[number:] = [repr(self)]
+
     def check(self, maker: EnvMaker) -> None:
         """Refuse a call that the env would not take, without making it."""
         with contextlib.closing(maker.make(1)) as env:

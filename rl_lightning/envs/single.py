@@ -50,6 +50,10 @@ class SingleEnvs(EnvGroup):
         (_, values), *others = self._advances
         self._few_floats = values if values.format == "f" and len(values) <= 128 and not others else None
         self._successors = [self._slots(self.next_observation, index) for index in range(self.size)]
+        # The usual observation, one array of floats, needs no more checks than that of its shape.
+        leaf = self.spec.observations.leaves[0]
+        self._plain_shape = None if leaf.path or leaf.is_whole else leaf.shape
+        self._plain_rows = [slots[0][1] for slots in self._successors]
 
     def reset(self, seeds: Sequence[int]) -> None:
         self._ended.clear()
@@ -65,6 +69,7 @@ class SingleEnvs(EnvGroup):
     def step(self, action: Sequence[np.ndarray]) -> None:
         # This is the innermost loop of sampling, where every NumPy call shows. Hence the memoryviews.
         reward_row, first, valid, terminated_row, truncated_row = self._rows
+        plain_shape = self._plain_shape
         for index, (env, env_action) in enumerate(zip(self._envs, self._decoder.each(action), strict=True)):
             terminated_row[index] = truncated_row[index] = False
             if self.idle[index]:
@@ -90,7 +95,14 @@ class SingleEnvs(EnvGroup):
                 ) from None
             if not -LARGEST_REWARD < reward < LARGEST_REWARD:
                 raise self._bad_reward(index, reward)
-            self._write(self._successors[index], index, observation)
+            if (
+                type(observation) is np.ndarray
+                and observation.shape == plain_shape
+                and observation.dtype.kind == "f"
+            ):
+                self._plain_rows[index][...] = observation
+            else:
+                self._write(self._successors[index], index, observation)
             reward_row[index], valid[index], first[index] = reward, True, False
             self._scores[index] += reward
             self.lengths[index] += 1

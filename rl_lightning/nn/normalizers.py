@@ -112,6 +112,8 @@ def _deviation_of(variance: Tensor) -> Tensor:
 class RewardNormalizer(nn.Module):
     """Divides rewards by the spread of the discounted return. Shifting them would change the task."""
 
+    carried_over = ("carried",)
+
     def __init__(self) -> None:
         super().__init__()
         self.moments = RunningMoments(())

@@ -44,9 +44,12 @@ class Acting:
             self._uploads.append(devices.HostToDevice(array, device))
             return self._uploads[-1].tensor
 
-        arrays = envs.reward, envs.first, envs.action_mask, self.noise, self.place
+        observation = [given(leaf) for leaf in envs.observation]
+        reward, first, mask, noise, place = map(
+            given, (envs.reward, envs.first, envs.action_mask, self.noise, self.place)
+        )
         self._tensors = tensors = ActingTensors(
-            policy, envs.spec, [*map(given, envs.observation)], *map(given, arrays), explore, compiled
+            policy, envs.spec, observation, reward, first, mask, noise, place, explore, compiled
         )
         self.repays_threads, self.forget = tensors.repays_threads, tensors.forget
         self._program = CompiledProgram(tensors.act, compiled=compiled, device=device)

@@ -1,5 +1,6 @@
 """Collecting from envs on tensors, in the learner's own process."""
 
+import itertools
 import time
 from collections.abc import Mapping
 from typing import Any
@@ -27,6 +28,7 @@ class TensorSampler(SerialSampler):
     def __init__(self, config: SamplerConfig) -> None:
         super().__init__(config)
         self._env: Any = None
+        self._calls = itertools.count()
 
     def start(self, policy: Policy) -> None:
         config = self._config
@@ -42,7 +44,10 @@ class TensorSampler(SerialSampler):
         self._block = {key: rows.numpy() if is_on_host else rows for key, rows in self._tensors.block.items()}  # type: ignore[misc]
 
     def call(self, call: EnvCall) -> None:
-        call.apply(self._tensors.envs.env)
+        if isinstance(envs := self._tensors.envs, Simulator):
+            call.apply_once(envs, next(self._calls))
+        else:
+            call.apply(envs.env)
         disturb()
 
     def request(self) -> None:

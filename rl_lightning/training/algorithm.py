@@ -103,6 +103,9 @@ class Algorithm(RemembersSettings, pl.LightningModule):
 
     default_eps: ClassVar = 1e-8
     """That of Adam and RMSprop, unless `optimizer_kwargs` gives one."""
+    carried_over: ClassVar[tuple[str, ...]] = ()
+    """Tensors and numbers that last from one training step to the next, and are in no `state_dict`. A run on
+    a `TensorEnv` keeps them beside its envs. Any layer or addon may have such a list too."""
     renamed_weights: ClassVar[Mapping[str, str]] = {}
     """The present name of each weight that older checkpoints hold under another."""
 

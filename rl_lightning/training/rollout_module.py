@@ -56,9 +56,12 @@ class RolloutModule(RLModule):
         """Whether to leave the rollout, given the terms of a step that has not been taken yet."""
         return False
 
+    def before_step(self, update: Update, terms: Mapping[str, float]) -> None:
+        """Sees the terms of each step that is about to be taken, and may change the optimiser's settings."""
+
     @property
     def watches_steps(self) -> bool:
-        """Whether our own `stops_early` has anything to do. Otherwise steps need no Python between them."""
+        """Whether our own `stops_early` or `before_step` has work. Otherwise no Python runs between steps."""
         return False
 
     @property
@@ -78,13 +81,19 @@ class RolloutModule(RLModule):
         """All passes over a rollout. Returns how many steps were taken."""
         width, size = self.minibatch_columns(*batch.shape)
         epochs = (shuffled_columns(width, size) for _ in range(self.n_epochs))
-        is_users = may_run_users_code(self, ["stops_early"])
+        is_users = may_run_users_code(self, ["stops_early", "before_step"])
+
+        def stops(terms: Mapping[str, float]) -> bool:
+            if not (is_over := self.stops_early(terms)):
+                self.before_step(update, terms)
+            return is_over
+
         with threads_for_updates(self.active_updates), nullcontext() if is_users else undisturbed():
             update.load(batch if self.has_memory else batch.reshape(1, width))
             if not (is_users or self.watches_steps):
                 update.step_through(minibatches := np.concatenate(list(epochs)))
                 return len(minibatches)
-            steps = (update.step(columns, unless=self.stops_early) for epoch in epochs for columns in epoch)
+            steps = (update.step(columns, unless=stops) for epoch in epochs for columns in epoch)
             return sum(itertools.takewhile(bool, steps))
 
     def over_rollout(self, function: Callable[[Tree], Tensor]) -> Callable[[Tree], Tensor]:

@@ -14,7 +14,7 @@ from torch import nn
 from torch.nn import functional
 from torch.testing import assert_close
 
-from rl_lightning.compiler import lowering, toolchain
+from rl_lightning.compiler import fusion, lowering, toolchain
 from rl_lightning.compiler.native import NativeProgram
 from rl_lightning.compiler.operands import tensors_in
 from rl_lightning.compiler.recording import record
@@ -73,6 +73,18 @@ def every_operation(x, y, index):
         *(functional.silu(x), x.softmax(-1), x.softmax(1), x.cumsum(-1), x.cumsum(0), index.cumsum(1)),
         *(x.amin(1), x.amin(-1)),
         *(x.amax(0), x.amax(), torch.cat([x, x * 2], 1), torch.stack([x, x * 2], -1)),
+        *(x.sin(), x.cos(), x.tan(), x.asin(), x.acos(), x.atan(), x.atan2(y), x.double().sin(), index.cos()),
+        *(x.floor(), x.ceil(), x.trunc(), (index / 2).round(), x % y, x % -0.7, x.fmod(y), index ^ 1),
+        *(
+            flag.any(),
+            flag.any(0),
+            flag.all(0, keepdim=True),
+            (x > 2).any((0, 1)),
+            (x > -9).all(),
+            flag ^ other,
+        ),
+        *(x[index[0, 0] - 2 + (index[0, 0] < 2)], y[index], x.index_select(1, index[0, 0, :1])),
+        x.clone().index_copy_(1, index[0, 0, :1], x[:, :1] * 2),
         torch.ops.aten.sigmoid_backward(x, y),
         torch.ops.aten.silu_backward(x, x * y),
         torch.ops.aten._softmax_backward_data(x, x.softmax(1), 1, x.dtype),
@@ -102,7 +114,7 @@ def test_every_kernel_agrees_with_torch(layout):
     inputs = [x, torch.randn(4, 1), torch.randint(4, (3, 2, 19))]
     ours, expected, recording, program = compile_and_run(every_operation, inputs, refill)
     assert program.left_to_torch == []
-    listed = {*lowering._POINTWISE, *lowering._COMPARISONS, *lowering._STRUCTURED}
+    listed = {*lowering._POINTWISE, *lowering._ON_FLOATS, *lowering._COMPARISONS, *lowering._STRUCTURED}
     assert listed - {call.name.removesuffix("_") for call in recording.calls} == set()
     for position, (got, wanted) in enumerate(zip(ours, expected, strict=True)):
         assert_close(got, wanted, equal_nan=True, msg=lambda text, at=position: f"result {at}: {text}")
@@ -151,7 +163,16 @@ def test_layer_norm_and_softmax_of_short_and_long_rows_with_their_gradients():
 @pytest.mark.parametrize("target", [toolchain._TARGET, []], ids=["this processor", "baseline"])
 def test_products_of_any_shape_and_layout(target, monkeypatch):
     monkeypatch.setattr(toolchain, "_TARGET", target)
-    shapes = [(1, 1, 1), (64, 4, 64), (7, 33, 2), (5, 9, 83), (2, 64, 256), (250, 130, 255)]
+    shapes = [
+        (1, 1, 1),
+        (64, 4, 64),
+        (7, 33, 2),
+        (5, 9, 83),
+        (2, 64, 256),
+        (250, 130, 255),
+        (37, 48, 3),
+        (32, 50, 4),
+    ]
 
     def products(pool):
         results = []
@@ -159,6 +180,8 @@ def test_products_of_any_shape_and_layout(target, monkeypatch):
             left, right = pool[:rows, :inner], pool[-inner:, -columns:]
             results += [
                 left @ right,
+                pool.T[:rows, :inner] @ right,
+                torch.addmm(pool.T[0, :columns], left, pool.T[:inner, :columns]),
                 torch.addmm(pool[0, :columns], pool.T[:rows, :inner], pool.T[:inner, :columns]),
             ]
         return results
@@ -221,18 +244,21 @@ def test_large_operations_stay_with_torch_where_its_threads_are_needed(monkeypat
             functional.conv2d(weight[None, None], weight[:64, :9].view(64, 1, 3, 3)),
         ]
 
-    weight = torch.randn(600, 600)
+    def program_of(function):
+        return NativeProgram(record(lambda: kept.extend(function())))
+
+    weight, kept = torch.randn(600, 600), []
     monkeypatch.setattr(torch, "get_num_threads", lambda: 4)
-    assert NativeProgram(record(large)).left_to_torch == []
-    assert NativeProgram(record(lambda: large()[0][:9].cumprod(0))).left_to_torch == ["cumprod"]
-    assert NativeProgram(record(lambda: large()[0].cumprod(0))).left_to_torch == [
+    assert program_of(large).left_to_torch == []
+    assert program_of(lambda: [*large(), weight[:9].cumprod(0)]).left_to_torch == ["cumprod"]
+    assert program_of(lambda: [*large(), weight.cumprod(0)]).left_to_torch == [
         "relu",
         "mm",
         "convolution",
         "cumprod",
     ]
     monkeypatch.setattr(torch, "get_num_threads", lambda: 32)
-    program = NativeProgram(record(large))
+    program = program_of(large)
     assert program.left_to_torch == ["relu", "mm", "convolution"] and program.uses_torch_threads
 
 
@@ -240,7 +266,7 @@ def test_large_results_share_memory_unless_something_still_needs_them():
     def chain(x):
         values = [x]
         for step in range(12):
-            values.append(values[-1].tanh() + step)
+            values.append(values[-1].tanh().softmax(0) + step)
         return [values[1][3:], values[2].cumsum(0), values[3] * values[-1]]
 
     ours, expected, _, program = compile_and_run(chain, [torch.randn(100, 100)], torch.randn_like)
@@ -302,6 +328,68 @@ def test_stock_layers_and_their_gradients(make):
     inputs = [torch.randn(6, 4, 8), *network.parameters()]
     ours, expected, _, _ = compile_and_run(function, inputs, lambda tensor: torch.randn_like(tensor) / 2)
     assert_close(ours, expected, atol=2e-5, rtol=1e-4)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_fusing_changes_no_bit(seed, monkeypatch):
+    """Chains of operations in place and not, on views that overlap, with results that are kept or dropped."""
+
+    def chain(x, y):
+        generator, (a, b) = random.Random(seed), (x * 1, y * 1)
+        values = [a[:-1], a[1:], b[:-1], b[:-1].T.contiguous().T, b[0].expand(64, -1)]
+        for _ in range(40):
+            one, other = generator.choice(values), generator.choice(values)
+            name = generator.choice(["add", "sub", "mul", "maximum", "add_", "mul_", "copy_"])
+            if name.endswith("_"):
+                getattr(generator.choice(values[:4]), name)(other.tanh())
+            else:
+                values.append(
+                    getattr(one, name)(other).clamp(-3, 3)
+                    if generator.random() < 0.3
+                    else one * other - other
+                )
+        return [a, b, *values[::3], x * x - x * x]
+
+    def run():
+        torch.manual_seed(seed)
+        ours, expected, _, program = compile_and_run(
+            chain, [torch.zeros(65, 128), torch.zeros(65, 128)], torch.rand_like
+        )
+        assert_close(ours, expected, atol=1e-3, rtol=1e-3)
+        return ours, program.table[1]
+
+    fused, few = run()
+    monkeypatch.setattr(fusion, "_ELEMENTS_WORTH_FUSING", math.inf)
+    apart, many = run()
+    assert few < many and not fused[-1].any()
+    assert_close(fused, apart, atol=0, rtol=0)
+
+
+def test_results_that_nothing_reads_are_not_worked_out_but_draws_are_made():
+    def function(x):
+        (x @ x).exp(), torch.rand(3)
+        return [x + torch.rand(4)]
+
+    ours, _, _, program = compile_and_run(function, [x := torch.zeros(4, 4)], torch.randn_like)
+    assert program.table[1] == 1 and program.left_to_torch == ["rand", "rand"]
+    torch.manual_seed(1)
+    program()
+    torch.manual_seed(1)
+    assert_close(ours, function(x))
+
+
+@pytest.mark.parametrize("place", [-1, 3])
+def test_a_row_outside_its_table_is_an_error_and_not_a_stray_write(place):
+    table, index = torch.zeros(3, 2), torch.zeros(1, dtype=torch.int64)
+    for function in (
+        lambda: table.index_copy_(0, index, torch.ones(1, 2)),
+        lambda: table[:1].add_(table.index_select(0, index)),
+    ):
+        program = NativeProgram(record(function))
+        index.fill_(place)
+        with pytest.raises(IndexError):
+            program.repeat(2)
+        index.zero_()
 
 
 def test_a_bad_index_is_an_error_and_not_a_stray_read():

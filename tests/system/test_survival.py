@@ -1,10 +1,12 @@
 """Real signals and a disk with no room, and the one command that goes on afterwards."""
 
+import gc
 import os
 import signal
 import subprocess
 import sys
 import time
+import weakref
 from pathlib import Path
 
 import psutil
@@ -228,3 +230,13 @@ def test_no_room_is_a_clear_error_and_keeps_the_last_snapshot(replay):
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert load("run/last.ckpt").env_steps == 32 and len(list(Path("run").iterdir())) == 1 + 2 * replay
+
+
+def test_a_finished_run_leaves_no_signal_handler_and_so_is_not_kept_alive():
+    handlers = [signal.getsignal(number) for number in (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)]
+    module = weakref.ref(fit())
+    gc.collect()
+    assert [
+        signal.getsignal(number) for number in (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
+    ] == handlers
+    assert module() is None

@@ -16,6 +16,11 @@ def require_finite(priorities: np.ndarray) -> None:
         raise FloatingPointError("A priority is NaN or infinite. Check the loss that gave it.")
 
 
+def _ones(count: int) -> np.ndarray:
+    (weights := np.empty(count, np.float32)).fill(1)  # In a third of the time that `np.ones` takes.
+    return weights
+
+
 class Selector:
     """By default it keeps nothing of its own, and so no priorities."""
 
@@ -52,10 +57,15 @@ class Uniform(Selector):
 
     def draw(self, count: int, generator: np.random.Generator, beta: float) -> tuple[Rows, np.ndarray]:
         head = self._storage.head
+        if len(head) == 1:  # On a minibatch, each NumPy call costs more than its arithmetic.
+            tail = self._storage.tail.item()
+            numbers = (generator.random(count) * (head.item() - tail)).astype(np.int64)
+            numbers += tail
+            return Rows(np.zeros(count, np.int64), numbers), _ones(count)
         ends = (head - self._storage.tail).cumsum()
         places = (generator.random(count) * ends.item(-1)).astype(np.int64)
         env = ends.searchsorted(places, side="right")
-        return Rows(env, places + (head - ends).take(env)), np.ones(count, np.float32)
+        return Rows(env, places + (head - ends).take(env)), _ones(count)
 
 
 class PerTask(Selector):

@@ -1,5 +1,6 @@
 """Rings of transitions, one per env, in which every observation or frame is stored once."""
 
+import functools
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
@@ -28,6 +29,7 @@ class Rows(NamedTuple):
         return Rows(self.env[mask], self.number[mask])
 
 
+@functools.cache
 def successor_key(key: Key) -> Key:
     return (f"next_{key[0]}", *key[1:])
 
@@ -89,6 +91,11 @@ class Storage:
         if successor is False:
             return frames
         return frames + (self._hop[slots] if successor is True else self._hop[slots] * successor)
+
+    def both_frames_of(self, slots: np.ndarray) -> np.ndarray:
+        """For `[1, N]` slots: `frames_of` their observations, above those of their next ones."""
+        frames = self._frame.take(slots)
+        return np.concatenate([frames, frames + self._hop.take(slots)])
 
     def observed(self, env: np.ndarray, frames: np.ndarray, within: Key = ()) -> Arrays:
         """The observed fields, or those whose keys start with `within`."""

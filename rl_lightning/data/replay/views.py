@@ -96,6 +96,8 @@ class Transitions(View):
 
     def read(self, rows: Rows, hindsight: Hindsight | None, generator: np.random.Generator) -> Arrays:
         storage = self._storage
+        if hindsight is None and len(self._offsets) == 1:
+            return self._read_single_steps(rows)
         window = read_window(storage, rows, self._offsets, hindsight, generator)
         slots = last = window.slots[:1]
         batch = {key: ring.take(slots, 0) for key, ring in storage.fields.items() if key not in _IN_WINDOW}
@@ -111,6 +113,17 @@ class Transitions(View):
             batch[successor_key(key)] = values
         batch["reward",], batch["terminated",] = reward, terminated
         batch["discount",], batch["valid",] = discount * ~terminated, window.inside[:1]
+        return batch
+
+    def _read_single_steps(self, rows: Rows) -> Arrays:
+        """They need no window, and so half of the NumPy calls."""
+        storage = self._storage
+        slots = storage.slots(*rows)[None]
+        batch = {key: ring.take(slots, 0) for key, ring in storage.fields.items() if key != PACKED_INFO}
+        for key, both in storage.observed(rows.env, storage.both_frames_of(slots)).items():
+            batch[key], batch[successor_key(key)] = both[:1], both[1:]
+        goes_on = ~batch["terminated",]
+        batch["discount",], batch["valid",] = self._powers[1] * goes_on, goes_on | True
         return batch
 
 

@@ -1,6 +1,7 @@
 """Envs on tensors, for those who work on NumPy's arrays: evaluation, `play`, `collect` and workers."""
 
 import contextlib
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -15,6 +16,7 @@ from rl_lightning.envs.group import EnvGroup
 from rl_lightning.envs.scoring import Score
 from rl_lightning.envs.tensors.batch import EnvBatch, needed_number, numbers_in
 from rl_lightning.envs.tensors.pure import PureBatch
+from rl_lightning.envs.tensors.simulators import Simulator
 
 _STARTS_AT_ONCE = 64
 
@@ -27,7 +29,7 @@ class TensorGroup(EnvGroup):
         self._batch, self._envs = batch, [batch.env]
         self._models = np.arange(batch.size) % size
         self._draws: contextlib.AbstractContextManager[None] = contextlib.nullcontext()
-        self._starts_left = 0
+        self._starts_left, self._calls = 0, itertools.count()
         self._returns = np.zeros(size)
         self.time_limit = batch.time_limit
 
@@ -38,7 +40,7 @@ class TensorGroup(EnvGroup):
     @torch.no_grad()
     def reset(self, seeds: Sequence[int]) -> None:
         if isinstance(batch := self._batch, PureBatch):
-            starts, info = [], dict[str, Any]()
+            starts, info = list[list[Tensor]](), dict[str, Any]()
             for seed in seeds[::-1]:  # Each starts as a Gymnasium env with its seed would.
                 self._draws = OwnDraws(seed)
                 with self._draws:
@@ -70,7 +72,10 @@ class TensorGroup(EnvGroup):
         self._count(outcome.info)
 
     def call(self, call: EnvCall) -> None:
-        super().call(call)
+        if isinstance(self._batch, Simulator):
+            call.apply_once(self._batch, next(self._calls))
+        else:
+            super().call(call)
         self._starts_left = 0  # They may have changed.
 
     def score(self, index: int) -> Score:

@@ -1,6 +1,7 @@
 """Many copies of a `TensorEnv`, with the resets and time limits that its three functions leave out."""
 
 import copy
+from collections import ChainMap
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -225,7 +226,7 @@ def _spec_of(env: "TensorEnv", name: str) -> Spec:
 
 def _move_tensors(env: "TensorEnv", device: torch.device) -> None:
     """Those of its class too, which other instances go on sharing where they are."""
-    for holder in (*reversed(type(env).__mro__), env) if device.type != "cpu" else ():
-        for name in list(vars(holder)):
-            if isinstance(vars(holder)[name], Tensor | nn.Module):
-                setattr(env, name, copy.deepcopy(getattr(env, name)).to(device))
+    attributes = ChainMap(*(dict(vars(holder)) for holder in (env, *type(env).__mro__)))
+    for name, value in attributes.items() if device.type != "cpu" else ():
+        if isinstance(value, Tensor | nn.Module):
+            setattr(env, name, copy.deepcopy(value).to(device))

@@ -51,6 +51,8 @@ class Simulator(EnvBatch):
         self.env = env
         self.resets = 0
         """Training and evaluation take turns in it, and tell by this that the other has had one."""
+        self.calls: list[str] = []
+        """Those that have been made on it, in order."""
         self.time_limit = int(inner_attribute(env, "max_episode_length") or 0) or _stated_limit(env)
         declared = (getattr(env, "metadata", None) or {}).get("autoreset_mode")
         mode = AutoresetMode(inner_attribute(env, "autoreset_mode") or declared or AutoresetMode.SAME_STEP)

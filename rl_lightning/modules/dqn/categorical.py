@@ -29,6 +29,8 @@ class CategoricalDQNModule(DQNModule):
 
     _overshoot: Tensor
 
+    carried_over = (*DQNModule.carried_over, "_overshoot")
+
     def check_settings(self) -> None:
         if self.v_min >= self.v_max:
             raise ValueError(f"v_min must be below v_max, but they are {self.v_min} and {self.v_max}.")

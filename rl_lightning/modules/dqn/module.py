@@ -1,6 +1,6 @@
 """Deep Q-learning (Mnih et al. 2015, doi:10.1038/nature14236)."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 from tensordict import TensorDict
@@ -56,6 +56,7 @@ class DQNModule(ActivationSetting, ReplayModule):
     n_step = 5
     max_grad_norm = 10.0
 
+    carried_over: ClassVar[tuple[str, ...]] = ("_target_updates",)
     policy: EpsilonGreedy
     double_q: bool
 

@@ -105,6 +105,7 @@ class MuZeroModule(ReplayModule):
     learning_rate = 1e-3
     max_grad_norm = 5.0
 
+    carried_over = ("_reach",)
     policy: SearchPolicy
     _reach: Tensor
 

@@ -37,6 +37,8 @@ class ConstrainedPPOModule(PPOModule):
         check=_check_gains,
     )
 
+    carried_over = ("_cost_so_far",)
+
     def after_settings(self) -> None:
         super().after_settings()
         self.controller = PIDController()

@@ -29,7 +29,7 @@ def generalized_advantages(
 
 
 def _discounted_sums(terms: Tensor, decays: Tensor) -> Tensor:
-    """`sums[t] = terms[t] + decays[t] * sums[t + 1]`. Each round doubles the reach, so there are only log T."""
+    """`sums[t] = terms[t] + decays[t] * sums[t + 1]`. Each of log T rounds doubles the reach."""
     reach = 1
     while reach < len(terms):
         terms = torch.cat([torch.addcmul(terms[:-reach], decays[:-reach], terms[reach:]), terms[-reach:]])

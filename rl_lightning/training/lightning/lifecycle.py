@@ -7,6 +7,7 @@ from typing import Any
 
 from torch.optim import Optimizer
 
+from rl_lightning.compiler.program import rounding_alike
 from rl_lightning.core.log import logger
 from rl_lightning.core.seeding import Stream, derive_seed, seeded_globals
 from rl_lightning.nn.observations import ObservationEncoder
@@ -64,6 +65,8 @@ class Lifecycle(pl.Callback):
         self._before_training.close()
         seed = derive_seed(module.source.plan.seed, Stream.LEARNER, trainer.global_rank, module.env_steps)
         self._run.enter_context(seeded_globals(seed, module.device))
+        if module.source.plan.resumes_exactly:
+            self._run.enter_context(rounding_alike())
         advise_on_device(module)
         module.begin_training()
         if _is_spent(module):

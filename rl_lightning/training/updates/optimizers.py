@@ -95,9 +95,9 @@ class FlatRule:
         )
 
     def advance(self) -> None:
-        self._settings.array[:] = self._settings_at(float(self._steps[0]) + 1)
+        self._steps.fill(step := self._steps.item(0) + 1)
+        self._settings.array[:] = self._settings_at(step)
         self._settings.send()
-        self._steps += 1
 
     def feed(self, count: int) -> tuple[Tensor, np.ndarray]:
         """In place of `advance`: what it would write for each of the next steps. Follow it with `skip`."""
