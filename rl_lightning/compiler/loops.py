@@ -160,8 +160,8 @@ def _add_up(out: Tensor, source: Tensor) -> list[Kernel]:
         row = _nest(axes[-1:], statement, "simd reduction(+:sum)", first=len(axes) - 1)
         loops = _nest(axes[:-1], f"{{ {C_TYPES[totals.dtype]} sum = 0;\n{row} {target} += sum; }}")
     else:
-        # Adding up a few rows first pays for the doubles.
-        rows = math.gcd(axes[-2].size, 8) if is_long and len(axes) > 1 and not axes[-2].strides[1] else 1
+        # Adding up a few rows first saves most of the stores, and pays for any doubles.
+        rows = math.gcd(axes[-2].size, 8) if len(axes) > 1 and not axes[-2].strides[1] else 1
         apart = 0
         if rows > 1:
             size, (apart, _) = axes[-2]

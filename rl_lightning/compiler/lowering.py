@@ -172,7 +172,10 @@ class Lowering:
             columns = self._pack(right.T, kernels)
             bias = bias if bias is None or bias.stride(1) == 1 else self._pack(bias, kernels)
             return [*kernels, dot_products(out, left, columns, bias)]
-        if is_thin and left.stride(0) == 1 and rows % 16 == 0 and bias is None:  # Its transpose is wide.
+        is_ragged = out.shape[1] < 32 and out.shape[1] % 16
+        if (
+            is_ragged and left.stride(0) == 1 and rows % 16 == 0 and bias is None
+        ):  # Its transpose fills vectors.
             turned = out.new_empty(out.shape[::-1])
             return [product(turned, right.T, left.T, None), copy(out, turned.T)]
         right = self._pack(right, kernels, is_read_often=min(len(left), len(right)) >= 128)
@@ -360,7 +363,7 @@ def _index_select(out: Tensor, arguments: Arguments) -> Kernels:
     if arguments["index"].numel() == 1 and source.dim() == out.dim():
         return copy_at(arguments["index"], source, along_dim, out, is_written=False)
     block = math.prod(out.shape[along_dim + 1 :])
-    if block >= 64 and source.is_contiguous() and out.is_contiguous() and arguments["index"].dim() == 1:
+    if block > 1 and source.is_contiguous() and out.is_contiguous() and arguments["index"].dim() == 1:
         blocks = (each.view(-1, each.shape[along_dim], block) for each in (out, source))
         return pick_blocks(next(blocks), next(blocks), arguments["index"])
     shape = [-1 if dim == arguments["dim"] % out.dim() else 1 for dim in range(out.dim())]
