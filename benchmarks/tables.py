@@ -12,7 +12,7 @@ from statistics import fmean
 from benchmarks import defaults, faults, records
 from benchmarks.learning.__main__ import CHECKS, NAMED_CHECKS
 from benchmarks.published import targets
-from benchmarks.speed.__main__ import TARGETS, WORKLOADS
+from benchmarks.speed.__main__ import TARGETS, TENSOR_TARGETS, WORKLOADS
 from benchmarks.speed.work import WORK
 from rl_lightning.core import configs
 from rl_lightning.experiments import presets
@@ -21,7 +21,7 @@ ROOT = Path(__file__).parents[1]
 PAGES = (ROOT / "docs/measurements.md", ROOT / "README.md")
 CURVES = ROOT / "docs/published.png"
 TIMES = "\N{MULTIPLICATION SIGN}"
-MEMORY = ("memory", "data-sets")
+MEMORY = ("memory", "data-sets", "tensor-memory")
 
 
 def number(value):
@@ -165,10 +165,12 @@ def fault_checks():
 
 def speed_headline():
     entries, rows = records.read("speed"), []
-    for name in filter(entries.__contains__, TARGETS):
+    for name in filter(entries.__contains__, [*TARGETS, *TENSOR_TARGETS]):
         ratios = {row["against"]: f"{row['ratio']:.2f}{TIMES}" for row in entries[name]["results"]}
-        rows.append([f"{WORK[name].algorithm}, {WORK[name].env}", ratios["SB3"], ratios.get("SBX", "")])
-    headings = ["Task", "Against Stable-Baselines3", "Against SBX (JAX)"]
+        work = WORK[name]
+        env = f"CartPole as a `TensorEnv`, {work.num_envs:,} envs" if name in TENSOR_TARGETS else work.env
+        rows.append([f"{work.algorithm}, {env}", *(ratios.get(peer, "") for peer in ("SB3", "SBX", "rejax"))])
+    headings = ["Task", "Against Stable-Baselines3", "Against SBX (JAX)", "Against rejax (JAX)"]
     return grid(headings, rows) if rows else "Speed has not been measured on this version."
 
 

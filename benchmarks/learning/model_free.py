@@ -11,6 +11,10 @@ from benchmarks.learning.checking import Check, held_out
 NO_MEMORY = {"model.recurrent": False}  # Such a policy does not see its previous action either.
 
 
+def length(trainer):
+    return held_out(trainer)["eval/length"]
+
+
 def success_rate(trainer):
     return held_out(trainer)["eval/info/final/is_success"]
 
@@ -56,6 +60,16 @@ ON_A_COIN = {
 }
 CHECKS = {
     "ppo": [Check("ppo-cartpole", 475)],
+    "tensor-env": [Check("ppo-tensor-cartpole", 475)],
+    "simulator": [
+        Check(
+            "ppo-vmas-navigation",
+            50,
+            measure=length,
+            is_cost=True,
+            score="steps to both goals, of at most 100",
+        )
+    ],
     "a2c": [Check("a2c-cartpole", 475)],
     "recurrent-ppo": [Check("recurrent-ppo-recall", 0.95, NO_MEMORY, is_strict=True, without="no memory")],
     "recurrent-a2c": [Check("recurrent-a2c-recall", 0.95, NO_MEMORY, is_strict=True, without="no memory")],

@@ -119,12 +119,13 @@ def tensor_scaling():
         f"{count} envs": functools.partial(run, steps=work.our_steps, num_envs=count)
         for count in (10 * work.num_envs, work.num_envs)
     }
-    rates = alternate(sides, "rate", "steps/s")
-    short, long = (run(steps=times * work.our_steps)["megabytes"] for times in (1, 10))
-    return [
-        judge(f"{work.num_envs:,} envs", *rates.values(), 1.0, case=f"{10 * work.num_envs:,} envs"),
-        limit(f"peak MB in ten times the steps, against {short:,.0f} MB", long, 1.05 * short),
-    ]
+    return [judge(f"{work.num_envs:,} envs", *alternate(sides, "rate", "steps/s").values(), 1.0)]
+
+
+def tensor_memory():
+    steps = WORK["tensor-wide"].our_steps
+    short, long = (trial("ours", name="tensor-wide", steps=times * steps)["megabytes"] for times in (1, 10))
+    return [limit(f"peak MB in ten times the steps, against {short:,.0f} MB", long, 1.05 * short)]
 
 
 def first_run():
@@ -268,6 +269,7 @@ WORKLOADS = {
     "dreamer": dreamer,
     "memory": replay,
     "data-sets": data_sets,
+    "tensor-memory": tensor_memory,
 }
 
 

@@ -86,6 +86,10 @@ class Policy(nn.Module):
         """
         return np.zeros((steps, 0))
 
+    def draw_noise_on(self, device: torch.device, leading: torch.Size) -> Tensor:
+        """Optional, for envs on tensors: rows as from `draw_noise`, but independent and drawn by torch."""
+        raise NotImplementedError
+
     def act(self, step: Step, state: State, explore: bool) -> tuple[Tree, State, dict[str, Tensor]]:
         """The actions, the next state, and extras to store in the batch. Resets `state` on `step.first`."""
         raise NotImplementedError

@@ -9,7 +9,8 @@ from rl_lightning.core.contracts import Learner
 from rl_lightning.core.declarations import setting
 from rl_lightning.core.settings import HasSettings
 from rl_lightning.envs.maker import EnvLike, EnvMaker, wrappers_in
-from rl_lightning.envs.wrappers import WrappersLike
+from rl_lightning.envs.tensors.adoption import SimulatorSlot
+from rl_lightning.envs.wrappers import WrappersLike, describe_wrappers
 from rl_lightning.samplers.watchdog import Watchdog
 from rl_lightning.training.lightning.lifecycle import checkpoint_to_restore
 from rl_lightning.training.lightning_package import Trainer, pl
@@ -52,6 +53,7 @@ class RLDataModule(HasSettings, pl.LightningDataModule):
     def after_settings(self) -> None:
         self._own_evaluation: Evaluation | None = None
         self._watchdog: Watchdog | None = None
+        self._slots: dict[str, SimulatorSlot] = {}
 
     def check_settings(self) -> None:
         # Refuses a wrong type before `fit`.
@@ -83,6 +85,13 @@ class RLDataModule(HasSettings, pl.LightningDataModule):
             return []
         record = self.coming_record()
         return wrappers_in(self.attached()[1].task if record is None else record["task"])
+
+    def with_simulator(self, maker: EnvMaker, num_envs: int | None = None) -> EnvMaker:
+        """Give it the simulator that an earlier one of the same env has made, if any."""
+        key = repr((maker.env, maker.kwargs, describe_wrappers(maker.wrappers), num_envs))
+        maker.slot = self._slots.get(key, maker.slot)
+        self._slots = {key: maker.slot}
+        return maker
 
     def callbacks(self, kind: type[Kind]) -> list[Kind]:
         return [each for each in self.attached()[0].callbacks if isinstance(each, kind)]

@@ -90,7 +90,7 @@ class OfflineDataModule(RLDataModule):
     def maker(self) -> EnvMaker:
         task = with_wrappers(self._dataset.task if self._dataset else None, self._stored_wrappers)
         if self.env is not None:
-            return maker_of_task(task, self.env_kwargs, self.env, self.wrappers)
+            return self.with_simulator(maker_of_task(task, self.env_kwargs, self.env, self.wrappers))
         if task is None or task["env"] is None:
             raise ValueError(
                 f"{self.paths[0]} does not name an env to play in. Pass one as the DataModule's env."
@@ -102,7 +102,7 @@ class OfflineDataModule(RLDataModule):
                     f"{self.paths[0]} asks for an env with {name}={value!r}, but a data set may not choose "
                     f"files to read. If you trust it, pass that {name} in env_kwargs."
                 )
-        return maker
+        return self.with_simulator(maker)
 
     def setup(self, stage: str) -> None:
         trainer, learner = self.attached()

@@ -28,8 +28,6 @@ from rl_lightning.datamodules.stored_blocks import Prefill, require_stored_data_
 from rl_lightning.envs.goals import GoalRules, require_goals
 from rl_lightning.envs.maker import EnvFacts, EnvMaker, maker_of_task, with_wrappers
 from rl_lightning.envs.running_statistics import refuse_running_statistics
-from rl_lightning.envs.tensors.adoption import SimulatorSlot
-from rl_lightning.envs.wrappers import describe_wrappers
 from rl_lightning.samplers.base import SamplerConfig, SamplerLike
 from rl_lightning.samplers.custom import SamplerChoice
 from rl_lightning.samplers.probing import find_missing_info, find_stacks, may_hold_stacks
@@ -116,7 +114,6 @@ class SamplerDataModule(RLDataModule):
         self._replay_plan: ReplayPlan | None = None
         self._saved_replay: Path | None = None
         self._goal_rules: GoalRules | None = None
-        self._slots: dict[str, SimulatorSlot] = {}
         self._env_records: list[env_state.Record] = []
 
     def _group(self, kind: type[Group]) -> Group:
@@ -281,13 +278,11 @@ class SamplerDataModule(RLDataModule):
     def _prepare_maker(self) -> None:
         assert self._sampling is not None
         (trainer, learner), maker = self.attached(), self.maker
-        maker.info, maker.device = learner.needed_info(), trainer.strategy.root_device
+        maker.info, device = learner.needed_info(), trainer.strategy.root_device
+        maker.device = device if device.type == "cuda" else CPU
         is_staggered_by_workers = self.max_decorrelation_steps and not self._sampling.is_in_process
         maker.batches_tensor_envs = not (self.wait_reset or is_staggered_by_workers)
-        # A later `fit` or `test` finds the simulator that this one has made.
-        key = repr((maker.env, maker.kwargs, describe_wrappers(maker.wrappers), self.num_envs))
-        maker.slot = self._slots.get(key, maker.slot)
-        self._slots = {key: maker.slot}
+        self.with_simulator(maker, self.num_envs)
 
     def _recommend_envs(self, by_module: int) -> int:
         return by_module
@@ -353,6 +348,11 @@ class SamplerDataModule(RLDataModule):
             raise ValueError(
                 f"{type(learner).__name__} needs info[{name!r}] from the env's `step`, which lacks it. "
                 f"It must be {self.maker.info[name]}."
+            )
+        if facts.is_tensor_env and facts.tensors is None:
+            logger.warning(
+                "The TensorEnv is stepped one env at a time, which is far slower. To step them together, do "
+                "without wrappers, wait_reset, tasks, staggering in workers, and its own `step` or `reset`."
             )
         if facts.has_macro_steps and "duration" not in self.maker.info:
             logger.warning(

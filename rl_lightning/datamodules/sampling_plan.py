@@ -76,7 +76,7 @@ class SamplingPlan:
         if num_envs != facts.width:
             raise ValueError(
                 f"num_envs={num_envs}, but the simulator has {facts.width} envs, and is made only once. "
-                "Leave num_envs out, or give the function that makes it a `num_envs` parameter."
+                "Leave it out, put it in env_kwargs, or give the function that makes it such a parameter."
             )
 
     def settle(self, trainer: pl.Trainer, plan: RunPlan, facts: EnvFacts) -> None:

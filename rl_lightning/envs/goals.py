@@ -15,6 +15,7 @@ from rl_lightning.core.log import logger
 from rl_lightning.core.specs import Spec, mask_in_observation
 from rl_lightning.envs.maker import EnvMaker, spec_of
 from rl_lightning.envs.packed_info import InfoPacker, entry_of
+from rl_lightning.envs.tensors.simulators import Simulator
 from rl_lightning.envs.unwrapping import find_attribute, mask_method
 
 Infos = Sequence[dict[Any, Any]]
@@ -44,7 +45,10 @@ class GoalRules:
     """
 
     def __init__(self, maker: EnvMaker, seed: int) -> None:
-        made = maker.make(1)
+        if isinstance(made := maker.make(1), Simulator):
+            raise ValueError(
+                "Hindsight needs an env of its own to ask for rewards. Leave it out for a simulator."
+            )
         self.close = made.close
         try:
             env: Any = made

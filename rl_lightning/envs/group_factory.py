@@ -8,10 +8,10 @@ from gymnasium.vector import SyncVectorEnv, VectorEnv
 
 from rl_lightning.envs.group import EnvGroup
 from rl_lightning.envs.maker import EnvMaker, spec_of
+from rl_lightning.envs.on_tensors import TensorGroup
 from rl_lightning.envs.sharing import sole_use
 from rl_lightning.envs.single import SingleEnvs
 from rl_lightning.envs.tensors.env import bare_tensor_env
-from rl_lightning.envs.tensors.group import TensorGroup
 from rl_lightning.envs.tensors.simulators import Simulator
 from rl_lightning.envs.vector import VectorEnvs
 

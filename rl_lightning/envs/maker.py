@@ -78,6 +78,7 @@ class EnvFacts(NamedTuple):
     """The name of a wrapper that keeps them for observations."""
     tensors: TensorFacts | None = None
     """Of envs that step together, as tensors."""
+    is_tensor_env: bool = False
 
 
 class EnvMaker:
@@ -173,6 +174,8 @@ class EnvMaker:
                 env = self._wrap(self._as_gymnasiums(made))
                 return env if self.tasks is None else self.tasks.assign(env, number)
             self.slot.keep(simulator, is_ours=made is not self.env)
+        if self.tasks is not None:
+            raise ValueError("A simulator's envs cannot be given a task each. Use a SamplerDataModule.")
         return self.slot.simulator
 
     def _wrap(self, env: AnyEnv) -> AnyEnv:
@@ -262,7 +265,14 @@ class EnvMaker:
             frames, players = declared(env, "frames_per_step") or 1, (env.metadata or {}).get("players")
             is_planned = bool((env.metadata or {}).get("macro_steps"))
             stepping = width, unit, is_quick, steps_singly, frames
-            return EnvFacts(spec_of(env), *stepping, players, is_planned, find_running_statistics(env))
+            return EnvFacts(
+                spec_of(env),
+                *stepping,
+                players,
+                is_planned,
+                find_running_statistics(env),
+                is_tensor_env=isinstance(env.unwrapped, TensorEnv),
+            )
 
     def _restore_registrations(self) -> None:
         if self._registrations:  # Their packages may yet be imported here, and register them again.

@@ -172,6 +172,7 @@ def test_products_of_any_shape_and_layout(target, monkeypatch):
         (250, 130, 255),
         (37, 48, 3),
         (32, 50, 4),
+        (16, 9, 17),
     ]
 
     def products(pool):

@@ -62,6 +62,7 @@ OTHER_VALUES = {
     "success_return": 1.0,
     "target_entropy": 3.0,
     "target_kl": 1e-6,
+    "desired_kl": 1e-2,
     "tasks_per_batch": 1,
     "temperature": 0.1,
     "tied": 2,

@@ -8,7 +8,8 @@ from gymnasium.vector import VectorEnv
 from pytorch_lightning import Callback
 from torch.overrides import TorchFunctionMode
 
-from rl_lightning import ConstrainedPPOModule, PPOModule, SamplerDataModule, load
+import rl_lightning
+from rl_lightning import ConstrainedPPOModule, OfflineDataModule, PPOModule, SamplerDataModule, load
 from rl_lightning.callbacks import AsyncThrottle, Evaluation, Snapshot, Transfer
 from rl_lightning.experiments.cli import main
 from rl_lightning.samplers.tensor_collector import TensorCollector
@@ -105,6 +106,13 @@ def test_it_is_made_once_and_closed_with_its_datamodule(monkeypatch):
     assert simulator.closed == 1
 
 
+def test_stored_data_is_collected_from_it_and_evaluated_in_it():
+    rl_lightning.collect("set", env=LikeManiSkill, num_envs=4, steps=40)
+    before, data = Clocks.made, OfflineDataModule("set", env=LikeManiSkill, total_steps=4, steps_per_epoch=2)
+    fit(Subject("SACModule").module(), data, Evaluation(episodes=1))
+    assert Clocks.made == before + 1
+
+
 def test_one_that_the_user_has_made_is_taken_and_left_open():
     simulator = LikeIsaacLab(6)
     module = fit(
@@ -153,14 +161,16 @@ class NoWaiting(TorchFunctionMode):
 @pytest.mark.parametrize("env", [LikeIsaacLab, Slippery])
 def test_collecting_stays_on_the_device_and_never_waits_for_it(env, name, kind, monkeypatch):
     def watched(collector):
-        with NoWaiting():
+        with NoWaiting(), pytest.MonkeyPatch.context() as patch:
+            patch.delattr("numpy.random.default_rng")
             cut = original(collector)
         places.update(rows.device.type for rows in collector.block.values())
         return cut
 
     original, places, subject = TensorCollector.collect, set(), Subject(name)
     monkeypatch.setattr(TensorCollector, "collect", watched)
-    data = subject.data(env, steps_per_epoch=96, sampler_device=kind if env is Slippery else None)
+    place = {"sampler_device": kind} if env is Slippery else {"env_kwargs": {"device": kind}}
+    data = subject.data(env, steps_per_epoch=96, **place if kind == "mps" else {})
     with pretend(kind):
         assert fit(subject.module(), data, Evaluation(episodes=2), accelerator="auto").updates
     assert places == {kind}
@@ -188,7 +198,7 @@ def test_nor_for_a_real_gpu(env, compiled):
 
 
 class Undeclared(Clocks, VectorEnv):
-    pass
+    metadata = {}  # noqa: RUF012
 
 
 class OldStyle(Clocks):

@@ -348,3 +348,33 @@ def test_rollouts_on_a_real_gpu(compiled):
 @pytest.mark.parametrize("name", LOOPS)
 def test_a_real_gpu_resumes_exactly(name):
     assert_resumes_exactly(Subject(name), {"compiled": True, **NORMALISED}, {}, accelerator="gpu", devices=1)
+
+
+@pytest.mark.parametrize("name", LOOPS)
+def test_torchs_noise_is_distributed_as_numpys(name):
+    subject = Subject(name)
+    policy = fit(subject.module(), subject.data(total_steps=8)).policy
+    shares = [0.02, 0.25, 0.5, 0.75, 0.98]
+    by_numpy = policy.draw_noise(np.random.default_rng(0), 50_000)
+    by_torch = policy.draw_noise_on(torch.device("cpu"), torch.Size([50_000]))
+    np.testing.assert_allclose(
+        *(np.quantile(each, shares, axis=0) for each in (by_numpy, by_torch)), atol=0.1
+    )
+
+
+def test_a_policys_own_noise_is_used():
+    class Steady(rl_lightning.nn.Actor):
+        def draw_noise(self, generator, steps):
+            return np.tile([0.0, 0.0, 99.0], (steps, 1))
+
+    class Steered(rl_lightning.PPOModule):
+        def build_networks(self, spec):
+            super().build_networks(spec)
+            self.policy.__class__ = Steady
+
+    assert (collect(Countdown, small_ppo(Steered))["action"] == 2).all()
+
+
+def test_one_that_must_be_stepped_singly_says_so(notices):
+    fit(small_ppo(), small_data(Countdown, wait_reset=True))
+    assert any("stepped one env at a time" in each for each in notices)

@@ -27,6 +27,7 @@ OUTCOMES = {
     "docs/algorithms.md": "views.shape == (3, 5, 5) and action.shape == (2,)"
     " and 'eval/first_return' in trainer.callback_metrics and 'train/state_accuracy' in module.step_metrics",
     "docs/envs.md": "data.plan.total_steps == 4096",
+    "docs/tensor-envs.md": "reward < 0 and data.plan.resumes_exactly",
     "docs/settings.md": "data.hindsight",
     "docs/using-a-policy.md": "truncated and state.any() and np.ndim(value) == 0 and len(probabilities) == 2",
     "docs/experiments.md": "len(figure.axes[0].lines) == 1 and '3.0' in open('scores.csv').read()"
@@ -40,6 +41,7 @@ OUTCOMES = {
 SHORTENED = {
     "total_steps=1e6": "total_steps=2048",
     "PPOModule(), SamplerDataModule())": "PPOModule(), SamplerDataModule(total_steps=1))",
+    "total_steps=5e5)": "total_steps=32768)",
     "n_trials=8": "n_trials=2",
     "total_steps=30_000": "total_steps=4096",
     "total_steps=500": "total_steps=120",

@@ -1,6 +1,5 @@
 """Rings of transitions, one per env, in which every observation or frame is stored once."""
 
-import functools
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
@@ -29,7 +28,6 @@ class Rows(NamedTuple):
         return Rows(self.env[mask], self.number[mask])
 
 
-@functools.cache
 def successor_key(key: Key) -> Key:
     return (f"next_{key[0]}", *key[1:])
 

@@ -17,7 +17,8 @@ _SPEAK_NUMPY = ("gymnasium.vector.", "gymnasium.envs.", "rl_lightning.", "ale_py
 def may_be_simulator(env: Any) -> bool:
     """Without running any of its code."""
     has_width = isinstance(inner_attribute(env, "num_envs"), int)
-    return has_width and (inner_attribute(env, "device") is not None or is_vmas(_base(env)))
+    converts = any(type(layer).__name__.endswith("ToTorch") for layer in wrapper_chain(env))
+    return has_width and (converts or inner_attribute(env, "device") is not None)
 
 
 def as_simulator(env: Any, looks_closely: bool, wrap: Callable[[Any], Any]) -> Simulator | None:
@@ -34,11 +35,12 @@ def as_simulator(env: Any, looks_closely: bool, wrap: Callable[[Any], Any]) -> S
         return None
     if is_vmas(base := _base(env)):
         return Simulator(wrap(Team(base)), base.device)
-    if _inherits_from(base, "mani_skill."):
-        env = _resetting_itself(env)
     result = env.reset()
-    tensor = first_tensor(result[0] if isinstance(result, tuple) else result)
-    return None if tensor is None else Simulator(wrap(env), tensor.device)
+    if (tensor := first_tensor(result[0] if isinstance(result, tuple) else result)) is None:
+        return None
+    return Simulator(
+        wrap(_resetting_itself(env) if _inherits_from(base, "mani_skill.") else env), tensor.device
+    )
 
 
 class SimulatorSlot:

@@ -34,20 +34,20 @@ class Faults:
 
     def __init__(self, device: torch.device) -> None:
         self._first = torch.zeros((), dtype=torch.int64, device=device)
-        self._messages: dict[str, int] = {}
+        self._codes: dict[tuple[type[Exception], str], int] = {}
 
-    def note(self, is_bad: Tensor, message: str) -> None:
-        code = self._messages.setdefault(message, len(self._messages) + 1)
+    def note(self, is_bad: Tensor, message: str, kind: type[Exception] = ValueError) -> None:
+        code = self._codes.setdefault((kind, message), len(self._codes) + 1)
         self._first.add_(((self._first == 0) & is_bad.any()) * code)
 
-    def note_unless_finite(self, values: Tensor, message: str) -> None:
-        self.note(values * 0 != 0, message)
+    def note_unless_finite(self, values: Tensor, message: str, kind: type[Exception] = ValueError) -> None:
+        self.note(values * 0 != 0, message, kind)
 
     def raise_first(self) -> None:
         if code := int(self._first):
             self._first.zero_()
-            message = list(self._messages)[code - 1]
-            raise (FloatingPointError if message.startswith("The policy") else ValueError)(message)
+            kind, message = list(self._codes)[code - 1]
+            raise kind(message)
 
 
 class EnvBatch:
@@ -109,6 +109,7 @@ class EnvBatch:
             self.faults.note_unless_finite(
                 values,
                 f"The policy's {leaf.label} is NaN or infinite. Lower learning_rate, or check the encoder.",
+                FloatingPointError,
             )
             low, high, centre, radius = scale
             clipped = torch.minimum(torch.maximum(values * radius + centre, low), high)

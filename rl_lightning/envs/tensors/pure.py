@@ -3,7 +3,7 @@
 import copy
 from collections import ChainMap
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from rl_lightning.core import checks
 from rl_lightning.core.default_device import DefaultDevice
-from rl_lightning.core.devices import CPU
+from rl_lightning.core.devices import CPU, with_index
 from rl_lightning.core.spaces import Leaf
 from rl_lightning.core.specs import Spec
 from rl_lightning.envs.tensors.batch import (
@@ -24,9 +24,6 @@ from rl_lightning.envs.tensors.batch import (
     spec_with_groups,
 )
 
-if TYPE_CHECKING:
-    from rl_lightning.envs.tensors.env import TensorEnv
-
 Parts = dict[Any, Tensor]
 """A state's tensors. A state that is one tensor has the key None."""
 
@@ -34,6 +31,20 @@ _MOST_BYTES_OF_STARTS = 2**26
 # An odd number that no other dimension is likely to have, and one that `squeeze` would drop.
 _CHECKED_SIZES = (13, 1)
 _CHECKED_STEPS = 4
+
+
+class Dynamics(Protocol):
+    """A `TensorEnv`, which itself steps by a batch of one."""
+
+    observation_space: spaces.Space[Any]
+    action_space: spaces.Space[Any]
+    max_episode_steps: int | None
+
+    def initial(self, n: int) -> Any: ...
+
+    def transition(self, state: Any, action: Any) -> tuple[Any, ...]: ...
+
+    def observation(self, state: Any) -> Any: ...
 
 
 class PureBatch(EnvBatch):
@@ -46,11 +57,11 @@ class PureBatch(EnvBatch):
         most_steps: the most that `draw_starts` will be asked for. It is lowered for large states.
     """
 
-    def __init__(self, env: "TensorEnv", size: int, device: torch.device = CPU, most_steps: int = 1) -> None:
+    def __init__(self, env: Dynamics, size: int, device: torch.device = CPU, most_steps: int = 1) -> None:
         name = type(env).__name__
         super().__init__(_spec_of(env, name), size, device, name)
         self.env = env
-        _move_tensors(env, device)
+        move_tensors(env, device)
         self.state: Parts = {}
         self.age = torch.zeros(size, dtype=torch.int64, device=device)
         self.is_cut = torch.zeros(size, dtype=torch.bool, device=device)
@@ -191,7 +202,7 @@ class PureBatch(EnvBatch):
 
 
 @torch.no_grad()
-def check_functions(env: "TensorEnv") -> Spec:
+def check_functions(env: Dynamics) -> Spec:
     """Refuse wrong shapes, dtypes and NaNs before any training, by a few random steps."""
     for size in _CHECKED_SIZES:
         batch = PureBatch(env, size, most_steps=_CHECKED_STEPS)
@@ -216,7 +227,7 @@ def _label(key: Any) -> str:
     return "the state" if key is None else f"state[{key!r}]"
 
 
-def _spec_of(env: "TensorEnv", name: str) -> Spec:
+def _spec_of(env: Dynamics, name: str) -> Spec:
     for space in ("observation_space", "action_space"):
         if not isinstance(getattr(env, space, None), spaces.Space):
             raise ValueError(f"{name} needs an {space}: a space of Gymnasium's, for one env.")
@@ -224,9 +235,9 @@ def _spec_of(env: "TensorEnv", name: str) -> Spec:
     return spec_with_groups(env.observation_space, env.action_space)
 
 
-def _move_tensors(env: "TensorEnv", device: torch.device) -> None:
+def move_tensors(env: Dynamics, device: torch.device) -> None:
     """Those of its class too, which other instances go on sharing where they are."""
     attributes = ChainMap(*(dict(vars(holder)) for holder in (env, *type(env).__mro__)))
     for name, value in attributes.items() if device.type != "cpu" else ():
-        if isinstance(value, Tensor | nn.Module):
+        if isinstance(value, nn.Module) or (isinstance(value, Tensor) and value.device != with_index(device)):
             setattr(env, name, copy.deepcopy(value).to(device))

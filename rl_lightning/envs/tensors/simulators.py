@@ -53,7 +53,7 @@ class Simulator(EnvBatch):
         """Training and evaluation take turns in it, and tell by this that the other has had one."""
         self.calls: list[str] = []
         """Those that have been made on it, in order."""
-        self.time_limit = int(inner_attribute(env, "max_episode_length") or 0) or _stated_limit(env)
+        self.time_limit = _stated_limit(env)
         declared = (getattr(env, "metadata", None) or {}).get("autoreset_mode")
         mode = AutoresetMode(inner_attribute(env, "autoreset_mode") or declared or AutoresetMode.SAME_STEP)
         if mode == AutoresetMode.DISABLED or inner_attribute(env, "auto_reset") is False:
@@ -157,4 +157,6 @@ def _before_reset(info: Mapping[str, Any], has_ended: Tensor) -> Mapping[str, An
 
 
 def _stated_limit(env: Any) -> int:
+    if isinstance(isaac_labs := inner_attribute(env, "max_episode_length"), int):
+        return isaac_labs
     return time_limit(env) if hasattr(env, "unwrapped") else 0

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from rl_lightning.core.policy import State, Step
@@ -39,6 +40,9 @@ class Actor(EncodingPolicy):
 
     def draw_noise(self, generator: np.random.Generator, steps: int) -> np.ndarray:
         return self.head.draw_noise(generator, steps)
+
+    def draw_noise_on(self, device: torch.device, leading: torch.Size) -> Tensor:
+        return self.head.noise(leading, device)
 
     def act(self, step: Step, state: State, explore: bool) -> tuple[Tree, State, dict[str, Tensor]]:
         features, state = self.step_features(step, state)

@@ -54,6 +54,10 @@ class BoundedActor(Policy):
         shape = (steps, self.actions.size)
         return np.concatenate([generator.normal(size=shape), generator.uniform(-1, 1, shape)], axis=1)
 
+    def draw_noise_on(self, device: torch.device, leading: torch.Size) -> Tensor:
+        noise = torch.empty(2, *leading, self.actions.size, device=device)
+        return torch.cat([noise[0].normal_(), noise[1].uniform_(-1, 1)], -1)
+
     def act(self, step: Step, state: State, explore: bool) -> tuple[Tree, State, dict[str, Tensor]]:
         action = self.choose(self.encoder(step.observation), step.noise if explore else None)
         return self.actions.to_tree(action), state, {}

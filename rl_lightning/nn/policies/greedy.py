@@ -47,6 +47,9 @@ class EpsilonGreedy(EncodingPolicy):
     def draw_noise(self, generator: np.random.Generator, steps: int) -> np.ndarray:
         return generator.random((steps, 1 + self._options))
 
+    def draw_noise_on(self, device: torch.device, leading: torch.Size) -> Tensor:
+        return torch.rand(*leading, 1 + self._options, device=device)
+
     def act(self, step: Step, state: State, explore: bool) -> tuple[Tree, State, dict[str, Tensor]]:
         features, state = self.step_features(step, state)
         values = self.head.values(features)
