@@ -140,6 +140,15 @@ class TestTheGuaranteeOfCompiledCode:
         )
         assert log.series("train/return")[128] < 0 < log.series("train/return")[64] and program.executable
 
+    def test_naming_a_device_for_new_tensors_bars_nothing(self, monkeypatch):
+        def on_device(batch, function, *arguments):
+            with pure.DefaultDevice(batch.device):
+                return function(*arguments)
+
+        monkeypatch.setattr(pure.PureBatch, "_call", on_device)
+        fit(small_ppo(compiled=True), small_data(Slippery), program := Program())
+        assert program.executable is not None
+
     def test_an_env_that_keeps_something_in_python_runs_eagerly(self, notices):
         class Counting(Countdown):
             def transition(self, state, action):

@@ -8,7 +8,8 @@ from torch import nn
 from torch.testing import assert_close
 
 from rl_lightning import PPOModule
-from rl_lightning.compiler import row_function
+from rl_lightning.compiler import program, row_function
+from rl_lightning.compiler.cuda_graphs import Rerun
 from rl_lightning.compiler.row_function import RowFunction
 from rl_lightning.nn import rollout_values
 from rl_lightning.training import compiling
@@ -47,6 +48,17 @@ def test_a_series_is_the_same_as_its_steps(optimizer, monkeypatch):
     together.update.step_through(minibatches)
     assert len(steps) < 5
     assert_close(together.state(), singly.state(), atol=1e-7, rtol=1e-6)
+
+
+def test_so_is_a_series_of_graphs(monkeypatch):
+    """`Rerun` is what a CUDA graph captures."""
+    minibatches = np.concatenate([shuffled_columns(10, 4) for _ in range(5)])
+    native, graphs = Fitting(), Fitting()
+    native.update.step_through(minibatches)
+    monkeypatch.setattr(program, "NativeProgram", type("Graph", (Rerun,), {"source": ""}))
+    graphs.update.step_through(minibatches)
+    assert graphs.update.is_compiled
+    assert_close(graphs.state(), native.state())
 
 
 def test_a_series_stops_before_the_step_that_is_not_finite():
