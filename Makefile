@@ -44,6 +44,6 @@ $(VENV)/.dev $(VENV)/.bench: $(VENV)/.%: $(VENV)/.core
 # rejax fails with gymnax 1, which it would otherwise get.
 $(VENV)/.rejax: | $(VENV)/.core
 	$(PYTHON) -m venv $(VENV)/rejax
-	$(VENV)/rejax/bin/pip install -q -c constraints.txt rejax
+	$(VENV)/rejax/bin/pip install -q -c constraints.txt psutil rejax
 	$(VENV)/rejax/bin/pip install -q --no-deps gymnax==0.0.9
 	touch $@

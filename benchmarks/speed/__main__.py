@@ -16,24 +16,29 @@ from statistics import median
 
 from benchmarks import records
 from benchmarks.speed import memory, stored
+from benchmarks.speed.turns import in_turns
 from benchmarks.speed.work import WORK
 from rl_lightning.core.threads import usable_threads
 
 ROUNDS = 3
+ENVIRONMENT = {**os.environ, "PYTHONPATH": str(Path(__file__).parents[2])}
 REJAX_PYTHON = Path(sys.prefix, "rejax/bin/python")  # It needs older packages than SBX, and so its own venv.
+
+
+def command_of(kind, /, **settings):
+    if kind == "rejax":
+        return [REJAX_PYTHON, "-m", "benchmarks.speed.rejax_trial", json.dumps(settings)]
+    return [sys.executable, "-m", "benchmarks.speed.trials", kind, json.dumps(settings)]
 
 
 def trial(kind, /, cache=None, **settings):
     """Run in a fresh process and folder. `seconds` is the whole process."""
-    environment = {**os.environ, "PYTHONPATH": str(Path(__file__).parents[2])}
-    if cache:
-        environment["RL_LIGHTNING_CACHE"] = cache
-    command = [sys.executable, "-m", "benchmarks.speed.trials", kind, json.dumps(settings)]
-    if kind == "rejax":
-        command = [REJAX_PYTHON, "-m", "benchmarks.speed.rejax_trial", json.dumps(settings)]
+    environment = ENVIRONMENT | ({"RL_LIGHTNING_CACHE": cache} if cache else {})
     with tempfile.TemporaryDirectory() as folder:
         started = time.perf_counter()
-        finished = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
+        finished = subprocess.run(
+            command_of(kind, **settings), cwd=folder, env=environment, capture_output=True, text=True
+        )
         seconds = time.perf_counter() - started
     if finished.returncode:
         sys.exit(f"{kind} {settings} failed:\n{finished.stderr}")
@@ -51,7 +56,9 @@ def best_settings(library, name):
         for subprocesses in ((False, True) if work.num_envs > 1 else (False,))
     ]
     steps = (work.start_up + work.peer_steps) // 2
-    best = max(options, key=lambda option: trial("peer", steps=steps, **option)["rate"])
+    commands = [command_of("peer", steps=steps, **option) for option in options]
+    rates = [each["rate"] for each in in_turns(commands, ENVIRONMENT)] if len(options) > 1 else [0]
+    best = options[rates.index(max(rates))]
     vector_env = "SubprocVecEnv" if best["subprocesses"] else "DummyVecEnv"
     print(f"  {library} is fastest with {vector_env}, torch threads: {best['threads']}")
     return best
@@ -59,8 +66,17 @@ def best_settings(library, name):
 
 def alternate(sides, measure, unit):
     """Run all sides in turn, several times over. Returns each side's measurements."""
-    rounds = [{name: run() for name, run in sides.items()} for _ in range(ROUNDS)]
-    for name in sides:
+    return compare([{name: run() for name, run in sides.items()} for _ in range(ROUNDS)], measure, unit)
+
+
+def interleave(commands):
+    """As `alternate`, for the rates of training runs, which can take far shorter turns."""
+    rounds = [in_turns(commands.values(), ENVIRONMENT) for _ in range(ROUNDS)]
+    return compare([dict(zip(commands, results, strict=True)) for results in rounds], "rate", "steps/s")
+
+
+def compare(rounds, measure, unit):
+    for name in (sides := rounds[0]):
         values = [results[name][measure] for results in rounds]
         shown = ", ".join(f"{value:,.{1 if value < 1000 else 0}f}" for value in values)
         print(f"  {name:<12} {shown} {unit}; {rounds[0][name]['updates'] * 1024:g} updates per 1024 steps")
@@ -88,12 +104,10 @@ def limit(label, value, most):
 
 
 def training(name, targets):
-    sides = {"ours": functools.partial(trial, "ours", name=name, steps=WORK[name].our_steps)}
+    sides = {"ours": command_of("ours", name=name, steps=WORK[name].our_steps)}
     for library in targets:
-        sides[library] = functools.partial(
-            trial, "peer", steps=WORK[name].peer_steps, **best_settings(library, name)
-        )
-    rates = alternate(sides, "rate", "steps/s")
+        sides[library] = command_of("peer", steps=WORK[name].peer_steps, **best_settings(library, name))
+    rates = interleave(sides)
     return [judge(peer, rates["ours"], rates[peer], target) for peer, target in targets.items()]
 
 
@@ -105,21 +119,20 @@ def against_rejax(name, target):
         "hidden_sizes": work.hidden_sizes,
     }
     sides = {
-        "ours": functools.partial(trial, "ours", name=name, steps=work.our_steps),
-        "rejax": functools.partial(trial, "rejax", steps=work.peer_steps, **shape, **work.settings),
+        "ours": command_of("ours", name=name, steps=work.our_steps),
+        "rejax": command_of("rejax", steps=work.peer_steps, **shape, **work.settings),
     }
-    return [judge("rejax", *alternate(sides, "rate", "steps/s").values(), target)]
+    return [judge("rejax", *interleave(sides).values(), target)]
 
 
 def tensor_scaling():
     """Ten times the envs, with the same minibatches and so the same updates for each step."""
     work = WORK["tensor-wide"]
-    run = functools.partial(trial, "ours", name="tensor-wide")
     sides = {
-        f"{count} envs": functools.partial(run, steps=work.our_steps, num_envs=count)
+        f"{count} envs": command_of("ours", name="tensor-wide", steps=work.our_steps, num_envs=count)
         for count in (10 * work.num_envs, work.num_envs)
     }
-    return [judge(f"{work.num_envs:,} envs", *alternate(sides, "rate", "steps/s").values(), 1.0)]
+    return [judge(f"{work.num_envs:,} envs", *interleave(sides).values(), 1.0)]
 
 
 def tensor_memory():

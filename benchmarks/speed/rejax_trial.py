@@ -1,4 +1,4 @@
-"""One timed run of rejax. It runs in a venv of its own, and so imports nothing of ours."""
+"""One timed run of rejax. It runs in a venv of its own, and so cannot import the library."""
 
 import json
 import sys
@@ -6,6 +6,8 @@ import time
 
 import jax
 import rejax
+
+from benchmarks.speed.turns import wait_for_the_others
 
 
 def trial(num_envs, rollout_steps, hidden_sizes, batch_size, n_epochs, steps):
@@ -22,10 +24,15 @@ def trial(num_envs, rollout_steps, hidden_sizes, batch_size, n_epochs, steps):
     ).replace(eval_callback=lambda *_: ())
     key = jax.random.PRNGKey(0)
     train = jax.jit(algorithm.train).lower(key).compile()
+    wait_for_the_others()
     started = time.perf_counter()
     state, _ = jax.block_until_ready(train(key))
-    seconds, done = time.perf_counter() - started, int(state.global_step)
-    return {"rate": done / seconds, "updates": int(state.actor_ts.step) / done}
+    ended, done = time.perf_counter(), int(state.global_step)
+    return {
+        "rate": done / (ended - started),
+        "updates": int(state.actor_ts.step) / done,
+        "period": (started, ended),
+    }
 
 
 if __name__ == "__main__":

@@ -9,6 +9,7 @@ import time
 from benchmarks.speed import models, scaling, stored
 from benchmarks.speed.bare import bare
 from benchmarks.speed.memory import replay_memory
+from benchmarks.speed.turns import wait_for_the_others
 from benchmarks.speed.work import WARMUP_STEPS, WORK
 
 
@@ -16,7 +17,7 @@ def steady_state(work, marks):
     """From the time, the env steps and the updates at moments between two rounds."""
     start = next(mark for mark in marks if mark[1] >= work.start_up)
     seconds, steps, updates = (last - first for first, last in zip(start, marks[-1], strict=True))
-    return {"rate": steps / seconds, "updates": updates / steps}
+    return {"rate": steps / seconds, "updates": updates / steps, "period": (start[0], marks[-1][0])}
 
 
 def ours(name, steps, learns=True, compiled="auto", accelerator="cpu", num_envs=None):
@@ -31,7 +32,10 @@ def ours(name, steps, learns=True, compiled="auto", accelerator="cpu", num_envs=
 
     class Clock(Callback):
         def on_train_batch_end(self, trainer, module, *_):
-            marks.append((time.perf_counter(), module.env_steps, module.updates))
+            if module.env_steps >= work.start_up:
+                if not marks:
+                    wait_for_the_others()
+                marks.append((time.perf_counter(), module.env_steps, module.updates))
 
     class OnlySampling(module_class):
         def learn(self, batch):
@@ -69,6 +73,8 @@ def peer(library, name, steps, threads, subprocesses):
     class Clock(BaseCallback):
         def _on_rollout_start(self):
             if not marks and model.num_timesteps >= work.start_up:  # Counting costs time, so only twice.
+                _peer_updates(library, work, model)  # Waits for JAX to finish.
+                wait_for_the_others()
                 mark()
 
         def _on_step(self):

@@ -1,6 +1,8 @@
 """The benchmarks' records, and the tables that are written from them."""
 
 import math
+import os
+import sys
 from concurrent.futures import Future
 
 import pytest
@@ -8,6 +10,7 @@ import pytest
 from benchmarks import records, tables
 from benchmarks.learning.__main__ import CHECKS, conclude
 from benchmarks.published import targets
+from benchmarks.speed import turns
 from benchmarks.speed.__main__ import judge, limit
 
 
@@ -82,3 +85,20 @@ def test_speed_is_a_median_of_pairs_and_fewer_seconds_are_better(no_records):
     assert "| warm cache | 5 s | SB3: 20 | 4.00x | 2.5x | ok |" in table
     assert "| 800.00 | 750.00 | **failed** |" in tables.memory()
     assert "DQN, CartPole-v1 | 2.00" in tables.speed_headline()
+
+
+def test_runs_that_take_turns_are_timed_over_their_own():
+    """Each spins for as much processor time, so its rate must not depend on how many others there are."""
+    program = """
+import json, time
+from benchmarks.speed.turns import wait_for_the_others
+wait_for_the_others()
+started, used = time.perf_counter(), time.process_time()
+while time.process_time() < used + 0.5:
+    pass
+ended = time.perf_counter()
+print(json.dumps({"rate": 0.5 / (ended - started), "period": (started, ended)}))
+"""
+    for result in turns.in_turns([[sys.executable, "-c", program]] * 3, dict(os.environ)):
+        start, end = result["period"]
+        assert 2 * 0.5 / (end - start) < result["rate"] <= 1.01
