@@ -115,14 +115,17 @@ def names_in(code: types.CodeType) -> frozenset[str]:
 
 def may_run_users_code(holder: object, methods: Sequence[str]) -> bool:
     """Whether any of these methods is a user's, or any other of the holder's that they lead to."""
-    pending, namespaces = list(methods), [vars(holder), *map(vars, type(holder).__mro__)]
-    for name in pending:
-        for member in [namespace[name] for namespace in namespaces if name in namespace]:
+    pending, seen, namespaces = set(methods), set(methods), [vars(holder), *map(vars, type(holder).__mro__)]
+    while pending:
+        members = [namespace[name] for namespace in namespaces for name in namespace.keys() & pending]
+        pending = set()
+        for member in members:
             function = member.fget if isinstance(member, property) else getattr(member, "__func__", member)
             if callable(function) and not is_library(getattr(function, "__module__", "builtins")):
                 return True
             if isinstance(function, types.FunctionType):
-                pending += names_in(inspect.unwrap(function).__code__).difference(pending)
+                pending |= names_in(inspect.unwrap(function).__code__) - seen
+        seen |= pending
     return False
 
 

@@ -41,7 +41,8 @@ class InfoTotals:
 
     def take(self) -> dict[str, list[float]]:
         """The sum and the count of each key's finite values since the last call."""
-        self._sum_pending()
+        if self._pending:
+            self._sum_pending()
         totals, self._totals = self._totals, {}
         return totals
 

@@ -76,11 +76,10 @@ class _Loop:
 
     def _anneal(self) -> None:
         module = self._module
-        remaining = module.remaining
         if module.optimization.is_changing:
-            module.optimization.anneal(module.trainer.optimizers, remaining)
+            module.optimization.anneal(module.trainer.optimizers, module.remaining)
         for part in self._scheduled:
-            part.follow_schedules(remaining)
+            part.follow_schedules(module.remaining)
         module.anneal()
 
     def _is_ready(self) -> bool:

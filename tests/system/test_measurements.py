@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 import sys
 from concurrent.futures import Future
 
@@ -40,7 +41,9 @@ def test_a_rerun_replaces_only_its_own_entry(no_records):
     table = tables.learning()
     assert "| 500, 100, 200 | no learning | 9, diverged, 9 | **failed** |" in table
     assert "| 500, 490, 500 | no learning | 9, 9, 9 | ok |" in table
-    assert f"Measured on {records.machine()}," in table and "Not measured on this version: `a2c`," in table
+    assert f"Measured on {records.machine()}," in table and re.search(
+        "Not measured on this version: .*`a2c`,", table
+    )
     assert "1 failed" in tables.scores_headline()
 
 

@@ -155,10 +155,11 @@ class Replay:
         return {**block, ("first",): first}
 
     def _add(self, piece: Arrays) -> None:
+        if self._draws_any_row and self._hindsight is None:
+            self.storage.add(piece)
+            return
         former_tail = self.storage.tail.copy()
         rows = self.storage.add(piece)
-        if self._draws_any_row and self._hindsight is None:
-            return
         has_ended = (piece["terminated",] | piece["truncated",])[piece["valid",]]
         if self._hindsight is not None:
             self._hindsight.add(rows, has_ended)

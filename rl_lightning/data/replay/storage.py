@@ -1,7 +1,7 @@
 """Rings of transitions, one per env, in which every observation or frame is stored once."""
 
 from collections.abc import Iterator, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,6 +13,7 @@ OBSERVED = ("observation", "action_mask")
 
 # An episode has one observation more than it has steps. This much room covers episodes of 16 steps or more.
 _SPARE_FRAMES = 1 / 16
+_FEW_STEPS = 64  # Up to here, a loop over them is quicker than whole-array operations.
 
 
 class Rows(NamedTuple):
@@ -161,25 +162,38 @@ class Storage:
         return rows
 
     def _extend(self, piece: Arrays) -> Rows | None:
-        """`add` by slices, with far fewer NumPy calls, if a lone env's episode goes on and no ring wraps."""
+        """`add` with far fewer NumPy calls, for a few steps of a lone env, if no ring wraps."""
         head, tail, frames_head = self.head.item(), self.tail.item(), self._frames_head.item()
-        count, slot, place = len(piece["valid",]), head % self.length, frames_head % self._frames_length
-        if head == tail or slot + count > self.length or place + count > self._frames_length:
+        firsts, slot, place = piece["first",].tobytes(), head % self.length, frames_head % self._frames_length
+        count, new_frames = len(firsts), len(firsts) + firsts.count(1)
+        if head == tail or count > _FEW_STEPS or b"\0" in piece["valid",].tobytes():
             return None
-        if b"\0" in piece["valid",].tobytes() or b"\1" in piece["first",].tobytes():
+        if slot + count > self.length or place + new_frames > self._frames_length:
             return None
         tail = max(tail, head + count - self.length)
-        if tail >= head or self._frame[tail % self.length] < frames_head + count - self._frames_length:
+        if (
+            tail >= head
+            or self._frame.item(tail % self.length) < frames_head + new_frames - self._frames_length
+        ):
             return None
-        self.tail[0], number, slots = tail, np.arange(head, head + count), slice(slot, slot + count)
-        self.step[slots], self._hop[slots] = number - self._opening, 1
-        self._frame[slots] = number + (frames_head - 1 - head)
+        step, frame = head - self._opening.item(), frames_head - 1
+        for row, is_first in enumerate(firsts):
+            if is_first:
+                step, frame, self._opening[0] = 0, frame + 1, head + row
+                for key, ring in self._frames.items():
+                    ring[frame % self._frames_length] = piece[key][row, 0]
+            self.step[slot + row], self._frame[slot + row], self._hop[slot + row] = step, frame, 1
+            step, frame = step + 1, frame + 1
+        slots = slice(slot, slot + count)
         for key, ring in self.fields.items():
-            ring[slots] = piece[key][:, 0]
+            ring[slots, None] = piece[key]
+        successors: Any = slice(place, place + count)
+        if new_frames > count:
+            successors = (self._frame[slots] + 1) % self._frames_length
         for key, ring in self._frames.items():
-            ring[place : place + count] = piece[successor_key(key)][:, 0]
-        self._frames_head[0], self.head[0] = frames_head + count, head + count
-        return Rows(np.zeros(count, np.int64), number)
+            ring[successors] = piece[successor_key(key)][:, 0]
+        self.tail[0], self._frames_head[0], self.head[0] = tail, frames_head + new_frames, head + count
+        return Rows(np.zeros(count, np.int64), np.arange(head, head + count))
 
     def _hops(self, piece: Arrays) -> np.ndarray:
         """The frames that each step's next observation needs: one, or all where a stack has not slid."""
