@@ -226,3 +226,26 @@ def test_a_minibatch_by_task_has_each_tasks_own_steps_and_recent_context(steps, 
     assert (own // 100 == own[:, :1] // 100).all() and (around // 100 == own[:, :1] // 100).all()
     assert len(set(own[:, 0] // 100)) == min(tasks, 3) and (around % 100 >= steps - 9).all()
     assert (own % 100 >= steps - 20).all() and (np.diff(around[:, : min(context, steps)]) == 1).all()
+
+
+@settings(max_examples=60, deadline=None)
+@given(st.integers(0, 99), st.integers(1, 40), st.integers(1, 6), st.sampled_from([0.05, 0.5, 1.0]))
+def test_a_lone_envs_quick_way_of_storing_leaves_the_very_same_rings(seed, length, steps, end_rate):
+    stream = Stream(seed, 1, end_rate=end_rate, hole_rate=0.02)
+    quick, plain = (make(stream, length).open().storage for _ in range(2))
+    plain._extend = lambda piece: None
+    for _ in range(30):
+        for piece in quick.pieces(stream.collect(steps)):
+            np.testing.assert_equal(tuple(quick.add(piece)), tuple(plain.add(piece)))
+        for name in (
+            "head",
+            "tail",
+            "_frames_head",
+            "_opening",
+            "step",
+            "_frame",
+            "_hop",
+            "fields",
+            "_frames",
+        ):
+            np.testing.assert_equal(getattr(quick, name), getattr(plain, name), name)
