@@ -1,7 +1,8 @@
-# SAC on HalfCheetah-v5, in 200k steps (needs the mujoco extra)
+# SAC on HalfCheetah-v5, in 1M steps (needs the mujoco extra)
 model:
   class_path: rl_lightning.SACModule
 data:
   env: HalfCheetah-v5
   warmup_steps: 10000
-  total_steps: 200000
+  total_steps: 1000000
+  steps_per_epoch: 50000

@@ -1,4 +1,5 @@
-# TD3 on HalfCheetah-v5, in 200k steps (needs the mujoco extra)
+# TD3 on HalfCheetah-v5, in 1M steps (needs the mujoco extra)
+# The settings are CleanRL's.
 model:
   class_path: rl_lightning.TD3Module
   init_args:
@@ -6,5 +7,6 @@ model:
     hidden_sizes: [256, 256]
 data:
   env: HalfCheetah-v5
-  warmup_steps: 10000
-  total_steps: 200000
+  warmup_steps: 25000
+  total_steps: 1000000
+  steps_per_epoch: 50000
