@@ -119,21 +119,32 @@ def learning():
     return table(headings, checks, records.read("learning"), rows)
 
 
-def published(scores):
+def budget(name):
+    return steps(configs.read(presets.find(targets.TARGETS[name].preset or name))["data"]["total_steps"])
+
+
+def published(group):
     def rows(name, results):
-        data = configs.read(presets.find(name if name in targets.ZOO else "ppo-hopper"))["data"]
         ours, verdict = results["scores"], targets.verdict(name, results["scores"])
         seeds = f"the check `{targets.CHECKED[name]}`" if name in targets.CHECKED else numbers(ours)
-        budget = steps(data["total_steps"])
-        yield (
-            budget,
-            f"{scores[name]:,g}",
-            mean_and_error(ours),
-            seeds,
-            verdict.replace("BELOW", result(False)),
-        )
+        figures = f"{group[name].published:,g}", mean_and_error(ours), seeds
+        yield budget(name), *figures, verdict.replace("BELOW", result(False))
 
-    return table(["Env steps", "Published", "Our mean", "Seeds", "Result"], scores, targets.entries(), rows)
+    return table(["Env steps", "Published", "Our mean", "Seeds", "Result"], group, targets.entries(), rows)
+
+
+def systems():
+    def rows(name, results):
+        target, costs = targets.SYSTEMS[name], results.get("costs")
+        mark, ours = f"{target.mark:,g}", numbers(results["scores"])
+        if costs:
+            mark, ours = f"{mark}, at a cost under {target.cost_limit:g}", f"{ours}, at {numbers(costs)}"
+        measure = "return" if target.evaluation else "training return"
+        passes = targets.verdict(name, results["scores"], costs) != "BELOW"
+        yield budget(name), measure, f"{target.published:,g} ({target.source})", mark, ours, result(passes)
+
+    headings = ["Env steps", "Score", "Published", "Mark", "Seeds", "Result"]
+    return table(headings, targets.SYSTEMS, targets.entries(), rows)
 
 
 def curves():
@@ -184,15 +195,18 @@ def scores_headline():
         for name, entry in records.read("learning").items()
     }
     scores = {
-        name: targets.verdict(name, entry["results"]["scores"]).replace("BELOW", "lower")
+        name: targets.verdict(name, entry["results"]["scores"], entry["results"].get("costs")).replace(
+            "BELOW", "lower"
+        )
         for name, entry in targets.entries().items()
     }
     rows = [
         ["Each algorithm against its mark and its ablation", tally(CHECKS | NAMED_CHECKS, checks)],
         ["Scores against RL Baselines3 Zoo's", tally(targets.ZOO, scores)],
         ["PPO against CleanRL's, on Hopper, HalfCheetah and Walker2d", tally(targets.CLEANRL, scores)],
+        ["Other algorithms against a published score", tally(targets.SYSTEMS, scores)],
     ]
-    return grid(["Check, on three seeds", "Outcome"], rows)
+    return grid(["Check", "Outcome"], rows)
 
 
 TABLES = {
@@ -201,6 +215,7 @@ TABLES = {
     "learning": learning,
     "zoo": lambda: published(targets.ZOO),
     "cleanrl": lambda: published(targets.CLEANRL),
+    "systems": systems,
     "curves": curves,
     "defaults": against_defaults,
     "faults": fault_checks,
@@ -221,7 +236,7 @@ def filled(text):
 def draw(entries):
     from matplotlib.figure import Figure
 
-    scores = {name: score for name, score in (targets.ZOO | targets.CLEANRL).items() if name in entries}
+    scores = {name: target.published for name, target in targets.TARGETS.items() if name in entries}
     rows = math.ceil(len(scores) / 4)
     figure = Figure((10, 0.3 + 1.9 * rows), layout="constrained")
     for index, (name, score) in enumerate(scores.items(), 1):

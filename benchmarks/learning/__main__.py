@@ -17,18 +17,33 @@ from benchmarks import records
 from benchmarks.learning import (
     critics,
     exploration,
+    generative,
     model_based,
     model_free,
     offline,
     representation,
+    search,
     structure,
 )
 from benchmarks.learning.checking import as_finished, scores
 
 SEEDS = (0, 1, 2)
-FAMILIES = (model_free, structure, critics, model_based, offline, representation, exploration)
+FAMILIES = (
+    model_free,
+    structure,
+    critics,
+    model_based,
+    search,
+    offline,
+    representation,
+    generative,
+    exploration,
+)
 CHECKS = {name: checks for family in FAMILIES for name, checks in family.CHECKS.items()}
-NAMED_CHECKS = model_free.LONG_CHECKS | model_based.LONG_CHECKS | representation.NAMED_CHECKS
+# They run only by name, since they take longer or need an extra.
+NAMED_CHECKS = {
+    name: checks for each in FAMILIES for name, checks in getattr(each, "LONG_CHECKS", {}).items()
+}
 
 
 def report(name, check, pairs):

@@ -1,4 +1,4 @@
-"""The checks of SAC-V, VIREL and PreQN."""
+"""The checks of discrete SAC, SAC-V, VIREL and PreQN."""
 
 import gymnasium
 import numpy as np
@@ -51,6 +51,7 @@ CONSTANT = {
 }
 STAR = {"data.env": Baird, "data.total_steps": 3000, "model.critic": "linear", "model.gamma": 0.99}
 CHECKS = {
+    "discrete-sac": [Check("discrete-sac-cartpole", 475)],
     "sac-v": [Check("sac-v-pendulum", -200, is_strict=True)],
     "virel": [
         Check(

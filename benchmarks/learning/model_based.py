@@ -1,15 +1,12 @@
-"""The checks of Dreamer, MuZero and the world models."""
-
-import functools
+"""The checks of Dreamer and the world models."""
 
 import gymnasium
 import numpy as np
 import torch
 
 from benchmarks.learning.checking import EPISODES, Check
-from rl_lightning import DreamerModule, load
+from rl_lightning import DreamerModule
 from rl_lightning.envs.tasks import Maze
-from rl_lightning.envs.tasks.tic_tac_toe import TicTacToe, move_values
 
 
 class ActionsHidden(DreamerModule):
@@ -22,36 +19,6 @@ class ActionsHidden(DreamerModule):
 
 def _zeros(module, inputs, codes):
     return torch.zeros_like(codes)
-
-
-def chance_of_losing(trainer, module=None):
-    """Against a random player who starts half of the games. It is exact: every game is gone through."""
-    module, env = module or trainer.lightning_module, TicTacToe()
-
-    def has_won(marks):
-        return any(marks & line == line for line in (7, 56, 448, 73, 146, 292, 273, 84))
-
-    @functools.cache
-    def after(own, other, is_ours):
-        if has_won(other) or own | other == 511:
-            return float(is_ours and has_won(other))
-        cells = list(move_values(own, other))
-        if is_ours:
-            env._own, env._other = own, other
-            board, info = env._observe()
-            cells = [int(module.predict(board, action_mask=info["action_mask"])[0])]
-        return np.mean([after(other, own | 1 << cell, not is_ours) for cell in cells])
-
-    return (after(0, 0, True) + after(0, 0, False)) / 2
-
-
-def that_of_the_raw_prior(trainer, simulations=0):
-    trainer.save_checkpoint(path := f"muzero-{trainer.datamodule.seed}.ckpt")
-    return chance_of_losing(trainer, load(path, simulations=simulations))
-
-
-def that_of_a_longer_search(trainer):
-    return that_of_the_raw_prior(trainer, simulations=64)
 
 
 def error_on_revisited_cells(trainer):
@@ -105,26 +72,6 @@ CHECKS = {
     "dreamer": [
         Check("dreamer-dot", 20, NO_ACTIONS, without="actions hidden from the model"),
         Check("dreamer-pendulum", -200, NO_ACTIONS, is_strict=True, without="actions hidden from the model"),
-    ],
-    "muzero": [
-        Check("muzero-cartpole", 475),
-        Check(
-            "muzero-tictactoe",
-            0,
-            measure=chance_of_losing,
-            is_cost=True,
-            score="exact chance of losing to random play",
-        ),
-        Check(
-            "muzero-tictactoe",
-            None,
-            that_of_the_raw_prior,
-            measure=that_of_a_longer_search,
-            is_cost=True,
-            changes={"data.total_steps": 60_000},
-            score="the same after 60k steps, with 64 simulations",
-            without="the raw prior",
-        ),
     ],
     "world-model": [
         Check(

@@ -109,7 +109,6 @@ CHECKS = {
         )
     ],
 }
-# Run only by name, since they take longer and need an extra.
 LONG_CHECKS = {
     "ppo-hopper": [Check("ppo-hopper", 2000, is_strict=True)],
     "dqn-minatar": [

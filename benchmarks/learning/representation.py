@@ -8,7 +8,7 @@ import torch
 from tensordict import TensorDict
 
 from benchmarks.learning.checking import NO_LEARNING, Check, Made, held_out, preset_data, train
-from rl_lightning import Addon, AttentiveVAEModule, PixelControlModule
+from rl_lightning import Addon, PixelControlModule
 from rl_lightning.envs.tasks import Dot
 from rl_lightning.envs.tasks.maze import MOVES
 
@@ -117,24 +117,6 @@ def control_of_neighbouring_cells(trainer):
     return torch.cat(hits).float().mean()
 
 
-def reconstructions_nearer_their_own_frame(trainer):
-    """Than that of another episode. Chance is a half."""
-    features, frames = features_of(trainer)
-    made, real = trainer.lightning_module.generate(features), frames["observation"] / 255
-    own, other = ((made - each).square().sum((2, 3, 4)) for each in (real, real.roll(1, 1)))
-    return (own < other).float().mean()
-
-
-def masks_on_different_glyphs(trainer):
-    """How often one mask peaks on the dot and the other on the goal, where those are apart."""
-    features, frames = (each.flatten(0, 1) for each in features_of(trainer))
-    module: AttentiveVAEModule = trainer.lightning_module
-    peaks = module.draw(module.means(features))[1].flatten(2).argmax(-1)
-    colours = frames["observation"].flatten(1, 2).gather(1, peaks.unsqueeze(-1).expand(-1, -1, 3))
-    is_apart = frames["observation"][..., :2].amin(-1).flatten(1).amax(1) == 0
-    return (colours.long().sum(1) == torch.tensor([255, 255, 0])).all(-1)[is_apart].float().mean()
-
-
 def return_on_unseen_backgrounds(trainer):
     return held_out(trainer, env_kwargs={"random_background": True})["eval/return"]
 
@@ -213,22 +195,6 @@ CHECKS = {
             without="an action-blind head",
         )
     ],
-    "bigan": [
-        on_its_data(
-            "bigan-dot",
-            0.8,
-            measure=reconstructions_nearer_their_own_frame,
-            score="reconstructions nearer their own frame than another",
-        )
-    ],
-    "attentive-vae": [
-        on_its_data(
-            "attentive-vae-dot",
-            0.8,
-            measure=masks_on_different_glyphs,
-            score="frames whose two masks lie on different glyphs",
-        )
-    ],
     "rl-with-ul": [Check("ppo-atc-dot", 18, {"addon.updates_per_step": 0}, without="no ATC updates")],
     "rl-from-ul": [
         Check(
@@ -263,8 +229,4 @@ CHECKS = {
             without="untied",
         )
     ],
-}
-NAMED_CHECKS = {
-    "vae": [on_its_data("vae-dot", None, score="a probe for the dot")],
-    "discrete-sac": [Check("discrete-sac-cartpole", 475)],
 }

@@ -1,6 +1,6 @@
-"""`python -m benchmarks.published [NAME ...]`: run zoo.yaml and mujoco.yaml, one name at a time.
+"""`python -m benchmarks.published [NAME ...]`: train shipped presets, and set them beside published scores.
 
-It exits non-zero if a mean is more than 5%, and more than two standard errors, below the published one.
+It exits non-zero if a mean misses its mark, or is more than 5% and two standard errors below the published one.
 """
 
 import argparse
@@ -12,24 +12,23 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks import records
-from benchmarks.learning.checking import EPISODES, QUIET
-from benchmarks.published.targets import CHECKED, CLEANRL, ZOO, verdict
+from benchmarks.learning.checking import QUIET
+from benchmarks.published.targets import CHECKED, TARGETS, verdict
 from rl_lightning import SamplerDataModule, Trainer, load, sweep
 from rl_lightning.callbacks import Evaluation
 
 CURVE_POINTS = 25
 
 
-def held_out_return(run):
-    trainer = Trainer(callbacks=[Evaluation(episodes=EPISODES, num_envs=EPISODES)], **QUIET)
-    module = load(run.path / "snapshots/last.ckpt")
-    return trainer.test(module, SamplerDataModule(), verbose=False)[0]["eval/return"]
+def held_out(run, evaluation):
+    trainer = Trainer(callbacks=[Evaluation(**evaluation)], **QUIET)
+    return trainer.test(load(run.path / "snapshots/last.ckpt"), SamplerDataModule(), verbose=False)[0]
 
 
 def training_return(run):
     """Of the last 5% of the run."""
     steps, returns = run.curve("train/return")
-    return returns[steps > 0.95 * steps[-1]].mean()
+    return float(returns[steps > 0.95 * steps[-1]].mean())
 
 
 def curve(run):
@@ -42,33 +41,48 @@ def curve(run):
     ]
 
 
-def compare(name):
-    file, key, measure = (
-        ("zoo.yaml", "preset", held_out_return)
-        if name in ZOO
-        else ("mujoco.yaml", "data.env", training_return)
-    )
-    with tempfile.TemporaryDirectory() as folder:  # So that no run of older code is resumed.
-        runs = sweep(Path(__file__).with_name(file), grid={key: [name]}, folder=folder)
-        scores, curves = [float(measure(run)) for run in runs], [curve(run) for run in runs]
-    records.record("published", name, {"scores": scores, "curves": curves})
-    shown = ", ".join(f"{score:.4g}" for score in scores)
-    print(f"{name}: {shown}; published {(ZOO | CLEANRL)[name]:g}: {verdict(name, scores)}", flush=True)
-    return verdict(name, scores) != "BELOW"
+def score(target, runs):
+    if target.evaluation is None:
+        return {"scores": [training_return(run) for run in runs]}
+    played = [held_out(run, target.evaluation) for run in runs]
+    results = {"scores": [each["eval/return"] for each in played]}
+    if target.cost_limit is not None:
+        results["costs"] = [each["eval/info/cost"] * each["eval/length"] for each in played]
+    return results
+
+
+def compare(name, options):
+    target = TARGETS[name]
+    settings = {"trainer.limit_val_batches": 0} | (target.settings or {})
+    with tempfile.TemporaryDirectory() as scratch:  # So that no run of older code is resumed unasked.
+        runs = sweep(
+            preset=target.preset or name,
+            settings=settings | ({"snapshot.replay": True} if options.folder else {}),
+            seeds=target.seeds,
+            folder=Path(options.folder or scratch, name),
+            slots=options.jobs,
+            cpus_per_run=1,
+        )
+        results = score(target, runs)
+        records.record("published", name, results | {"curves": [curve(run) for run in runs]})
+    print(f"{name}: {results}; published {target.published:g}: {verdict(name, **results)}", flush=True)
+    return verdict(name, **results) != "BELOW"
 
 
 def main():
-    known = [name for name in ZOO | CLEANRL if name not in CHECKED]
+    known = [name for name in TARGETS if name not in CHECKED]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"{', '.join(known)}; all by default")
-    names = parser.parse_args().names or known
-    for name in names:
+    parser.add_argument("--folder", help="keep the runs there, and resume any that it holds")
+    parser.add_argument("--jobs", type=int, help="runs at a time, one core each")
+    options = parser.parse_args()
+    for name in options.names:
         if name in CHECKED:
             parser.error(f"{name} is scored by `python -m benchmarks.learning {CHECKED[name]}`")
         if name not in known:
             parser.error(f"no comparison {name!r}: choose from {', '.join(known)}")
     logging.disable(logging.INFO)
-    verdicts = [compare(name) for name in names]
+    verdicts = [compare(name, options) for name in options.names or known]
     sys.exit(0 if all(verdicts) else 1)
 
 

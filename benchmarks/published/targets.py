@@ -1,10 +1,29 @@
 """The published scores, and how ours are set beside them."""
 
 from statistics import fmean, stdev
+from typing import NamedTuple
 
 from benchmarks import records
 
-ZOO = {
+
+class Target(NamedTuple):
+    published: float
+    source: str = ""
+    mark: float | None = None
+    """What our mean must reach. None goes by the published score and our standard error."""
+    preset: str | None = None
+    """None is the target's name."""
+    settings: dict | None = None
+    evaluation: dict | None = None
+    """How the final policy is scored. None takes the training return instead."""
+    cost_limit: float | None = None
+    seeds: int = 3
+    """1 where a run takes over 20 minutes."""
+
+
+HELD_OUT = {"episodes": 100, "num_envs": 100}
+FEW_HELD_OUT = {"episodes": 10, "num_envs": 2}
+_ZOO_SCORES = {
     "ppo-cartpole": 500,
     "ppo-acrobot": -73.5,
     "ppo-mountaincar": -110.4,
@@ -24,7 +43,40 @@ ZOO = {
     "ddpg-pendulum": -152,
     "recurrent-ppo-cartpole": 500,
 }
-CLEANRL = {"Hopper-v5": 2383, "HalfCheetah-v5": 1443, "Walker2d-v5": 2288}
+ZOO = {name: Target(score, evaluation=HELD_OUT) for name, score in _ZOO_SCORES.items()}
+CLEANRL = {
+    env: Target(score, preset="ppo-hopper", settings={"data.env": env})
+    for env, score in {"Hopper-v5": 2383, "HalfCheetah-v5": 1443, "Walker2d-v5": 2288}.items()
+}
+SYSTEMS = {
+    "ppo-pong": Target(20.4, "CleanRL, at 10M", 15, seeds=1),
+    # Within CleanRL's spread over seeds, or 5% if that is more.
+    "sac-halfcheetah": Target(9635, "CleanRL", 9635 - 1424, seeds=1),
+    "td3-halfcheetah": Target(9583, "CleanRL", round(0.95 * 9583), seeds=1),
+    "categorical-dqn-acrobot": Target(-87.7, "CleanRL, at 500k", -100),
+    "her-fetch-reach": Target(-1.66, "the zoo, with TQC", -3, evaluation={"episodes": 100, "num_envs": 10}),
+    "constrained-ppo-hopper": Target(
+        1713,
+        "OmniSafe, at 10M",
+        1500,
+        evaluation={"episodes": 50, "num_envs": 10, "deterministic": False},
+        cost_limit=25,
+    ),
+    "dreamer-dmc-state": Target(788, "DreamerV3", 700, evaluation=FEW_HELD_OUT, seeds=1),
+    "dreamer-walker-walk": Target(
+        799,
+        "DreamerV3",
+        700,
+        "dreamer-dmc-state",
+        {"data.env": "dm_control/walker-walk-v0"},
+        FEW_HELD_OUT,
+        seeds=1,
+    ),
+    "muzero-lunarlander": Target(270, "model-based-rl", 200, evaluation=HELD_OUT, seeds=1),
+    "rad-sac-dmc": Target(805, "CURL", 500, evaluation=FEW_HELD_OUT, seeds=1),
+    "atc-sac-dmc": Target(805, "CURL", 500, evaluation=FEW_HELD_OUT, seeds=1),
+}
+TARGETS = ZOO | CLEANRL | SYSTEMS
 # A learning check scores these presets in the same way, and a preset has one set of scores.
 CHECKED = {
     "ppo-cartpole": "ppo",
@@ -49,9 +101,12 @@ def standard_error(scores):
     return stdev(scores) / len(scores) ** 0.5
 
 
-def verdict(name, scores):
-    published = (ZOO | CLEANRL)[name]
-    shortfall = published - fmean(scores)
-    if shortfall <= 0.05 * abs(published):
+def verdict(name, scores, costs=None):
+    target = TARGETS[name]
+    if target.mark is not None:
+        is_safe = target.cost_limit is None or fmean(costs) < target.cost_limit
+        return "reaches its mark" if is_safe and fmean(scores) >= target.mark else "BELOW"
+    shortfall = target.published - fmean(scores)
+    if shortfall <= 0.05 * abs(target.published):
         return "level or better"
     return "lower, within the noise" if shortfall <= 2 * standard_error(scores) else "BELOW"

@@ -257,6 +257,8 @@ def _as_argument(value: Any) -> Any:
 class RemembersSettings(HasSettings, recipes.RemembersArguments):
     """A checkpoint makes it again with the values that have been assigned."""
 
+    settings_before: ClassVar[Mapping[int, Mapping[str, Any]]] = {}
+    """For a version of the checkpoints' format, the values of its new settings that earlier networks had."""
     argument_mend = "Pass {name}=... to the constructor, or use load(path, {name}=...) if the weights fit it."
 
     def after_settings(self) -> None:
@@ -266,6 +268,12 @@ class RemembersSettings(HasSettings, recipes.RemembersArguments):
             is_name = each.names_code and isinstance(given, str | os.PathLike | Mapping)
             if is_name or (each.must_match and given and hasattr(type(self).__init__, "is_generated")):
                 self.init_arguments[name] = getattr(self, each.attribute or name)
+
+    def adopt_settings(self, values: Mapping[str, Any]) -> None:
+        """As if the constructor had been given them, at any stage. The caller builds the networks anew."""
+        self._store(values)
+        for name, value in values.items():
+            self.remember_setting(name, value)
 
     def remember_setting(self, name: str, value: Any) -> None:
         # A user's constructor may do anything with an argument, so there the assignment is repeated.

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import nn
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 # Public classes are found by name wherever they lie. These are the others that a checkpoint may name.
 _MOVED = {
     "rl_lightning.modules.saved_encoder:SavedEncoder": "rl_lightning.training.saved_encoder:SavedEncoder"
@@ -39,6 +39,17 @@ def without_settings(record: Mapping[str, Any], omitted: Collection[str]) -> dic
     own, *addons = record.get("histories", [{}])
     changed = {"arguments": kept(record["arguments"]), "assigned": kept(record.get("assigned", {}))}
     return {**record, **changed, "histories": [kept(own), *addons]}
+
+
+def earlier_settings(owner: Any, version: int) -> dict[str, Any]:
+    """Those that a module or an addon was built with in that version, before it had them."""
+    return {
+        name: value
+        for each in reversed(owner.__mro__)
+        for since, values in vars(each).get("settings_before", {}).items()
+        for name, value in values.items()
+        if version < since and name in owner.declared_settings
+    }
 
 
 def rename_weights(state_dict: dict[str, Any], prefix: str, renamed: Mapping[str, str]) -> None:

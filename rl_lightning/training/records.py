@@ -51,11 +51,12 @@ def restore(module: Algorithm, record: Mapping[str, Any], plan: RunPlan | None) 
     if record["spec"] is not None:
         _require_matching_settings(module, record)
         spec = Spec.from_plain(record["spec"])
-        if module.spec is None:
-            with seeded_globals(0):  # The weights are about to be replaced: leave the user's stream be.
-                module.build(spec)
-        elif not module.spec.fits(spec):
+        if module.spec is not None and not module.spec.fits(spec):
             raise ValueError(f"The checkpoint was trained with {spec.contrast(module.spec)}")
+        built_for = module.spec or spec
+        _adopt_earlier_settings(module, record["version"])
+        with seeded_globals(0):  # The weights are about to be replaced: leave the user's stream be.
+            module.build(built_for)
         _require_same_privileged(module.built_spec(), spec)
     if module.active_updates:  # A callback that puts back earlier weights does not turn back the clock.
         return
@@ -65,6 +66,25 @@ def restore(module: Algorithm, record: Mapping[str, Any], plan: RunPlan | None) 
         module.task = record["task"]
     if plan is None or not plan.seed_is_chosen:
         module.evaluation_seed = record["evaluation_seed"]
+
+
+def _adopt_earlier_settings(module: Algorithm, version: int) -> None:
+    """The weights fit only the networks of their own time, so any others are dropped."""
+    parts: list[Any] = [module, *module.addons]
+    changes = [
+        {
+            name: value
+            for name, value in migrations.earlier_settings(type(part), version).items()
+            if getattr(part, name) != value
+        }
+        for part in parts
+    ]
+    if any(changes) and not module.active_updates:
+        module.spec = None
+        for addon in module.addons:
+            addon.is_attached = False
+        for part, values in zip(parts, changes, strict=True):
+            part.adopt_settings(values)
 
 
 def _settings_that_must_match(module: Algorithm) -> dict[str, Any]:
