@@ -1,6 +1,6 @@
 """`python -m benchmarks.published [NAME ...]`: train shipped presets, and set them beside published scores.
 
-It exits non-zero if a mean misses its mark, or is more than 5% and two standard errors below the published one.
+It exits non-zero if a mean misses its mark, or is 5% and two standard errors below the published one.
 """
 
 import argparse
