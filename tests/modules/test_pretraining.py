@@ -56,7 +56,8 @@ def test_the_inverse_model_scores_each_action_between_its_frames():
     module = built("InverseModelModule", BOX, spaces.Discrete(2), encoder=torch.nn.Identity, delta=2)
     constant(module.mlp, [0, math.log(3), math.log(4), 0])
     batch = one_step(action=1, action_mask=[True, True]).expand(3, 1)
-    expected = {"inverse": -math.log(0.75 * 0.2) / 2, "train/accuracy": 0.5}
+    entropy = -sum(chance * math.log(chance) for chance in (0.25, 0.75, 0.8, 0.2)) / 2
+    expected = {"inverse": -math.log(0.75 * 0.2) / 2, "entropy": -0.01 * entropy, "train/accuracy": 0.5}
     assert values(module.losses(batch, torch.zeros(3, 1, 1))) == pytest.approx(expected)
 
 

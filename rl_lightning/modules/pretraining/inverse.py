@@ -13,6 +13,11 @@ class InverseModelModule(PretrainingModule):
     """Predicts the actions between two frames."""
 
     delta: int = setting(1, "the steps between the frames.", until="constructed")
+    ent_coef: float = setting(
+        0.01,
+        "the weight of its guesses' entropy, which keeps it from being sure of what frames do not show.",
+        low=0,
+    )
     omits = REWARD_SETTINGS
 
     @property
@@ -28,7 +33,10 @@ class InverseModelModule(PretrainingModule):
         outputs = self.mlp(torch.cat([features[0], features[-1] - features[0]], -1))
         outputs = outputs.unflatten(1, (len(steps), -1)).transpose(0, 1)
         distribution = self.head(outputs, torch.ones_like(steps["action_mask"]))
-        terms = {"inverse": -masked_mean(distribution.log_prob(steps["action"]), steps["valid"])}
+        terms = {
+            "inverse": -masked_mean(distribution.log_prob(steps["action"]), steps["valid"]),
+            "entropy": -self.ent_coef * masked_mean(distribution.entropy(), steps["valid"]),
+        }
         pairs = zip(
             layout.leaves, layout.unnest(distribution.mode()), layout.unnest(steps["action"]), strict=True
         )
