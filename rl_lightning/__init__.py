@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from rl_lightning.experiments.sweeps.running import sweep as sweep
     from rl_lightning.modules.addons.atc import ATC as ATC
     from rl_lightning.modules.addons.augmentation import Augmentation as Augmentation
+    from rl_lightning.modules.addons.convolutions import Convolutions as Convolutions
     from rl_lightning.modules.addons.duration import DurationDiscount as DurationDiscount
     from rl_lightning.modules.addons.reconstruction import Autoencoder as Autoencoder
     from rl_lightning.modules.addons.reconstruction import TwoViewVAE as TwoViewVAE
@@ -58,6 +59,8 @@ if TYPE_CHECKING:
     from rl_lightning.modules.td3.module import DDPGModule as DDPGModule
     from rl_lightning.modules.td3.module import TD3Module as TD3Module
     from rl_lightning.modules.world_model.module import WorldModelModule as WorldModelModule
+    from rl_lightning.nn.encoders import CNNEncoder as CNNEncoder
+    from rl_lightning.nn.encoders import ImpalaEncoder as ImpalaEncoder
     from rl_lightning.nn.latents import LatentEncoder as LatentEncoder
     from rl_lightning.samplers.custom import Sampler as Sampler
     from rl_lightning.training.actor_critic_module import ActorCriticModule as ActorCriticModule
@@ -83,9 +86,11 @@ _HOMES = {
     "Autoencoder": "modules.addons.reconstruction",
     "BEARModule": "modules.bear.module",
     "BiGANModule": "modules.pretraining.bigan",
+    "CNNEncoder": "nn.encoders",
     "CPCModule": "modules.pretraining.cpc",
     "CategoricalDQNModule": "modules.dqn.categorical",
     "ConstrainedPPOModule": "modules.ppo.constrained",
+    "Convolutions": "modules.addons.convolutions",
     "DDPGModule": "modules.td3.module",
     "DIAYNModule": "modules.skills.diayn",
     "DQNModule": "modules.dqn.module",
@@ -94,6 +99,7 @@ _HOMES = {
     "DreamerModule": "modules.dreamer.module",
     "DurationDiscount": "modules.addons.duration",
     "DynamicsModule": "modules.pretraining.dynamics",
+    "ImpalaEncoder": "nn.encoders",
     "InverseModelModule": "modules.pretraining.inverse",
     "LatentEncoder": "nn.latents",
     "MacroSteps": "envs.macro_steps",

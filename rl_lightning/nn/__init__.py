@@ -10,6 +10,7 @@ from rl_lightning.core.spaces import Layout, Tree
 from rl_lightning.core.specs import Spec
 from rl_lightning.nn.atoms import UPDATES_BETWEEN_LOOKS, move_atoms, widened
 from rl_lightning.nn.augmentation import Views
+from rl_lightning.nn.convolutions import ConvEncoder
 from rl_lightning.nn.critics import Critics, DiscreteCritics, QHead, critic_terms, features_for_critics
 from rl_lightning.nn.decoders import (
     MapDecoder,
@@ -18,7 +19,7 @@ from rl_lightning.nn.decoders import (
     default_decoder,
     image_network,
 )
-from rl_lightning.nn.encoders import ConvEncoder, DefaultEncoder, is_image
+from rl_lightning.nn.encoders import CNNEncoder, DefaultEncoder, ImpalaEncoder, TwoStageEncoder, is_image
 from rl_lightning.nn.films import films
 from rl_lightning.nn.functional.distributions import Categorical, Gaussian, squashed_gaussian
 from rl_lightning.nn.functional.losses import (
@@ -109,6 +110,7 @@ __all__ = [
     "BatchRenorm",
     "BoundedActionHead",
     "BoundedActor",
+    "CNNEncoder",
     "Categorical",
     "Conv",
     "ConvEncoder",
@@ -123,6 +125,7 @@ __all__ = [
     "FlatActions",
     "FloatLeaves",
     "Gaussian",
+    "ImpalaEncoder",
     "Informant",
     "LSTMCore",
     "LatentEncoder",
@@ -151,6 +154,7 @@ __all__ = [
     "Temperature",
     "TemporalContrast",
     "Tree",
+    "TwoStageEncoder",
     "UniformPolicy",
     "Views",
     "Whitener",

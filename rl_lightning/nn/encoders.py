@@ -1,5 +1,7 @@
 """Encoders chosen from an observation space: each maps N observations to `[N, features]`."""
 
+import functools
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -7,14 +9,13 @@ import torch
 from gymnasium import Space
 from torch import Tensor, nn
 
+from rl_lightning.core import checks
 from rl_lightning.core.spaces import Layout, Leaf
-from rl_lightning.nn.layers import Flatten, OneHot, orthogonal
+from rl_lightning.nn.convolutions import ConvEncoder, ImpalaNetwork, PictureNetwork
+from rl_lightning.nn.layers import Flatten, OneHot
 from rl_lightning.nn.maps import Grid
 
-# Output channels, kernel size and stride. The first is the network of Mnih et al. 2015.
-_NATURE_LAYERS = [(32, 8, 4), (64, 4, 2), (64, 3, 1)]
-_SMALL_LAYERS = [(16, 3, 1), (32, 3, 2)]
-_SMALLEST_NATURE_SIDE = 36
+MakeCNN = Callable[[tuple[int, ...]], PictureNetwork]
 _SMALLEST_IMAGE_SIDE = 7
 
 
@@ -27,50 +28,115 @@ def is_image(leaf: Leaf) -> bool:
     return min(grid.height, grid.width) >= _SMALLEST_IMAGE_SIDE
 
 
-class ConvEncoder(nn.Module):
-    def __init__(self, shape: tuple[int, ...]) -> None:
-        super().__init__()
-        self._grid = Grid(shape)
-        channels, height, width = self._grid.channels, self._grid.height, self._grid.width
-        is_large = min(height, width) >= _SMALLEST_NATURE_SIDE
-        layers: list[nn.Module] = []
-        for outputs, kernel, stride in _NATURE_LAYERS if is_large else _SMALL_LAYERS:
-            # A stride that does not fit would leave the last rows and columns unseen.
-            rows, columns = (((kernel - side) % stride + 1) // 2 for side in (height, width))
-            layers += [orthogonal(nn.Conv2d(channels, outputs, kernel, stride, (rows, columns))), nn.ReLU()]
-            height, width = (
-                (height + 2 * rows - kernel) // stride + 1,
-                (width + 2 * columns - kernel) // stride + 1,
-            )
-            channels = outputs
-        dense = orthogonal(nn.Linear(channels * height * width, 512 if is_large else 128))
-        self.convolutions = nn.Sequential(*layers)
-        self.dense = nn.Sequential(dense, nn.ReLU())
-
-    def forward(self, images: Tensor) -> Tensor:
-        # With channels last in memory, a CPU convolves in about 0.6 of the time.
-        maps = self.convolutions(self._grid.to_maps(images).permute(0, 3, 1, 2))
-        return self.dense(maps.permute(0, 2, 3, 1).flatten(1))
-
-
 def has_channels_first(leaf: Leaf) -> bool:
     return is_image(leaf) and len(leaf.shape) == 3 and leaf.shape[0] <= leaf.shape[2]
 
 
-def leaf_encoder(leaf: Leaf) -> nn.Module:
+def leaf_encoder(leaf: Leaf, cnn: MakeCNN = ConvEncoder) -> nn.Module:
     if is_image(leaf):
-        return ConvEncoder(leaf.shape)
+        return cnn(leaf.shape)
     return Flatten() if leaf.is_box or leaf.is_binary else OneHot(leaf.options)
 
 
-class DefaultEncoder(nn.Module):
-    """A CNN per image, one-hot codes for discrete parts and the rest as it is, side by side."""
+class TwoStageEncoder(nn.Module):
+    """An encoder whose trunk, which is its convolutions, can be shared, saved or frozen without the rest."""
 
-    def __init__(self, space: Space) -> None:
-        super().__init__()
-        self._leaves = Layout(space, "observation").leaves
-        self.parts = nn.ModuleList(map(leaf_encoder, self._leaves))
+    trunk_layers: Sequence[str] = ()
+    """The dotted names of the submodules that `trunk_features` runs."""
+    arguments_for_agents: Mapping[str, Any] = {}
+    """What gives it a dense layer that suits an agent, where its own does not."""
+
+    def trunk_features(self, observation: Any) -> Tensor:
+        """`[N, any]`."""
+        raise NotImplementedError
+
+    def dense_features(self, trunk_features: Tensor) -> Tensor:
+        raise NotImplementedError
 
     def forward(self, observation: Any) -> Tensor:
-        features = [part(leaf.pick(observation)) for leaf, part in zip(self._leaves, self.parts, strict=True)]
-        return torch.cat(features, dim=-1) if len(features) > 1 else features[0]
+        return self.dense_features(self.trunk_features(observation))
+
+
+class DefaultEncoder(TwoStageEncoder):
+    """A CNN per image, one-hot codes for discrete parts and the rest as it is, side by side."""
+
+    def __init__(self, space: Space, cnn: MakeCNN = ConvEncoder) -> None:
+        super().__init__()
+        self._leaves = Layout(space, "observation").leaves
+        self.parts: Any = nn.ModuleList(leaf_encoder(leaf, cnn) for leaf in self._leaves)
+        self._are_images = [is_image(leaf) for leaf in self._leaves]
+        self._trunk_sizes = [
+            part.flat_size if is_image(leaf) else getattr(part, "size", leaf.size)
+            for leaf, part in zip(self._leaves, self.parts, strict=True)
+        ]
+        self.trunk_layers = [f"parts.{index}.convolutions" for index in np.flatnonzero(self._are_images)]
+
+    def forward(self, observation: Any) -> Tensor:
+        return _joined(
+            [part(leaf.pick(observation)) for leaf, part in zip(self._leaves, self.parts, strict=True)]
+        )
+
+    def trunk_features(self, observation: Any) -> Tensor:
+        parts = zip(self._leaves, self.parts, self._are_images, strict=True)
+        return _joined(
+            [(part.flat_maps if is_cnn else part)(leaf.pick(observation)) for leaf, part, is_cnn in parts]
+        )
+
+    def dense_features(self, trunk_features: Tensor) -> Tensor:
+        parts = zip(trunk_features.split(self._trunk_sizes, -1), self.parts, self._are_images, strict=True)
+        return _joined([part.dense(features) if is_cnn else features for features, part, is_cnn in parts])
+
+
+class CNNEncoder(DefaultEncoder):
+    """An `encoder=` like the default one, with other layers for each picture.
+
+    Args:
+        layers: the output channels, kernel size and stride of each convolution. None is the default ones.
+        size: the outputs of the dense layer. None is 512, or 128 for a picture with a side under 36.
+        layer_norm: end in LayerNorm and tanh in place of ReLU, as SAC does from pixels.
+    """
+
+    def __init__(
+        self,
+        space: Space,
+        layers: Sequence[Sequence[int]] | None = None,
+        size: int | None = None,
+        layer_norm: bool = False,
+    ) -> None:
+        is_listed = isinstance(layers, list | tuple) and len(layers) > 0
+        if layers is not None and not (is_listed and all(np.shape(each) == (3,) for each in layers)):
+            raise ValueError(
+                f"layers must list [channels, kernel, stride] for each convolution, such as "
+                f"[[16, 8, 4]], not {layers!r}."
+            )
+        cnn = functools.partial(
+            ConvEncoder,
+            layers=layers and [checks.sizes("layers", each) for each in layers],
+            size=None if size is None else checks.count("size", size),
+            layer_norm=checks.flag("layer_norm", layer_norm),
+        )
+        super().__init__(space, cnn)
+        _require_pictures(self, space)
+
+
+class ImpalaEncoder(DefaultEncoder):
+    """An `encoder=` with the residual network of IMPALA (arXiv:1802.01561), which is usual for Procgen.
+
+    Args:
+        channels: of each stage, which is a convolution, a pooling that halves the sides, and two blocks.
+        size: the outputs of the dense layer.
+    """
+
+    def __init__(self, space: Space, channels: Sequence[int] = (16, 32, 32), size: int = 256) -> None:
+        channels, size = checks.sizes("channels", channels), checks.count("size", size)
+        super().__init__(space, functools.partial(ImpalaNetwork, channels=channels, size=size))
+        _require_pictures(self, space)
+
+
+def _require_pictures(encoder: DefaultEncoder, space: Space) -> None:
+    if not encoder.trunk_layers:
+        raise ValueError(f"{type(encoder).__name__} reads pictures, but the env has {space}. Leave it out.")
+
+
+def _joined(features: list[Tensor]) -> Tensor:
+    return torch.cat(features, dim=-1) if len(features) > 1 else features[0]

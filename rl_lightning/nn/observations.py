@@ -11,10 +11,12 @@ from torch import Tensor, nn
 
 from rl_lightning.core.policy import acting_mode
 from rl_lightning.core.spaces import Layout, Leaf, Tree
-from rl_lightning.nn.encoders import DefaultEncoder, has_channels_first
+from rl_lightning.nn.encoders import DefaultEncoder, TwoStageEncoder, has_channels_first
 from rl_lightning.nn.normalizers import RunningMoments, SumOverRanks
 
 EncoderFactory = Callable[[Space], nn.Module]
+_TRUNK_SPREAD = 0.29  # That of numbers which are uniform from 0 to 1.
+_SMALLEST_TRUNK_SPREAD = 1e-3
 
 
 class LeafInput(nn.Module):
@@ -44,54 +46,111 @@ class LeafInput(nn.Module):
 
 
 class ObservationEncoder(nn.Module):
-    """Raw observations `[*leading, *shape]` to features `[*leading, size]`, by any encoder."""
+    """Raw observations `[*leading, *shape]` to features `[*leading, size]`, by any encoder.
+
+    Its trunk is the convolutions of a `TwoStageEncoder`, and the whole of any other network.
+    """
 
     stops_gradient = False
     """Set by an addon that is to train it alone, through `trainable_features`."""
+    stops_at_trunk = False
+    """The same for the trunk alone, and `trunk_features`."""
 
     def __init__(self, layout: Layout, factory: EncoderFactory | None, normalize: bool) -> None:
         super().__init__()
         self.layout, self.factory, self.normalizes = layout, factory, normalize
         self.is_frozen = False
-        self.inputs: Any = nn.ModuleList(
-            LeafInput(leaf, normalize, factory is None) for leaf in layout.leaves
-        )
-        self.network = (factory or DefaultEncoder)(layout.space)
-        if not isinstance(self.network, nn.Module):
-            raise TypeError(f"encoder must return an nn.Module, not a {type(self.network).__name__}.")
+        """Whether its trunk is, at the least."""
+        network: Any = (factory or DefaultEncoder)(layout.space)
+        if not isinstance(network, nn.Module):
+            raise TypeError(f"encoder must return an nn.Module, not a {type(network).__name__}.")
+        is_ours = isinstance(network, DefaultEncoder)
+        self.inputs: Any = nn.ModuleList(LeafInput(leaf, normalize, is_ours) for leaf in layout.leaves)
+        self.network: Any = network
+        self.trunk_moments: RunningMoments | None = None
+        self.has_trunk = isinstance(network, TwoStageEncoder) and bool(network.trunk_layers)
         self.input_size = sum(leaf.size for leaf in layout.leaves)
-        self.size = self._measure()
+        self.size = self._measure(self.network)
+        self.trunk_size = self._measure(self.network.trunk_features) if self.has_trunk else self.size
 
-    def freeze(self) -> "ObservationEncoder":
-        """Its weights, its statistics and those of BatchNorm stay as they are, and dropout is off."""
+    def trunk(self) -> list[nn.Module]:
+        names = self.network.trunk_layers if self.has_trunk else [""]
+        return [self.network.get_submodule(name) for name in names]
+
+    def share_trunk(self, other: "ObservationEncoder") -> "ObservationEncoder":
+        """Take that of another from the same factory, in place of its own."""
+        for name, layer in zip(self.network.trunk_layers, other.trunk(), strict=True):
+            self.network.set_submodule(name, layer)
+        return self
+
+    def freeze(self, whole: bool = True) -> "ObservationEncoder":
+        """The weights and statistics of it or its trunk stay as they are, and dropout is off there."""
         self.is_frozen = True
-        return self.requires_grad_(False).eval()
+        for part in [self] if whole else self.trunk():
+            part.requires_grad_(False)
+        return self.train(self.training)
 
     def train(self, mode: bool = True) -> "ObservationEncoder":
-        return super().train(mode and not self.is_frozen)
+        super().train(mode and not (self.is_frozen and not self.has_trainable_weights))
+        for layer in self.trunk() if self.is_frozen else ():
+            layer.eval()
+        return self
+
+    @property
+    def has_trainable_weights(self) -> bool:
+        return any(weight.requires_grad for weight in self.parameters())
 
     def forward(self, observation: Tree) -> Tensor:
-        features = self.trainable_features(observation)
+        if self.stops_at_trunk:
+            features = self._read(observation, lambda inputs: self._dense(self._trunk(inputs).detach()))
+        else:
+            features = self.trainable_features(observation)
         return features.detach() if self.stops_gradient else features
 
     def trainable_features(self, observation: Tree) -> Tensor:
-        values = self.layout.unnest(observation)
-        leading = values[0].shape[: values[0].dim() - len(self.layout.leaves[0].shape)]
-        return self._encode(values, math.prod(leading)).reshape(*leading, self.size)
+        if self.trunk_moments is None:
+            return self._read(observation, self.network)
+        return self._read(observation, lambda inputs: self._dense(self._trunk(inputs)))
+
+    def trunk_features(self, observation: Tree) -> Tensor:
+        return self._read(observation, self._trunk)
+
+    @property
+    def keeps_statistics(self) -> bool:
+        return self.normalizes or self.trunk_moments is not None
 
     def update_statistics(self, observation: Tree, valid: Tensor, sum_over_ranks: SumOverRanks) -> None:
         for leaf_input, values in zip(self.inputs, self.layout.unnest(observation), strict=True):
             if isinstance(leaf_input.moments, RunningMoments) and not self.is_frozen:
                 leaf_input.moments.update(values, sum_over_ranks, valid)
+        if self.trunk_moments is not None:
+            with acting_mode(self):
+                features = self.trunk_features(observation)
+            self.trunk_moments.update(features, sum_over_ranks, valid.unsqueeze(-1).expand_as(features))
 
-    def _encode(self, values: list[Tensor], rows: int) -> Tensor:
+    def _trunk(self, inputs: Tree) -> Tensor:
+        return self.network.trunk_features(inputs) if self.has_trunk else self.network(inputs)
+
+    def _dense(self, features: Tensor) -> Tensor:
+        if self.trunk_moments is not None:
+            spread = self.trunk_moments.deviation().clamp(min=_SMALLEST_TRUNK_SPREAD)
+            features = (features * (_TRUNK_SPREAD / spread)).clamp(-10, 10)
+        return self.network.dense_features(features) if self.has_trunk else features
+
+    def _read(self, observation: Tree, network: Callable[[Tree], Tensor]) -> Tensor:
+        values = self.layout.unnest(observation)
+        leading = values[0].shape[: values[0].dim() - len(self.layout.leaves[0].shape)]
+        features = network(self._prepared(values, math.prod(leading)))
+        return features.reshape(*leading, features.shape[-1])
+
+    def _prepared(self, values: list[Tensor], rows: int) -> Tree:
         prepared = [
             leaf_input(value.reshape((rows, *leaf.shape)))
             for leaf, leaf_input, value in zip(self.layout.leaves, self.inputs, values, strict=True)
         ]
-        return self.network(self.layout.assemble(prepared))
+        return self.layout.assemble(prepared)
 
-    def _measure(self) -> int:
+    def _measure(self, network: Callable[[Tree], Tensor]) -> int:
         rows = 3
         blanks = [
             torch.from_numpy(np.full((rows, *leaf.shape), leaf.start, leaf.observation_dtype))
@@ -99,7 +158,7 @@ class ObservationEncoder(nn.Module):
         ]
         try:
             with acting_mode(self):
-                features = self._encode(blanks, rows)
+                features = network(self._prepared(blanks, rows))
         except Exception as error:
             raise ValueError(
                 f"The encoder failed on a batch of {rows} observations from {self.layout.space}: {error}"

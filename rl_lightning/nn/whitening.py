@@ -5,7 +5,8 @@ from gymnasium import spaces
 from torch import Tensor, nn
 
 from rl_lightning.core.spaces import Layout, Tree
-from rl_lightning.nn.encoders import ConvEncoder, is_image
+from rl_lightning.nn.convolutions import ConvEncoder
+from rl_lightning.nn.encoders import is_image
 from rl_lightning.nn.layers import Flatten, OneHot
 from rl_lightning.nn.normalizers import RunningMoments, SumOverRanks
 from rl_lightning.nn.observations import LeafInput

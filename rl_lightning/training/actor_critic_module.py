@@ -36,7 +36,7 @@ class ActorCriticModule(ActorAndCriticLayers, ReplayModule):
     encoder = setting(
         None,
         "makes a network that reads observations, from their space. Actor and critics get one each. Or a "
-        "checkpoint's path, for its encoder.",
+        "checkpoint's path, for its convolutions.",
     )
     addons = setting((), "parts that change the batch or add losses. They get the critics' features.")
 

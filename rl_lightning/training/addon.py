@@ -1,6 +1,6 @@
 """The contract for addons."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ClassVar, Protocol, runtime_checkable
 
 import torch
@@ -49,6 +49,8 @@ class AddonHost(Protocol):
 
     def policy_encoder(self) -> ObservationEncoder: ...
 
+    def modules(self) -> Iterator[nn.Module]: ...
+
     def add_side_update(self, losses: Losses, optimizer: Optimizer) -> Update: ...
 
     def sum_over_ranks(self, *counts: int) -> list[int]: ...
@@ -72,6 +74,8 @@ class Addon(RemembersSettings, nn.Module):
 
     trains_encoder = False
     """An actor-critic then has one encoder, which its actor reads without training it."""
+    shares_trunk = False
+    """The same for the encoder's convolutions alone. Actor and critics then have a dense layer each."""
     has_memory = False
     """It reads episodes in order, so minibatches of a rollout must be sequences."""
     info: dict[str, str] = {}  # noqa: RUF012

@@ -106,6 +106,8 @@ class Algorithm(RemembersSettings, pl.LightningModule):
     carried_over: ClassVar[tuple[str, ...]] = ()
     """Tensors and numbers that last from one training step to the next, and are in no `state_dict`. A run on
     a `TensorEnv` keeps them beside its envs. Any layer or addon may have such a list too."""
+    takes_whole_encoder: ClassVar = False
+    """Of a saved one. An agent takes the convolutions, and learns a dense layer of its own."""
     renamed_weights: ClassVar[Mapping[str, str]] = {}
     """The present name of each weight that older checkpoints hold under another."""
 
@@ -207,7 +209,7 @@ class Algorithm(RemembersSettings, pl.LightningModule):
         """The user's, or else `default`, or else the one for the space. It normalises if that is set."""
         layout = spec.public.observations
         if isinstance(self.encoder_factory, SavedEncoder):
-            return self.encoder_factory.make(layout, self.normalize_observations)
+            return self.encoder_factory.make(layout, self.normalize_observations, self.takes_whole_encoder)
         return ObservationEncoder(layout, self.encoder_factory or default, self.normalize_observations)
 
     def make_privileged_encoder(self, spec: Spec) -> ObservationEncoder | None:
@@ -216,13 +218,18 @@ class Algorithm(RemembersSettings, pl.LightningModule):
         return None if layout is None else ObservationEncoder(layout, None, self.normalize_observations)
 
     def make_critics_encoder(self, spec: Spec, may_share: bool = True) -> CriticsEncoder:
-        """The policy's own if an addon trains that, or if it is frozen. Otherwise another like it.
+        """It shares what is frozen in the policy's, and what an addon trains or asks to have shared.
 
         The features of any privileged observations follow its own.
         """
         own = self.policy_encoder()
-        is_shared = own.is_frozen or any(addon.trains_encoder for addon in self.addons)
-        public = own if is_shared and may_share else self.make_encoder(spec)
+        shares_trunk = own.is_frozen or any(addon.shares_trunk for addon in self.addons)
+        shares_all = any(addon.trains_encoder for addon in self.addons) or (
+            shares_trunk and not (own.has_trunk and own.has_trainable_weights)
+        )
+        public = own if shares_all and may_share else self.make_encoder(spec)
+        if shares_trunk and may_share and public is not own:
+            public.share_trunk(own)
         privileged = self.make_privileged_encoder(spec)
         return public if privileged is None else WholeEncoder(public, privileged)
 

@@ -23,7 +23,7 @@ class _Loop:
         self._module, self._run, self._addons = module, run, list(module.addons)
         # Those of targets too: their scale must not lag behind the data's.
         encoders = (part for part in module.modules() if isinstance(part, ObservationEncoder))
-        self._encoders = [encoder for encoder in encoders if encoder.normalizes]
+        self._encoders = [encoder for encoder in encoders if encoder.keeps_statistics]
         sources = module.target_networks()
         self._targets = TargetUpdate(sources, self._tau(), run.compiles) if sources else None
         self._scheduled = [module, *self._addons]

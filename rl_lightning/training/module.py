@@ -38,7 +38,8 @@ class RLModule(Algorithm):
     encoder: Any = setting(
         None,
         "makes the network that reads observations, from the observation space. Or a checkpoint's path, for "
-        'its encoder, frozen; or `{"path": PATH, "frozen": False}` to tune that.',
+        'its convolutions, frozen; or `{"path": PATH, "frozen": False, "whole": True}` to tune all of its '
+        "encoder.",
         until="constructed",
         check=lambda name, value: find_encoder(value, load),
         accepts=EncoderLike | None,

@@ -79,7 +79,11 @@ def _adopt_earlier_settings(module: Algorithm, version: int) -> None:
         }
         for part in parts
     ]
-    if any(changes) and not module.active_updates:
+    saved = module.encoder_factory
+    lacks_dense = version < 4 and isinstance(saved, SavedEncoder) and not saved.is_whole
+    if (any(changes) or lacks_dense) and not module.active_updates:
+        if lacks_dense:
+            saved.take_whole()
         module.spec = None
         for addon in module.addons:
             addon.is_attached = False

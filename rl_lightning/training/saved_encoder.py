@@ -1,11 +1,12 @@
 """The encoder of one run, as the `encoder=` of another."""
 
+import functools
 import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
 from rl_lightning.core import checks, recipes
 from rl_lightning.core.files import find_checkpoint
@@ -24,7 +25,7 @@ def find_encoder(encoder: Any, load: Callable[..., Any]) -> Any:
 
 def _names_a_checkpoint(encoder: object) -> bool:
     if isinstance(encoder, Mapping):
-        return "class_path" not in encoder and bool({"path", "frozen"} & set(encoder))
+        return "class_path" not in encoder and bool({"path", "frozen", "whole"} & set(encoder))
     if isinstance(encoder, str):  # Not an import path.
         return encoder.endswith(".ckpt") or "/" in encoder or os.sep in encoder or os.path.isdir(encoder)
     return isinstance(encoder, os.PathLike)
@@ -37,31 +38,44 @@ class SavedEncoder(recipes.RemembersArguments, nn.Module):
         network: the factory that made it.
         normalize: whether it standardises observations.
         source: where its weights came from, for the record.
+        whole: whether its dense layer is taken with its trunk.
     """
 
-    def __init__(self, network: Any, normalize: bool, frozen: bool, source: str) -> None:
+    def __init__(self, network: Any, normalize: bool, frozen: bool, source: str, whole: bool = True) -> None:
         super().__init__()
         if not (network is None or callable(network)):
             raise recipes.UnresolvedError("it asks for an import")
         self._network, self._normalize, self._frozen, self._source = network, normalize, frozen, source
-        self._saved: tuple[Layout, dict[str, Tensor]] | None = None
+        self.is_whole = whole
+        self._saved: tuple[ObservationEncoder] | None = None  # In a tuple, it is none of this one's layers.
 
     @classmethod
     def read(cls, setting: Any, load: Callable[[Path], Any]) -> "SavedEncoder":
         options = dict(setting) if isinstance(setting, Mapping) else {"path": setting}
-        if set(options) - {"frozen"} != {"path"}:
-            raise ValueError(f"A saved encoder takes the keys path and frozen, not {list(options)}.")
+        if set(options) - {"frozen", "whole"} != {"path"}:
+            raise ValueError(f"A saved encoder takes the keys path, frozen and whole, not {list(options)}.")
         frozen = checks.flag("The encoder's frozen", options.get("frozen", True))
+        whole = checks.flag("The encoder's whole", options.get("whole", False))
         path = find_checkpoint(options["path"])
         encoder = load(path).policy_encoder()
-        saved = cls(encoder.factory, encoder.normalizes, frozen, str(path))
-        saved._saved = encoder.layout, encoder.state_dict()
+        saved = cls(
+            encoder.factory, encoder.normalizes, frozen, str(path), whole=whole or not encoder.has_trunk
+        )
+        saved._saved = (encoder,)
         return saved
 
-    def make(self, layout: Layout, normalize: bool) -> ObservationEncoder:
+    def take_whole(self) -> None:
+        self.is_whole = self.init_arguments["whole"] = True
+
+    def make(self, layout: Layout, normalize: bool, whole: bool) -> ObservationEncoder:
+        whole = whole or self.is_whole
         if self._saved is not None:
-            self._require_fit(self._saved[0], layout)
+            self._require_fit(self._saved[0].layout, layout)
         encoder = ObservationEncoder(layout, self._network, self._normalize)
+        if not whole and (arguments := encoder.network.arguments_for_agents):
+            encoder = ObservationEncoder(
+                layout, functools.partial(self._network, **arguments), self._normalize
+            )
         if (
             normalize
             and not self._normalize
@@ -71,9 +85,16 @@ class SavedEncoder(recipes.RemembersArguments, nn.Module):
                 f"The encoder in {self._source} was trained on raw observations. Leave out "
                 "normalize_observations."
             )
-        if self._saved is not None:
-            encoder.load_state_dict(self._saved[1])
-        return encoder.freeze() if self._frozen else encoder
+        for saved in self._saved or ():
+            if whole and saved.trunk_moments is not None:
+                raise ValueError(
+                    f"The dense layer in {self._source} reads convolutions that its agent normalised, so it "
+                    "cannot be taken by itself. Leave out whole=True."
+                )
+            parts = [[each] if whole else [each.inputs, *each.trunk()] for each in (encoder, saved)]
+            for part, source in zip(*parts, strict=True):
+                part.load_state_dict(source.state_dict())
+        return encoder.freeze(whole) if self._frozen else encoder
 
     def _require_fit(self, saved: Layout, wanted: Layout) -> None:
         if not saved.fits(wanted):

@@ -122,10 +122,11 @@ def test_an_agent_takes_a_saved_encoder_frozen_or_tuned_and_then_stands_alone(na
     )
     Path("atc/last.ckpt").unlink()
     assert are_identical(load("run/last.ckpt"), frozen)
-    assert are_identical(frozen.policy_encoder(), pretrained.encoder)
+    trunk = pretrained.encoder.network.trunk
+    assert are_identical(frozen.policy_encoder().network.trunk, trunk) and frozen.policy_encoder().size == 128
     moves = [
-        (own - tensors(pretrained.encoder)[key]).abs().max()
-        for key, own in tensors(tuned.policy_encoder()).items()
+        (own - tensors(trunk)[key]).abs().max()
+        for key, own in tensors(tuned.policy_encoder().network.trunk).items()
     ]
     assert 0 < max(moves) < 0.05
 
@@ -145,4 +146,5 @@ def test_the_three_commands_run_on_pong():
     agent = "--data.env ALE/Pong-v5 --data.num_envs 1 --data.rollout_steps 8 --data.total_steps 8"
     cli(f"fit --model.encoder runs/version_0 {agent} {quick} --trainer.limit_val_batches 0")
     assert float(rows("runs/version_0/progress.csv")[-1]["val/loss"]) > 0
-    assert are_identical(load(last(1)).policy_encoder(), load(last(0)).encoder)
+    agents, pretrained = (load(last(run)).policy_encoder() for run in (1, 0))
+    assert are_identical(agents.network.trunk, pretrained.network.trunk) and agents.size == 512

@@ -1,5 +1,6 @@
 import math
 
+import gymnasium
 import pytest
 import torch
 from gymnasium import spaces
@@ -21,7 +22,7 @@ from rl_lightning import (
 )
 from rl_lightning.callbacks import Snapshot
 from rl_lightning.envs.tasks import Counter
-from rl_lightning.modules.addons.atc import _RecentFrames
+from rl_lightning.modules.addons.recent_frames import RecentFrames
 from tests.support.envs import AnySpaces, in_threes
 from tests.support.helpers import Watch, are_identical, fit, small_data, small_ppo, tensors
 from tests.support.losses import BOX, HALF, PICTURE, TWO, WHITE, built, constant, one_step, targets, values
@@ -113,12 +114,38 @@ def test_augmentation_differs_between_samples_and_not_along_a_sequence():
     assert torch.equal(seen[0], seen[1]) and not torch.equal(seen[0, 0], seen[0, 1])
 
 
-def test_the_atc_addon_pairs_frames_of_one_episode_as_its_ring_wraps():
-    ring, step = _RecentFrames(capacity=8, delta=2), torch.arange(12)[:, None]
-    for part in TensorDict(observation=step, first=step % 5 == 0, valid=step >= 0, batch_size=[12, 1]).split(
-        3
-    ):
+def filled_ring():
+    """It holds the steps from 4 to 11, of episodes that start at 0, 5 and 10. Step n pays -n."""
+    ring, step = RecentFrames(capacity=8, delta=2), torch.arange(12)[:, None]
+    steps = TensorDict(
+        observation=step, reward=-step, first=step % 5 == 0, valid=step >= 0, batch_size=[12, 1]
+    )
+    for part in steps.split(3):
         ring.add(part)
+    return ring
+
+
+def test_atcs_priorities_sum_the_sizes_of_rewards_within_the_episode():
+    ring, addon = filled_ring(), ATC(reward_priority=2, priority_exponent=2, priority_steps=4)
+    sums = [5 + 6 / 2 + 7 / 4 + 8 / 8, 6 + 7 / 2 + 8 / 4 + 9 / 8, 7 + 8 / 2 + 9 / 4]
+    assert addon._priorities(ring, ring.starts(), 0.5).tolist() == [1 + 2 * each**2 for each in sums]
+
+
+@pytest.mark.parametrize(("priority", "share"), [(0, 0.25), (9, 10 / 13)])
+def test_atc_draws_pairs_by_their_priorities(priority, share):
+    def env():
+        counter = Counter(length=5)
+        return gymnasium.wrappers.TransformReward(counter, lambda _: float(counter._step == 2))
+
+    addon, drawn = ATC(updates_per_step=0.25, batch_size=256, delta=1, reward_priority=priority), []
+    addon.pair_losses = lambda pairs: drawn.append(pairs["earlier"]) or ATC.pair_losses(addon, pairs)
+    data = small_data(env, num_envs=1, rollout_steps=10, total_steps=20)
+    fit(small_ppo(encoder=LatentEncoder, addons=[addon]), data)
+    assert (torch.cat(drawn)[..., 2] == 1).float().mean() == pytest.approx(share, abs=0.05)
+
+
+def test_the_atc_addon_pairs_frames_of_one_episode_as_its_ring_wraps():
+    ring = filled_ring()
     pairs = ring.pairs(ring.starts())
     assert sorted(zip(*(pairs[name][0].tolist() for name in ("earlier", "later")), strict=True)) == [
         (5, 7),
@@ -150,18 +177,19 @@ def test_an_addon_composes_and_is_saved(name, term):
     module = subject.module(encoder=LatentEncoder, addons=[Augmentation(), ADDONS[term]()])
     data = subject.data(lambda: AnySpaces(PICTURE, BOX if name == "SACModule" else None), total_steps=48)
     fit(module, data, watch, Snapshot(dirpath="run"))
-    key = "policy.encoder.network.code.weight"
+    key = "policy.encoder.network.trunk.convolutions.0.0.0.weight"
     assert module.step_metrics[f"loss/{term}"] > 0 and not torch.equal(tensors(module)[key], watch.start[key])
     assert are_identical(load("run/last.ckpt"), module)
 
 
 @pytest.mark.parametrize("name", ["PPOModule", "DiscreteSACModule", "DQNModule"])
-def test_with_the_gradient_stopped_only_the_addon_moves_the_encoder(name):
+def test_with_the_gradient_stopped_the_agent_trains_its_dense_layer_and_not_the_trunk(name):
     subject, watch = Subject(name), Watch()
     module = subject.module(encoder=LatentEncoder, addons=[ATC(updates_per_step=0, stop_gradient=True)])
     after = tensors(fit(module, subject.data(), watch))
     moved = {key for key in after if not torch.equal(after[key], watch.start[key])}
-    assert moved and not any(key.startswith("policy.encoder") for key in moved)
+    assert "policy.encoder.network.code.weight" in moved
+    assert not any(key.startswith("policy.encoder.network.trunk") for key in moved)
 
 
 def test_atcs_updates_follow_their_schedule():

@@ -8,16 +8,16 @@ from torch import Tensor
 
 from rl_lightning.core.declarations import Stage, setting
 from rl_lightning.modules.addons.encoding import EncoderAddon
+from rl_lightning.modules.addons.recent_frames import RecentFrames
 from rl_lightning.nn import TemporalContrast, Views
 from rl_lightning.training.addon import AddonHost
 from rl_lightning.training.updates.targets import TargetUpdate
 
 _HIDDEN_SIZES = (128,)
-_EPISODE = 2**32
 
 
 class ATC(EncoderAddon):
-    """Trains the agent's encoder as `ATCModule` does, with its own optimiser, recent frames and pace."""
+    """Trains the agent's convolutions as `ATCModule` does, with its own optimiser, frames and pace."""
 
     updates_per_step: float = setting(
         0.02, "its updates for each env step. A number or a schedule.", low=0, scheduled=True
@@ -34,6 +34,28 @@ class ATC(EncoderAddon):
     )
     shift: int = setting(4, "the most pixels by which each picture is moved at random.", low=0)
     tau: float = setting(0.01, "how far each update moves the momentum encoder.", low=0, high=1)
+    latent_size: int | None = setting(
+        128,
+        "of the codes that it contrasts, which a layer of its own makes from the convolutions. With None "
+        "they are the agent's features, and it trains the whole encoder.",
+        until="built",
+    )
+    reward_priority: float = setting(
+        0.0,
+        "a pair is drawn in proportion to 1 + reward_priority * R ** priority_exponent, where R sums the "
+        "discounted sizes of the rewards that follow its first frame. Use it where rewards are rare.",
+        low=0,
+    )
+    priority_exponent: float = setting(1.0, "see `reward_priority`.", low=0)
+    priority_steps: int = setting(1, "how many rewards R sums, within the episode.")
+    stop_gradient = setting(False, "only this trains the convolutions, and no loss of the agent's does.")
+
+    shares_trunk = True
+    settings_before = {4: {"latent_size": None}}  # noqa: RUF012
+
+    @property
+    def trains_encoder(self) -> bool:  # type: ignore[override]
+        return self.latent_size is None
 
     def after_settings(self) -> None:
         super().after_settings()
@@ -53,7 +75,7 @@ class ATC(EncoderAddon):
 
     def attach(self, module: AddonHost) -> None:
         super().attach(module)
-        self.contrast = TemporalContrast(self.encoder, _HIDDEN_SIZES)
+        self.contrast = TemporalContrast(self.encoder, _HIDDEN_SIZES, self.latent_size)
 
     def begin(self, module: AddonHost) -> None:
         self._run = _Run(self, module, self.get_extra_state()["optimizer"])
@@ -73,20 +95,26 @@ class ATC(EncoderAddon):
         run.env_steps = module.env_steps
         if run.owed < 1 or module.sum_over_ranks(not len(starts := run.frames.starts()))[0]:
             return
+        totals = self._priorities(run.frames, starts, module.gamma).cumsum(0)
         for _ in range(int(run.owed)):
-            run.update.load(
-                run.frames.pairs(starts[torch.randint(len(starts), (self.batch_size,))]).to(module.device)
-            )
+            drawn = torch.searchsorted(totals, totals[-1] * torch.rand(self.batch_size, dtype=totals.dtype))
+            run.update.load(run.frames.pairs(starts[drawn]).to(module.device))
             run.update.step()
             run.follow()
             self.updates += 1
         run.owed %= 1
 
+    def _priorities(self, frames: RecentFrames, starts: Tensor, gamma: float) -> Tensor:
+        if not self.reward_priority:
+            return torch.ones(len(starts), dtype=torch.float64)
+        sizes = frames.rewards_after(starts, self.priority_steps, gamma).double()
+        return 1 + self.reward_priority * sizes**self.priority_exponent
+
     def pair_losses(self, pairs: TensorDict) -> dict[str, Tensor]:
         earlier, later = (
             Views(self.shift)(self.encoder.layout, pairs[name]) for name in ("earlier", "later")
         )
-        terms = self.contrast(self.encoder.trainable_features(earlier), later)
+        terms = self.contrast(self.contrast.codes(self.encoder, earlier), later)
         return {"atc": terms["contrast"], "train/atc_accuracy": terms["train/accuracy"]}
 
     def get_extra_state(self) -> dict[str, Any]:
@@ -105,42 +133,11 @@ class ATC(EncoderAddon):
 
 class _Run:
     def __init__(self, addon: ATC, module: AddonHost, state: dict[str, Any] | None) -> None:
-        self.optimizer = torch.optim.Adam(
-            [*addon.encoder.parameters(), *addon.parameters()], addon.learning_rate
-        )
+        parts = [*([addon.encoder] if addon.trains_encoder else addon.encoder.trunk()), addon]
+        weights = [weight for part in parts for weight in part.parameters()]
+        self.optimizer = torch.optim.Adam(weights, addon.learning_rate)
         self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": state or {}})
         self.update = module.add_side_update(addon.pair_losses, self.optimizer)
-        self.follow = TargetUpdate({addon.contrast.target_encoder: addon.encoder}, addon.tau, module.compiles)
-        self.frames = _RecentFrames(addon.replay_capacity, addon.delta)
+        self.follow = TargetUpdate(addon.contrast.target_networks(addon.encoder), addon.tau, module.compiles)
+        self.frames = RecentFrames(addon.replay_capacity, addon.delta)
         self.env_steps, self.owed, self.horizon = module.env_steps, 0.0, module.source.plan.horizon
-
-
-class _RecentFrames:
-    """A ring of `[T, B]` observations on the CPU. Stamps count up in an episode, and jump between."""
-
-    def __init__(self, capacity: int, delta: int) -> None:
-        self._capacity, self._delta, self._rows = capacity, delta, 0
-
-    def add(self, batch: TensorDict) -> None:
-        first, valid, frames = batch["first"].cpu(), batch["valid"].cpu(), batch.select("observation").cpu()
-        if not self._rows:
-            length = max(self._capacity // batch.shape[1], self._delta + 1)
-            self._frames = frames[0].expand(length, batch.shape[1]).clone().contiguous()
-            self._stamps = torch.full(self._frames.shape, -_EPISODE)
-            self._latest = torch.zeros(batch.shape[1], dtype=torch.int64)
-        stamps = self._latest + (valid * (1 + _EPISODE * first)).cumsum(0)
-        kept = slice(-len(self._stamps), None)
-        places = ((self._rows + torch.arange(len(batch))) % len(self._stamps))[kept]
-        self._frames[places], self._stamps[places] = frames[kept], stamps.where(valid, -_EPISODE)[kept]
-        self._latest, self._rows = stamps[-1], self._rows + len(batch)
-
-    def starts(self) -> Tensor:
-        """The `[N, 2]` places that have a partner."""
-        return (self._stamps.roll(-self._delta, 0) == self._stamps + self._delta).nonzero()
-
-    def pairs(self, starts: Tensor) -> TensorDict:
-        row, column = starts.T[:, None]
-        sides = {"earlier": row, "later": (row + self._delta) % len(self._stamps)}
-        return TensorDict(
-            {name: self._frames[rows, column]["observation"] for name, rows in sides.items()}, row.shape
-        )

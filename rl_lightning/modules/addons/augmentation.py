@@ -39,6 +39,13 @@ class Augmentation(ViewSettings, Addon):
     Each sample gets its own changes, and its successor others. A stack or a sequence changes as one.
     """
 
+    shares_trunk: bool = setting(
+        True,
+        "an actor reads the convolutions of its critics, which alone train them. Otherwise it has its own.",
+        until="built",
+    )
+    settings_before = {4: {"shares_trunk": False}}  # noqa: RUF012
+
     def build(self, spec: Spec, feature_size: int) -> None:
         super().build(spec, feature_size)
         self._privileged = tuple(map(str, spec.whole.privileged))

@@ -14,12 +14,17 @@ class EncoderAddon(Addon):
 
     def attach(self, module: AddonHost) -> None:
         self._encoder = (module.policy_encoder(),)  # In a tuple, its weights do not count as this addon's.
-        if not any(weight.requires_grad for weight in self.encoder.parameters()):
+        if self.encoder.is_frozen or not self.encoder.has_trainable_weights:
             raise ValueError(
                 f"{type(self).__name__} trains the encoder, but this one is frozen or has no weights. Pass "
                 "encoder=LatentEncoder, or frozen=False with a saved one."
             )
-        self.encoder.stops_gradient |= self.stop_gradient
+        if self.trains_encoder:
+            self.encoder.stops_gradient |= self.stop_gradient
+            return
+        for part in module.modules():
+            if isinstance(part, ObservationEncoder) and part.trunk() == self.encoder.trunk():
+                part.stops_at_trunk |= self.stop_gradient
 
     @property
     def encoder(self) -> ObservationEncoder:

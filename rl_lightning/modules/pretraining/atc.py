@@ -38,7 +38,7 @@ class ATCModule(PretrainingModule):
         self.contrast = TemporalContrast(encoder, self.sizes)
 
     def target_networks(self) -> dict[nn.Module, nn.Module]:
-        return {self.contrast.target_encoder: self.encoder}
+        return self.contrast.target_networks(self.encoder)
 
     def view(self, observation: Tree) -> Tree:
         return Views(self.shift)(self.encoder.layout, observation)

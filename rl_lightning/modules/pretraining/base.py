@@ -42,6 +42,8 @@ class PretrainingModule(ReplayModule):
     max_grad_norm = 10.0
     omits: ClassVar[Sequence[str]] = ("n_step",)
 
+    takes_whole_encoder: ClassVar = True
+
     policy: UniformPolicy
     sequence_length: int | None = None
     """None samples transitions, whose `next_observation` is `n_step` steps on."""

@@ -136,7 +136,7 @@ def _in_working_order(trainer: Trainer, callbacks: list[pl.Callback]) -> list[pl
 def _excuse_frozen_encoders(module: Algorithm) -> None:
     """They stay in eval mode on purpose. Any other such part changes the count, so Lightning still warns."""
     frozen = [each for each in module.modules() if isinstance(each, ObservationEncoder) and each.is_frozen]
-    if parts := {part for encoder in frozen for part in encoder.modules()}:
+    if parts := {part for encoder in frozen for part in encoder.modules() if not part.training}:
         warnings.filterwarnings("ignore", rf"Found {len(parts)} module\(s\) in eval mode")
 
 
