@@ -112,7 +112,7 @@ def learning():
         for check, row in zip(checks[name], results, strict=True):
             sign = ("<≤" if check.is_cost else ">≥")[not check.is_strict]
             mark = "beats" if row["mark"] is None else f"{sign} {row['mark']:g}"
-            scores = numbers(row["system"]), check.without, numbers(row["ablation"])
+            scores = numbers(row["system"]), check.without, numbers(row["ablation"] or ())
             yield f"`{check.preset}`", check.score, mark, *scores, result(row["passes"])
 
     headings = ["Preset", "Score", "Mark", "Seeds", "Ablation", "Its seeds", "Result"]

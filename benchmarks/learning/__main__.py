@@ -21,6 +21,7 @@ from benchmarks.learning import (
     model_based,
     model_free,
     offline,
+    pong,
     representation,
     search,
     structure,
@@ -37,6 +38,7 @@ FAMILIES = (
     offline,
     representation,
     generative,
+    pong,
     exploration,
 )
 CHECKS = {name: checks for family in FAMILIES for name, checks in family.CHECKS.items()}
@@ -48,10 +50,11 @@ NAMED_CHECKS = {
 
 def report(name, check, pairs):
     system, ablation = zip(*pairs, strict=True)
+    ablation = None if check.ablation is None else ablation
     passes = check.passes(system, ablation)
     mark = "beats the ablation" if check.mark is None else f"mark {check.mark:g}"
     print(f"{name}: {'ok' if passes else 'FAILED'} (preset {check.preset}, {check.score}, {mark})")
-    for label, values in (("system", system), (check.without, ablation)):
+    for label, values in (("system", system), (check.without, ablation))[: 2 if ablation else 1]:
         shown = ", ".join(f"{value:.4g}" for value in values)
         print(f"  {label:<30} median {median(values):.4g} of {shown}", flush=True)
     return {"mark": check.mark, "system": system, "ablation": ablation, "passes": passes}

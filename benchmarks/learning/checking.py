@@ -30,7 +30,6 @@ QUIET = {
     "enable_model_summary": False,
     "enable_progress_bar": False,
 }
-NO_LEARNING = {"model.learning_rate": 0}
 
 
 def held_out(trainer, module=None, **settings):
@@ -46,8 +45,9 @@ class Check(NamedTuple):
     preset: str
     mark: float | None
     """What the median seed must reach. With None, the worst seed must beat the ablation's best."""
-    ablation: dict | Callable = NO_LEARNING
-    """Changes to the preset, or another measure of the same run."""
+    ablation: dict | Callable | None = None
+    """Changes to the preset that take the method's own contribution out, or another measure of the same run.
+    A check with None is a score alone, and another of its name has the ablation."""
     is_strict: bool = False
     measure: Callable = held_out_return
     ablation_mark: float | None = None
@@ -58,12 +58,12 @@ class Check(NamedTuple):
     """Whether less is better."""
     score: str = "return"
     """For the docs: what `measure` gives, and what `changes` does."""
-    without: str = "no learning"
+    without: str = ""
     """For the docs: what the ablation is."""
 
     def passes(self, system, ablation):
         sign = -1 if self.is_cost else 1
-        system, ablation = ([sign * score for score in scores] for scores in (system, ablation))
+        system, ablation = ([sign * score for score in scores] for scores in (system, ablation or ()))
         if self.mark is None:
             return min(system) > max(ablation)
 
@@ -71,7 +71,7 @@ class Check(NamedTuple):
             return median(scores) > sign * mark if self.is_strict else median(scores) >= sign * mark
 
         missed = self.mark if self.ablation_mark is None else self.ablation_mark
-        return reaches(system, self.mark) and not reaches(ablation, missed)
+        return reaches(system, self.mark) and not (ablation and reaches(ablation, missed))
 
 
 class Made(functools.partial):
@@ -136,15 +136,12 @@ def scores(checks, seed):
         with seeded_globals(seed):  # `predict` draws its noise from torch's generator.
             return float(measure(runs[key]))
 
-    return [
-        (
-            score(check, {}, check.measure),
-            score(check, {}, check.ablation)
-            if callable(check.ablation)
-            else score(check, check.ablation, check.measure),
-        )
-        for check in checks
-    ]
+    def ablated(check):
+        if callable(check.ablation):
+            return score(check, {}, check.ablation)
+        return None if check.ablation is None else score(check, check.ablation, check.measure)
+
+    return [(score(check, {}, check.measure), ablated(check)) for check in checks]
 
 
 def as_finished(started):

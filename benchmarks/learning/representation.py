@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from tensordict import TensorDict
 
-from benchmarks.learning.checking import NO_LEARNING, Check, Made, held_out, preset_data, train
+from benchmarks.learning.checking import Check, Made, held_out, preset_data, train
 from rl_lightning import Addon, PixelControlModule
 from rl_lightning.envs.tasks import Dot
 from rl_lightning.envs.tasks.maze import MOVES
@@ -100,6 +100,11 @@ class ShuffledPairs(Addon):
         return batch.set("next_observation", batch["next_observation"].roll(1, 1))
 
 
+class OneFrame(Addon):
+    def transform_minibatch(self, batch):
+        return batch.set("observation", batch["observation"][:1].expand_as(batch["observation"]))
+
+
 class ActionBlind(PixelControlModule):
     def values(self, features, head=None):
         values = super().values(features, head)
@@ -136,18 +141,16 @@ def pretrained(seed, changes):
     return path
 
 
-def on_its_data(preset, mark, ablation=NO_LEARNING, measure=probe_for_the_dot, **settings):
+def on_its_data(preset, mark, ablation=None, measure=probe_for_the_dot, **settings):
     return Check(preset, mark, ablation, measure=measure, changes=preset_data(preset), **settings)
 
 
 SHUFFLED = {"model.addons": [{"class_path": ShuffledPairs}]}
 CHECKS = {
     "atc": [
-        on_its_data("atc-dot", None, score="a probe for the dot"),
         on_its_data("atc-dot", 0.7, SHUFFLED, score="a probe for the dot", without="shuffled pairs"),
     ],
     "ats": [
-        on_its_data("ats-dot", None, score="a probe for the dot"),
         on_its_data("ats-dot", 0.7, SHUFFLED, score="a probe for the dot", without="shuffled pairs"),
         on_its_data(
             "ats-dot",
@@ -159,7 +162,6 @@ CHECKS = {
         ),
     ],
     "cpc": [
-        on_its_data("cpc-dot", 0.9, measure=probe_for_the_velocity, score="a probe for the dot's velocity"),
         on_its_data(
             "cpc-dot",
             0.9,
@@ -173,9 +175,11 @@ CHECKS = {
         on_its_data(
             "inverse-model-dot",
             0.95,
-            measure=accuracy_on_held_out_actions,
+            {"model.addons": [{"class_path": OneFrame}]},
+            accuracy_on_held_out_actions,
             is_strict=True,
             score="accuracy on held-out actions",
+            without="the first frame in place of the second",
         ),
         on_its_data(
             "inverse-model-dot",
@@ -200,10 +204,10 @@ CHECKS = {
         Check(
             "ppo-dot",
             None,
-            {"model.encoder": Made(pretrained, changes=NO_LEARNING | {"data.total_steps": 1})},
+            {"model.encoder": Made(pretrained, changes={"model.addons": [{"class_path": ShuffledPairs}]})},
             changes={"model.encoder": Made(pretrained, changes={})},
-            score="return, with a frozen encoder from ATC",
-            without="a frozen random one",
+            score="return, with frozen convolutions from ATC",
+            without="one from shuffled pairs",
         )
     ],
     "rad": [

@@ -5,6 +5,8 @@ import shlex
 import shutil
 import subprocess
 import sys
+from ctypes.util import find_library
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -59,6 +61,8 @@ def test_every_preset_runs(name):
     for suite, package in {"LunarLander": "Box2D", "dm_control/": "dm_control"}.items():
         if suite in text:
             pytest.importorskip(package)  # The newest Pythons have no wheel of it.
+    if "Procgen" in text and not (find_spec("envpool") and find_library("Qt5Gui")):
+        pytest.skip("Procgen needs envpool and Qt")
     steps, small = 108, ""  # The usual warm-up, and a few updates.
     if re.search("GPU|PPO|A2C|OptionCritic|PlayerObserver", text):
         steps, small = 8, "--data.rollout_steps 4" + " --data.num_envs 2" * ("GPU" in text)

@@ -1,0 +1,78 @@
+"""The pretraining methods on random play of Pong, probed for the positions in its RAM."""
+
+import copy
+import functools
+
+import gymnasium
+import numpy as np
+import torch
+
+from benchmarks.learning.checking import Check, preset_data
+
+# The paddles' heights, and the ball's column and row, at the addresses that Anand et al. 2019 give.
+POSITIONS, BALL_ROW = [51, 50, 49, 54], 54
+GAMES, STEPS = 10, 600
+
+
+@functools.cache
+def frames_and_positions():
+    """`[GAMES, STEPS]` of each, with the ball in play. Only a single env has RAM to read."""
+    import ale_py
+
+    gymnasium.register_envs(ale_py)
+    env = gymnasium.wrappers.AtariPreprocessing(gymnasium.make("ALE/Pong-v5", frameskip=1))
+    env, frames, positions = gymnasium.wrappers.FrameStackObservation(env, 4), [], []
+    generator = np.random.default_rng(1000)
+    env.reset(seed=1000)
+    while len(frames) < GAMES * STEPS:
+        frame, _, terminated, truncated, _ = env.step(generator.integers(6))
+        if (memory := env.unwrapped.ale.getRAM())[BALL_ROW]:
+            frames.append(frame)
+            positions.append(memory[POSITIONS])
+        if terminated or truncated:
+            env.reset()
+    return [torch.tensor(np.array(each)).unflatten(0, (GAMES, STEPS)) for each in (frames, positions)]
+
+
+def variance_explained(encoder):
+    """By ridge regression, as the mean over the positions. Half fits it, and half scores it."""
+    frames, positions = frames_and_positions()
+    with torch.no_grad():
+        features = torch.stack([encoder.eval()(each) for each in frames]).double()
+    (inputs, tests), (labels, answers) = (
+        each.flatten(0, 1).chunk(2) for each in (features, positions.double())
+    )
+    inputs, tests = ((each - inputs.mean(0)) / (inputs.std(0) + 1e-9) for each in (inputs, tests))
+    ridge = torch.eye(inputs.shape[1], dtype=torch.float64)
+    weights = torch.linalg.solve(inputs.T @ inputs + ridge, inputs.T @ (labels - labels.mean(0)))
+    errors = (tests @ weights + labels.mean(0) - answers).square().mean(0)
+    return (1 - errors / answers.var(0)).mean()
+
+
+def of_its_encoder(trainer):
+    return variance_explained(trainer.lightning_module.encoder)
+
+
+def of_a_random_encoder(trainer):
+    encoder = copy.deepcopy(trainer.lightning_module.encoder)
+    for layer in encoder.modules():
+        getattr(layer, "reset_parameters", lambda: None)()
+    return variance_explained(encoder)
+
+
+METHODS = ("atc", "ats", "cpc", "inverse-model", "pixel-control", "vae", "bigan", "attentive-vae")
+CHECKS = {}
+LONG_CHECKS = {
+    f"{method}-pong": [
+        Check(
+            f"{method}-pong",
+            None,
+            of_a_random_encoder,
+            measure=of_its_encoder,
+            changes=preset_data(f"{method}-pong"),
+            score="variance of the paddles' and the ball's positions that a linear probe explains",
+            without="a random encoder of the same width",
+        )
+    ]
+    for method in METHODS
+}

@@ -1,0 +1,11 @@
+# ATC on random play of Pong (needs the atari and offline extras)
+# Its data: rl-lightning collect --env ALE/Pong-v5 --steps 2e4 --out data/pong
+model:
+  class_path: rl_lightning.ATCModule
+  init_args:
+    latent_size: 32
+    channels: 4
+    batch_size: 32
+data:
+  path: data/pong
+  total_steps: 1500
