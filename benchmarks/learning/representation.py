@@ -9,8 +9,10 @@ from tensordict import TensorDict
 
 from benchmarks.learning.checking import Check, Made, held_out, preset_data, train
 from rl_lightning import Addon, PixelControlModule
+from rl_lightning.core import configs
 from rl_lightning.envs.tasks import Dot
 from rl_lightning.envs.tasks.maze import MOVES
+from rl_lightning.experiments import presets
 
 
 def fresh_frames(episodes=100, **options):
@@ -136,7 +138,9 @@ def place_less_colour(trainer):
 
 
 def pretrained(seed, changes):
-    trainer = train("atc-dot", seed, preset_data("atc-dot") | changes)
+    """With the narrow convolutions of `ppo-atc-dot`."""
+    encoder = configs.read(presets.find("ppo-atc-dot"))["model"]["init_args"]["encoder"]
+    trainer = train("atc-dot", seed, preset_data("atc-dot") | {"model.encoder": encoder} | changes)
     trainer.save_checkpoint(path := os.path.abspath(f"encoder-{uuid.uuid4().hex}.ckpt"))
     return path
 

@@ -1,4 +1,5 @@
-# PPO on Dot among distractors, with an encoder that only ATC trains
+# PPO on Dot among distractors, with convolutions that only ATC trains
+# They give 16 numbers. Wide ones keep all of so small a picture even if they are random.
 model:
   class_path: rl_lightning.PPOModule
   init_args:
@@ -9,8 +10,8 @@ model:
     ent_coef: 0.01
     hidden_sizes: [64]
     encoder:
-      class_path: rl_lightning.LatentEncoder
-      init_args: {size: 16, channels: 8}
+      class_path: rl_lightning.CNNEncoder
+      init_args: {layers: [[16, 4, 4], [16, 6, 1]], size: 64}
     addons:
       - class_path: rl_lightning.ATC
         init_args: {stop_gradient: true, updates_per_step: "linear:0.1:0", batch_size: 64, delta: 1, shift: 1}
