@@ -114,7 +114,7 @@ def test_every_kernel_agrees_with_torch(layout):
     inputs = [x, torch.randn(4, 1), torch.randint(4, (3, 2, 19))]
     ours, expected, recording, program = compile_and_run(every_operation, inputs, refill)
     assert program.left_to_torch == []
-    listed = {*lowering._POINTWISE, *lowering._ON_FLOATS, *lowering._COMPARISONS, *lowering._STRUCTURED}
+    listed = {*lowering._POINTWISE, *lowering._ON_FLOATS, *lowering._COMPARISONS, *lowering.STRUCTURED}
     assert listed - {call.name.removesuffix("_") for call in recording.calls} == set()
     for position, (got, wanted) in enumerate(zip(ours, expected, strict=True)):
         assert_close(got, wanted, equal_nan=True, msg=lambda text, at=position: f"result {at}: {text}")
