@@ -29,11 +29,11 @@ def open_envs(
         group: EnvGroup | None = None
         while sum(env.num_envs if isinstance(env, VectorEnv) else 1 for env in envs) < count:
             envs.append(maker.make(count, offset + len(envs)))
-            if group := _on_tensors(maker, envs[0], count, offset):
-                stack.callback(envs[0].close)
-                break
-            stack.enter_context(sole_use(envs[-1]))
+            if not isinstance(envs[-1], Simulator):  # Evaluation borrows that.
+                stack.enter_context(sole_use(envs[-1]))
             stack.callback(envs[-1].close)
+            if group := _on_tensors(maker, envs[0], count, offset):
+                break
             on_progress()
             if not spec_of(envs[-1]).fits(spec_of(envs[0])):
                 raise ValueError(f"One env has {spec_of(envs[0])}, but another has {spec_of(envs[-1])}.")

@@ -3,6 +3,7 @@
 import itertools
 import time
 from collections.abc import Mapping
+from contextlib import ExitStack
 
 from torch import Tensor
 
@@ -11,6 +12,7 @@ from rl_lightning.core.contracts import Statistics
 from rl_lightning.core.policy import Policy
 from rl_lightning.core.tensor_fields import ArraysOrTensors
 from rl_lightning.envs.calls import EnvCall
+from rl_lightning.envs.sharing import sole_use
 from rl_lightning.envs.tensors.env import bare_tensor_env
 from rl_lightning.envs.tensors.pure import PureBatch, move_tensors
 from rl_lightning.envs.tensors.simulators import Simulator
@@ -27,6 +29,7 @@ class TensorSampler(SerialSampler):
     def __init__(self, config: SamplerConfig) -> None:
         super().__init__(config)
         self._envs: PureBatch | Simulator | None = None
+        self._claim = ExitStack()
         self._calls = itertools.count()
         self._is_to_stagger = bool(config.max_decorrelation_steps)
 
@@ -34,6 +37,7 @@ class TensorSampler(SerialSampler):
         config, acting_copy = self._config, self._copy(policy)
         envs = config.maker.make(config.num_envs)
         if (pure := bare_tensor_env(envs)) is not None:
+            self._claim.enter_context(sole_use(envs))
             envs = PureBatch(pure, config.num_envs, config.device, config.rollout_steps)
         self._envs = envs
         self._tensors = TensorCollector(config, envs, acting_copy)
@@ -78,6 +82,7 @@ class TensorSampler(SerialSampler):
         return True
 
     def close(self) -> None:
+        self._claim.close()
         envs, self._envs = self._envs, None
         if isinstance(envs, PureBatch):
             envs.env.close()

@@ -387,3 +387,9 @@ def test_a_policys_own_noise_is_used():
 def test_one_that_must_be_stepped_singly_says_so(notices):
     fit(small_ppo(), small_data(Countdown, wait_reset=True))
     assert any("stepped one env at a time" in each for each in notices)
+
+
+def test_training_and_evaluation_may_not_share_one_tensor_env():
+    shared = classic.CartPole()
+    with pytest.raises(ValueError, match="same CartPole object twice"):
+        fit(small_ppo(), small_data(lambda: shared), Evaluation(episodes=1))
