@@ -115,7 +115,7 @@ class undisturbed:
     """For a block that calls no code of the user's but through a `CompiledProgram`, or an env's.
 
     Nothing in it can change a network, so one check will do for all of it. It is entered every few env steps,
-    and a class does that in a third of a generator's time.
+    so it is a class, which costs less than a generator.
     """
 
     def __enter__(self) -> None:

@@ -14,7 +14,7 @@ from rl_lightning.core.threads import one_thread
 _MOST_ROWS = 2**11
 _MOST_ELEMENTS = 2**21
 _MOST_EAGER_ELEMENTS = 2**25  # Bounds the memory of a pass over pixels.
-_MOST_PADDING = 4  # Eager code is about this much slower.
+_MOST_PADDING = 4  # A remainder that would be mostly padding runs eagerly.
 
 
 class RowFunction:

@@ -17,7 +17,7 @@ def require_finite(priorities: np.ndarray) -> None:
 
 
 def _ones(count: int) -> np.ndarray:
-    (weights := np.empty(count, np.float32)).fill(1)  # In a third of the time that `np.ones` takes.
+    (weights := np.empty(count, np.float32)).fill(1)  # `np.ones` has a wrapper in Python.
     return weights
 
 
