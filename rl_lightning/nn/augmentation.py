@@ -13,12 +13,14 @@ from rl_lightning.nn.maps import Grid
 
 
 class Views(NamedTuple):
-    """The fields are the arguments of `Augmentation`."""
+    """The first four fields are the arguments of `Augmentation`."""
 
     shift: int = 0
     crop: float = 1.0
     cutout: float = 0.0
     color: float = 0.0
+    probability: float = 1.0
+    """That a column is changed at all."""
 
     def require_pictures(self, owner: object, layout: Layout) -> None:
         pictures = [leaf for leaf in layout.leaves if is_image(leaf)]
@@ -41,11 +43,13 @@ class Views(NamedTuple):
                 torch.rand(columns, math.prod(shape), device=values.device).repeat(steps, 1).view(-1, *shape)
             )
 
-        maps = grid.to_maps(values.flatten(0, 1))
+        maps = plain = grid.to_maps(values.flatten(0, 1))
         if self.shift or self.crop < 1:
             maps = shift_and_crop(maps, draws(4), self.shift, self.crop)
         if self.color and values.dtype == torch.uint8:
             maps = jitter_colors(maps, draws(2, grid.colours), self.color)
         if self.cutout:
             maps = cut_out(maps, draws(2), self.cutout)
+        if self.probability < 1:
+            maps = torch.where(draws(1, 1, 1) < self.probability, maps, plain)
         return grid.from_maps(maps).reshape(values.shape)

@@ -14,6 +14,7 @@ from rl_lightning.nn.convolutions import default_dense_size
 from rl_lightning.nn.decoders import MirrorEncoder
 from rl_lightning.nn.encoders import TwoStageEncoder, is_image
 from rl_lightning.nn.functional.losses import info_nce
+from rl_lightning.nn.functional.masked import masked_mean
 from rl_lightning.nn.layers import normed_mlp, orthogonal, target_copy
 from rl_lightning.nn.maps import Grid
 from rl_lightning.nn.observations import ObservationEncoder
@@ -103,12 +104,16 @@ class TemporalContrast(nn.Module):
     def codes(self, encoder: ObservationEncoder, observation: Tree) -> Tensor:
         return _codes(encoder, self.projection, observation)
 
-    def forward(self, features: Tensor, later: Tree) -> dict[str, Tensor]:
+    def forward(self, features: Tensor, later: Tree, valid: Tensor | None = None) -> dict[str, Tensor]:
         """The loss of telling which of `[1, N]` later observations follows each of as many codes."""
         anchors, positives = features[0], _codes(self.target_encoder, self.target_projection, later)[0]
         logits = self.bilinear(anchors + self.predictor(anchors)) @ positives.T
-        loss, is_right = info_nce(logits.float())
-        return {"contrast": loss.mean(), "train/accuracy": is_right.float().mean()}
+        is_real = torch.ones_like(logits[0], dtype=torch.bool) if valid is None else valid[0]
+        loss, is_right = info_nce(logits.float(), is_real)
+        return {
+            "contrast": masked_mean(loss, is_real),
+            "train/accuracy": masked_mean(is_right.float(), is_real),
+        }
 
 
 def _codes(encoder: ObservationEncoder, projection: nn.Module | None, observation: Tree) -> Tensor:

@@ -67,6 +67,7 @@ OTHER_VALUES = {
     "tasks_per_batch": 1,
     "temperature": 0.1,
     "tied": 2,
+    "ATCModule.sequence_length": 2,
     "Convolutions.normalize": True,
     "DIAYNModule.n_step": 1,
     "MuZeroModule.players": 1,

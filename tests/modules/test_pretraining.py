@@ -26,6 +26,7 @@ def test_dynamics(residual, expected):
 
 def test_atc_and_ats_train_through_the_earlier_frame_only():
     batch = TensorDict(next_observation=torch.tensor([[[1.0, 0], [0, 2]]]), batch_size=[1, 2])
+    batch["valid"] = torch.ones(1, 2, dtype=torch.bool)
     atc, ats = (
         built(name, spaces.Box(-9, 9, (2,)), BOX, encoder=torch.nn.Identity)
         for name in ("ATCModule", "ATSModule")
@@ -41,6 +42,24 @@ def test_atc_and_ats_train_through_the_earlier_frame_only():
     for name in ("ATCModule", "ATSModule"):
         (target,) = built(name, BOX, BOX).target_networks()
         assert not any(each.requires_grad for each in target.parameters())
+
+
+def test_atc_contrasts_the_real_pairs_of_a_sequence():
+    module = built("ATCModule", BOX, BOX, encoder=torch.nn.Identity, sequence_length=3, delta=2)
+    constant(module.contrast.predictor, 0)
+    module.contrast.bilinear.weight.data = torch.eye(1)
+    frames = torch.tensor([1.0, 2, math.log(2), math.log(3), 99]).view(5, 1, 1)
+    batch = TensorDict(observation=frames, valid=torch.arange(5)[:, None] < 3, batch_size=[5, 1])
+    # The episode ends with its third step, so the last frame is none of it.
+    expected = -(math.log(2 / (2 + 3)) + math.log(9 / (4 + 9))) / 2
+    assert values(module.losses(batch, module.encode(batch)))["contrast"] == pytest.approx(expected)
+
+
+def test_atc_moves_only_a_share_of_the_pictures():
+    module = built("ATCModule", PICTURE, BOX, shift=4, shift_probability=0.25)
+    frames = torch.randint(256, (1, 2000, 8, 8, 3), dtype=torch.uint8)
+    moved = (module.view(frames) != frames).flatten(2).any(-1).float().mean()
+    assert moved == pytest.approx(0.25 * 80 / 81, abs=0.04)
 
 
 def test_cpc_picks_among_real_frames_only():

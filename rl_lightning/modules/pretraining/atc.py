@@ -1,6 +1,7 @@
 """Augmented temporal contrast (Stooke et al. 2021, arXiv:2009.08319), and its twin with no negatives."""
 
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, ClassVar
 
 from tensordict import TensorDict
 from torch import Tensor, nn
@@ -27,8 +28,15 @@ class ATCModule(PretrainingModule):
         3, "the steps between a pair's frames. Near an episode's end, the second is its last frame."
     )
     shift: int = setting(4, "the most pixels by which each picture is moved at random.", low=0)
+    shift_probability: float = setting(1.0, "the share of the pictures that are moved.", low=0, high=1)
+    sequence_length: int | None = setting(
+        None,
+        "each sample is this many pairs in a row. They are hard to tell apart by what changes slowly, such as "
+        "a game's score, so the codes must hold what moves. None is single pairs.",
+        until="set_up",
+    )
     tau: float = setting(0.01, "how far each update moves the momentum encoder.", low=0, high=1)
-    omits = REWARD_SETTINGS
+    omits: ClassVar[Sequence[str]] = REWARD_SETTINGS
 
     @property
     def n_step(self) -> int:  # type: ignore[override]
@@ -41,13 +49,24 @@ class ATCModule(PretrainingModule):
         return self.contrast.target_networks(self.encoder)
 
     def view(self, observation: Tree) -> Tree:
-        return Views(self.shift)(self.encoder.layout, observation)
+        return Views(self.shift, probability=self.shift_probability)(self.encoder.layout, observation)
+
+    def pairs(self, batch: TensorDict) -> TensorDict:
+        """`[1, N]`, with `observation`, `next_observation` and `valid`."""
+        if self.sequence_length is None:
+            return batch
+        earlier = batch[: self.sequence_length].select("observation", "valid")
+        earlier["next_observation"] = batch[self.delta :]["observation"]
+        # A frame is real if the step before it is.
+        earlier["valid"] = earlier["valid"] & batch["valid"][self.delta - 1 : -1]
+        return earlier.reshape(1, -1)
 
     def encode(self, batch: TensorDict) -> Tensor:
-        return self.encoder(self.view(batch["observation"]))
+        return self.encoder(self.view(self.pairs(batch)["observation"]))
 
     def losses(self, batch: TensorDict, features: Tensor) -> dict[str, Tensor]:
-        return self.contrast(features, self.view(batch["next_observation"]))
+        pairs = self.pairs(batch)
+        return self.contrast(features, self.view(pairs["next_observation"]), pairs["valid"])
 
 
 class ATSModule(ATCModule):
@@ -66,6 +85,8 @@ class ATSModule(ATCModule):
         "take the later code from the momentum encoder, less its mean over the minibatch. With neither, all "
         "codes become one.",
     )
+
+    omits = (*REWARD_SETTINGS, "sequence_length")
 
     has_predictor: bool
 
