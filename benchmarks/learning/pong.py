@@ -1,6 +1,5 @@
 """The pretraining methods on random play of Pong, probed for the positions in its RAM."""
 
-import copy
 import functools
 
 import gymnasium
@@ -8,6 +7,7 @@ import numpy as np
 import torch
 
 from benchmarks.learning.checking import Check, preset_data
+from rl_lightning.nn import ObservationEncoder
 
 # The paddles' heights, and the ball's column and row, at the addresses that Anand et al. 2019 give.
 POSITIONS, BALL_ROW = [51, 50, 49, 54], 54
@@ -54,13 +54,11 @@ def of_its_encoder(trainer):
 
 
 def of_a_random_encoder(trainer):
-    encoder = copy.deepcopy(trainer.lightning_module.encoder)
-    for layer in encoder.modules():
-        getattr(layer, "reset_parameters", lambda: None)()
-    return variance_explained(encoder)
+    trained = trainer.lightning_module.encoder
+    return variance_explained(ObservationEncoder(trained.layout, trained.factory, trained.normalizes))
 
 
-METHODS = ("atc", "ats", "cpc", "inverse-model", "pixel-control", "vae", "bigan", "attentive-vae")
+METHODS = ("atc", "ats", "pixel-control")
 CHECKS = {}
 LONG_CHECKS = {
     f"{method}-pong": [

@@ -1,11 +1,14 @@
-# ATS on random play of Pong (needs the atari and offline extras)
+# ATS on random play of Pong, with a small CNN (needs the atari and offline extras)
 # Its data: rl-lightning collect --env ALE/Pong-v5 --steps 2e4 --out data/pong
 model:
   class_path: rl_lightning.ATSModule
   init_args:
-    latent_size: 32
-    channels: 4
     batch_size: 32
+    delta: 1
+    shift_probability: 0.1
+    encoder:
+      class_path: rl_lightning.CNNEncoder
+      init_args: {layers: [[8, 4, 4], [16, 4, 2], [16, 3, 2]], size: 32, layer_norm: true}
 data:
   path: data/pong
-  total_steps: 1500
+  total_steps: 3000
