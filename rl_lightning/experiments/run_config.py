@@ -51,17 +51,44 @@ def for_its_module(config: dict[str, Any]) -> dict[str, Any]:
         return config
     from rl_lightning.core.recipes import parameters_of  # It loads PyTorch, which plots do without.
 
-    path = str(config["model"].get("class_path", "PPOModule"))
-    try:
-        owner = pkgutil.resolve_name(path if "." in path else f"rl_lightning.{path}")
-    except (ImportError, AttributeError, ValueError):
-        return config  # The parser says what is wrong with the name.
+    if (owner := _class_of(config["model"])) is None:
+        return config
     taken = parameters_of(owner).keys()  # A user's own constructor may have an argument of an omitted name.
     ignored = set(getattr(owner, "omitted_settings", ())) - taken
     kept = {name: value for name, value in arguments.items() if name not in ignored}
     if "reads_reward" in taken and _is_whole(config) and _has_lstm(configs.flatten(config)):
         kept.setdefault("reads_reward", True)
+    if _is_whole(config) and "privileged_observations" not in arguments:  # No later version lacks that.
+        kept = _with_first_networks(owner, kept)
     return {**config, "model": {**config["model"], "init_args": kept}}
+
+
+def _class_of(section: dict[str, Any]) -> Any:
+    path = str(section.get("class_path", "PPOModule"))
+    try:
+        return pkgutil.resolve_name(path if "." in path else f"rl_lightning.{path}")
+    except (ImportError, AttributeError, ValueError):
+        return None  # The parser says what is wrong with the name.
+
+
+def _with_first_networks(owner: Any, arguments: dict[str, Any]) -> dict[str, Any]:
+    """Those of a module or an addon of version 1, with those that keep its networks as they were."""
+    from rl_lightning.core.recipes import parameters_of
+    from rl_lightning.training.earlier_networks import settings_before
+    from rl_lightning.training.saved_encoder import names_a_checkpoint
+
+    earlier = settings_before(owner, 1) if isinstance(owner, type) else {}
+    arguments = {name: earlier[name] for name in earlier if name in parameters_of(owner)} | arguments
+    if names_a_checkpoint(saved := arguments.get("encoder")):
+        arguments["encoder"] = {"whole": True, **(saved if isinstance(saved, dict) else {"path": saved})}
+    if isinstance(addons := arguments.get("addons"), list):
+        arguments["addons"] = [
+            each | {"init_args": _with_first_networks(_class_of(each), each.get("init_args") or {})}
+            if isinstance(each, dict)
+            else each
+            for each in addons
+        ]
+    return arguments
 
 
 def in_terms_of(old: dict[str, Any], new: dict[str, Any]) -> dict[str, Any]:

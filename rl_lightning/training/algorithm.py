@@ -137,6 +137,8 @@ class Algorithm(RemembersSettings, pl.LightningModule):
         self.task: dict[str, Any] | None = None
         self.saw_masks = False
         """Whether an env has given action masks, which an exported policy must then be given too."""
+        self.earlier_settings: list[dict[str, Any]] = []
+        """What it has taken on from a checkpoint of an earlier format."""
         self.step_metrics: dict[str, float] = {}
         """What the latest `training_step` has to log."""
         self._run = Run()

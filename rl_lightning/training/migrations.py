@@ -41,17 +41,6 @@ def without_settings(record: Mapping[str, Any], omitted: Collection[str]) -> dic
     return {**record, **changed, "histories": [kept(own), *addons]}
 
 
-def earlier_settings(owner: Any, version: int) -> dict[str, Any]:
-    """Those that a module or an addon was built with in that version, before it had them."""
-    return {
-        name: value
-        for each in reversed(owner.__mro__)
-        for since, values in vars(each).get("settings_before", {}).items()
-        for name, value in values.items()
-        if version < since and name in owner.declared_settings
-    }
-
-
 def rename_weights(state_dict: dict[str, Any], prefix: str, renamed: Mapping[str, str]) -> None:
     for old, new in renamed.items():
         if prefix + old in state_dict:

@@ -368,9 +368,11 @@ class RLModule(Algorithm):
             self.set_extra_state(record)  # torch would look for our own parameters before building them.
         if record is not None and not self.active_updates:
             records.resume_settings(self, record)
+            self.set_extra_state(record)  # An older checkpoint may call for other networks.
         if record is not None and not type(self).make_updates.__module__.startswith("rl_lightning."):
             state_dict = migrations.with_unbuilt_addons(record, state_dict, self.addons)
         try:
+            records.require_shared_weights_alike(self, state_dict)
             return super().load_state_dict(state_dict, *args, **kwargs)
         except RuntimeError as error:
             if record is None:

@@ -12,7 +12,7 @@ from rl_lightning.core.contracts import RunPlan
 from rl_lightning.core.declarations import Setting
 from rl_lightning.core.seeding import seeded_globals
 from rl_lightning.core.specs import Spec
-from rl_lightning.training import migrations
+from rl_lightning.training import earlier_networks, migrations
 from rl_lightning.training.addon import Addon
 from rl_lightning.training.algorithm import Algorithm
 from rl_lightning.training.lightning.checkpoints import CheckpointSource, read_checkpoint
@@ -31,6 +31,7 @@ def record_of(module: Algorithm) -> dict[str, Any]:
         "arguments": recipes.describe(module.init_arguments),
         **recipes.describe_assigned(module),
         **({"histories": histories} if any(histories) else {}),
+        **earlier_networks.in_force(module),
         "must_match": _settings_that_must_match(module),
         "spec": module.spec and module.spec.to_plain(),
         "task": module.task,
@@ -54,7 +55,8 @@ def restore(module: Algorithm, record: Mapping[str, Any], plan: RunPlan | None) 
         if module.spec is not None and not module.spec.fits(spec):
             raise ValueError(f"The checkpoint was trained with {spec.contrast(module.spec)}")
         built_for = module.spec or spec
-        _adopt_earlier_settings(module, record["version"])
+        if not module.active_updates:
+            earlier_networks.adopt(module, record)
         with seeded_globals(0):  # The weights are about to be replaced: leave the user's stream be.
             module.build(built_for)
         _require_same_privileged(module.built_spec(), spec)
@@ -66,29 +68,6 @@ def restore(module: Algorithm, record: Mapping[str, Any], plan: RunPlan | None) 
         module.task = record["task"]
     if plan is None or not plan.seed_is_chosen:
         module.evaluation_seed = record["evaluation_seed"]
-
-
-def _adopt_earlier_settings(module: Algorithm, version: int) -> None:
-    """The weights fit only the networks of their own time, so any others are dropped."""
-    parts: list[Any] = [module, *module.addons]
-    changes = [
-        {
-            name: value
-            for name, value in migrations.earlier_settings(type(part), version).items()
-            if getattr(part, name) != value
-        }
-        for part in parts
-    ]
-    saved = module.encoder_factory
-    lacks_dense = version < 4 and isinstance(saved, SavedEncoder) and not saved.is_whole
-    if (any(changes) or lacks_dense) and not module.active_updates:
-        if lacks_dense:
-            saved.take_whole()
-        module.spec = None
-        for addon in module.addons:
-            addon.is_attached = False
-        for part, values in zip(parts, changes, strict=True):
-            part.adopt_settings(values)
 
 
 def _settings_that_must_match(module: Algorithm) -> dict[str, Any]:
@@ -147,9 +126,11 @@ def load(
     for name, value in overrides.items():  # So that they prevail over the checkpoint, also on resuming.
         module.setting_history.add(name, value)
     module.on_load_checkpoint(checkpoint)
-    module.load_state_dict(checkpoint["state_dict"])
+    state_dict = checkpoint["state_dict"]
+    state_dict[RECORD_KEY] = earlier_networks.without(module, state_dict[RECORD_KEY], overrides)
+    module.load_state_dict(state_dict)
     if is_rule:  # As in Lightning, the module goes where its first tensor went.
-        tensors = filter(torch.is_tensor, checkpoint["state_dict"].values())
+        tensors = filter(torch.is_tensor, state_dict.values())
         map_location = next((each.device for each in tensors), None)
     return module if map_location is None else module.to(map_location)
 
@@ -233,3 +214,14 @@ def describe_misfit(record: Mapping[str, Any], arguments: Mapping[str, Any]) -> 
     ]
     made_with = f" It was made with {', '.join(differences)}." if differences else ""
     return f"The checkpoint's {class_name(record)} has other networks than this module.{made_with}"
+
+
+def require_shared_weights_alike(module: Algorithm, state_dict: Mapping[str, Any]) -> None:
+    """Of two that the checkpoint holds for one, torch would keep the last."""
+    first_names: dict[torch.Tensor, str] = {}
+    for name, weight in module.named_parameters(remove_duplicate=False):
+        one, other = state_dict.get(first_names.setdefault(weight, name)), state_dict.get(name)
+        if one is not other and one is not None and other is not None and not torch.equal(one, other):
+            raise RuntimeError(
+                f"It holds {first_names[weight]} and {name} apart, and this module shares them."
+            )

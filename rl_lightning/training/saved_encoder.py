@@ -4,7 +4,7 @@ import functools
 import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from torch import nn
 
@@ -18,12 +18,12 @@ EncoderLike = recipes.FactoryLike | Path
 
 def find_encoder(encoder: Any, load: Callable[..., Any]) -> Any:
     """The factory that an `encoder=` stands for, or None."""
-    if _names_a_checkpoint(encoder):
+    if names_a_checkpoint(encoder):
         return SavedEncoder.read(encoder, load)
     return encoder if isinstance(encoder, SavedEncoder | None) else recipes.import_factory("encoder", encoder)
 
 
-def _names_a_checkpoint(encoder: object) -> bool:
+def names_a_checkpoint(encoder: object) -> bool:
     if isinstance(encoder, Mapping):
         return "class_path" not in encoder and bool({"path", "frozen", "whole"} & set(encoder))
     if isinstance(encoder, str):  # Not an import path.
@@ -41,12 +41,14 @@ class SavedEncoder(recipes.RemembersArguments, nn.Module):
         whole: whether its dense layer is taken with its trunk.
     """
 
+    settings_before: ClassVar = {4: {"whole": True}}
+
     def __init__(self, network: Any, normalize: bool, frozen: bool, source: str, whole: bool = True) -> None:
         super().__init__()
         if not (network is None or callable(network)):
             raise recipes.UnresolvedError("it asks for an import")
         self._network, self._normalize, self._frozen, self._source = network, normalize, frozen, source
-        self.is_whole = whole
+        self.whole = whole
         self._saved: tuple[ObservationEncoder] | None = None  # In a tuple, it is none of this one's layers.
 
     @classmethod
@@ -64,11 +66,11 @@ class SavedEncoder(recipes.RemembersArguments, nn.Module):
         saved._saved = (encoder,)
         return saved
 
-    def take_whole(self) -> None:
-        self.is_whole = self.init_arguments["whole"] = True
+    def adopt_settings(self, values: Mapping[str, Any]) -> None:
+        self.whole = self.init_arguments["whole"] = values["whole"]
 
     def make(self, layout: Layout, normalize: bool, whole: bool) -> ObservationEncoder:
-        whole = whole or self.is_whole
+        whole = whole or self.whole
         if self._saved is not None:
             self._require_fit(self._saved[0].layout, layout)
         encoder = ObservationEncoder(layout, self._network, self._normalize)

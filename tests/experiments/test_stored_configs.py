@@ -55,6 +55,15 @@ def test_a_new_setting_tells_a_run_from_a_released_one():
     assert "log_std_init=0 " in table and "log_std_init=-1 " in table
 
 
+def test_a_released_config_keeps_the_networks_that_it_had():
+    config = read("ppo/version_0/config.yaml")
+    addons = [{"class_path": "rl_lightning.ATC", "init_args": {"delta": 1}}]
+    config["model"]["init_args"] |= {"encoder": "runs/atc", "addons": addons}
+    upgraded = run_config.upgraded(config, "")["model"]["init_args"]
+    assert upgraded["encoder"] == {"path": "runs/atc", "whole": True}
+    assert upgraded["addons"][0]["init_args"] == {"delta": 1, "latent_size": None}
+
+
 def test_a_released_lstm_goes_on_reading_the_reward():
     rewrite("ppo/version_0/config.yaml", "recurrent: false", "recurrent: 4")
     cli("fit --config ppo/version_0/config.yaml")

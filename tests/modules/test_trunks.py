@@ -158,24 +158,23 @@ def test_an_agent_on_a_saved_encoder_hands_it_on(pretrained, whole):
 @pytest.mark.parametrize("sample", ["saved-encoder", "pixel-addons"])
 def test_a_program_of_the_first_release_resumes_with_the_networks_that_it_had(sample):
     old = load(path := V1 / f"{sample}.ckpt")
-    if sample == "saved-encoder":
-        arguments = {"encoder": V1 / "ATCModule.ckpt"}
-    else:
-        earlier = {"shares_trunk", "latent_size"}
-        arguments = {
-            "addons": [
-                type(addon)(
-                    **{name: each for name, each in addon.init_arguments.items() if name not in earlier}
-                )
-                for addon in old.addons
-            ]
+
+    def arguments():
+        if sample == "saved-encoder":
+            return {"encoder": V1 / "ATCModule.ckpt"}
+        stored = torch.load(path, weights_only=True)["state_dict"]["_extra_state"]["arguments"]["addons"]
+        return {
+            "addons": [type(new)(**each["arguments"]) for new, each in zip(old.addons, stored, strict=True)]
         }
-    module = PPOModule(**old.init_arguments | arguments)
+
+    module = PPOModule(**old.init_arguments | arguments())
     env = "rl_lightning/Dot-v0" if sample == "pixel-addons" else "CartPole-v1"
     data = SamplerDataModule(env, num_envs=2, rollout_steps=4, total_steps=128)
     trainer(Evaluation(episodes=1), Snapshot(dirpath="run")).fit(module, data, ckpt_path=path)
     assert module.updates > old.updates and tensors(module).keys() == tensors(old).keys()
     assert are_identical(load("run/last.ckpt"), module)
+    trainer().fit(again := PPOModule(**old.init_arguments | arguments()), data, ckpt_path="run/last.ckpt")
+    assert are_identical(again, module)
 
 
 def test_an_actor_that_was_stored_with_convolutions_of_its_own_keeps_them():
@@ -194,3 +193,7 @@ def test_an_actor_that_was_stored_with_convolutions_of_its_own_keeps_them():
         resumed := subject.module(addons=[Augmentation()]), pictures("SACModule"), ckpt_path="old.ckpt"
     )
     assert are_identical(resumed, old)
+    with pytest.raises(ValueError, match="apart, and this module shares them"):
+        trainer().fit(
+            subject.module(addons=[Augmentation()]), pictures("SACModule"), ckpt_path="run/last.ckpt"
+        )

@@ -31,8 +31,8 @@ class ATCModule(PretrainingModule):
     shift_probability: float = setting(1.0, "the share of the pictures that are moved.", low=0, high=1)
     sequence_length: int | None = setting(
         None,
-        "each sample is this many pairs in a row. They are hard to tell apart by what changes slowly, such as "
-        "a game's score, so the codes must hold what moves. None is single pairs.",
+        "each sample is this many pairs in a row. They are hard to tell apart by what changes slowly, such "
+        "as a game's score, so the codes must hold what moves. None is single pairs.",
         until="set_up",
     )
     tau: float = setting(0.01, "how far each update moves the momentum encoder.", low=0, high=1)
