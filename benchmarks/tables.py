@@ -1,4 +1,4 @@
-"""`python -m benchmarks.tables`: write the records into docs/measurements.md and the README.
+"""`python -m benchmarks.tables`: write the records into the docs and the README.
 
 A page marks each place with `<!-- table: NAME -->` and `<!-- end -->`.
 """
@@ -9,7 +9,7 @@ import re
 from pathlib import Path
 from statistics import fmean
 
-from benchmarks import defaults, faults, records
+from benchmarks import defaults, evidence, faults, records
 from benchmarks.learning.__main__ import CHECKS, NAMED_CHECKS
 from benchmarks.published import targets
 from benchmarks.speed.__main__ import TARGETS, TENSOR_TARGETS, WORKLOADS
@@ -18,7 +18,7 @@ from rl_lightning.core import configs
 from rl_lightning.experiments import presets
 
 ROOT = Path(__file__).parents[1]
-PAGES = (ROOT / "docs/measurements.md", ROOT / "README.md")
+PAGES = (ROOT / "docs/measurements.md", ROOT / "docs/algorithms.md", ROOT / "README.md")
 CURVES = ROOT / "docs/published.png"
 TIMES = "\N{MULTIPLICATION SIGN}"
 MEMORY = ("memory", "data-sets", "tensor-memory")
@@ -209,7 +209,20 @@ def scores_headline():
     return grid(["Check", "Outcome"], rows)
 
 
+def evidence_of_each():
+    def listed(outcomes):
+        notes = {True: "", False: " (**lower**)", None: " (not measured)"}
+        return ", ".join(f"`{name}`{notes[holds]}" for name, holds in outcomes.items())
+
+    rows = [
+        [f"`{name}`", listed(scores), *(listed(each).replace("lower", "failed") for each in ablations)]
+        for name, (scores, *ablations) in evidence.by_algorithm().items()
+    ]
+    return grid(["Algorithm", "Published scores", "Ablations on public tasks", "Ablations on our tasks"], rows)
+
+
 TABLES = {
+    "evidence": evidence_of_each,
     "speed": speed,
     "memory": memory,
     "learning": learning,

@@ -85,6 +85,7 @@ CHECKED = {
     "td3-pendulum": "td3",
     "ddpg-pendulum": "ddpg",
 }
+HOLDS = ("reaches its mark", "level or better")
 
 
 def entries():

@@ -8,11 +8,12 @@ from concurrent.futures import Future
 
 import pytest
 
-from benchmarks import records, tables
-from benchmarks.learning.__main__ import CHECKS, conclude
+from benchmarks import evidence, records, tables
+from benchmarks.learning.__main__ import CHECKS, NAMED_CHECKS, conclude
 from benchmarks.published import targets
 from benchmarks.speed import turns
 from benchmarks.speed.__main__ import judge, limit
+from tests.support.modules import MODULES
 
 
 @pytest.fixture
@@ -45,6 +46,21 @@ def test_a_rerun_replaces_only_its_own_entry(no_records):
         "Not measured on this version: .*`a2c`,", table
     )
     assert "1 failed" in tables.scores_headline()
+
+
+def test_every_check_takes_the_method_out_and_none_only_stops_learning():
+    for name, checks in (CHECKS | NAMED_CHECKS).items():
+        ablations = [check.ablation for check in checks if check.ablation is not None]
+        assert ablations or name in ("tensor-env", "simulator"), name  # They check PPO on other paths.
+        assert all(callable(each) or each.get("model.learning_rate") != 0 for each in ablations), name
+        assert all(check.without for check in checks if check.ablation is not None), name
+
+
+def test_the_guide_gives_every_module_its_evidence_and_its_departures():
+    guide = (tables.ROOT / "docs/algorithms.md").read_text("utf-8")
+    departures = guide.partition("### Departures")[2].partition("\n## ")[0]
+    assert set(MODULES) <= evidence.by_algorithm().keys()
+    assert set(MODULES) <= set(re.findall(r"`(\w+)`", departures))
 
 
 def test_a_crashed_check_records_nothing(no_records):
