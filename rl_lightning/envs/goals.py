@@ -16,7 +16,7 @@ from rl_lightning.core.specs import Spec, mask_in_observation
 from rl_lightning.envs.maker import EnvMaker, spec_of
 from rl_lightning.envs.packed_info import InfoPacker, entry_of
 from rl_lightning.envs.tensors.simulators import Simulator
-from rl_lightning.envs.unwrapping import find_attribute, mask_method
+from rl_lightning.envs.unwrapping import declared, find_attribute, mask_method
 
 Infos = Sequence[dict[Any, Any]]
 Rule = Callable[[np.ndarray, np.ndarray, Infos], np.ndarray]
@@ -53,7 +53,8 @@ class GoalRules:
         try:
             env: Any = made
             if isinstance(made, VectorEnv):
-                env = getattr(made.unwrapped, "envs", [None])[0]
+                has_rule = declared(made, "compute_reward") is not None
+                env = _FirstOfPool(made) if has_rule else getattr(made.unwrapped, "envs", [None])[0]
             if find_attribute(env, "compute_reward") is None:
                 raise ValueError(
                     "hindsight needs a single env with compute_reward(achieved_goal, desired_goal, info), to "
@@ -87,6 +88,29 @@ class GoalRules:
         return (
             [{}] * count if packed is None or self._packer is None else list(map(self._packer.unpack, packed))
         )
+
+
+class _FirstOfPool(gymnasium.Env):
+    """The first env of a pool that has rules for goals, so that they can be tried as a single env's are."""
+
+    def __init__(self, pool: VectorEnv) -> None:
+        self._pool = pool
+        self.observation_space, self.action_space = pool.single_observation_space, pool.single_action_space
+        self.compute_reward = find_attribute(pool, "compute_reward")
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+        observation, info = self._pool.reset(seed=seed)
+        return self._first(observation), self._first(info)
+
+    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+        observation, reward, terminated, truncated, info = self._pool.step(
+            np.stack([action] * self._pool.num_envs)
+        )
+        return self._first(observation), reward[0], terminated[0], truncated[0], self._first(info)
+
+    @staticmethod
+    def _first(batched: dict[str, Any]) -> dict[str, Any]:
+        return {key: rows[0] for key, rows in batched.items() if isinstance(rows, np.ndarray)}
 
 
 class _WatchedInfo(dict[Any, Any]):

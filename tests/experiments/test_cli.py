@@ -56,7 +56,8 @@ def test_every_preset_is_listed(capsys):
 @pytest.mark.parametrize("name", presets.paths())
 def test_every_preset_runs(name):
     text = presets.paths()[name].read_text()
-    for suite, package in {"LunarLander": "Box2D", "dm_control/": "dm_control"}.items():
+    extras = {"LunarLander": "Box2D", "dm_control/": "dm_control", "envpool/": "envpool", "popgym:": "popgym"}
+    for suite, package in extras.items():
         if suite in text:
             pytest.importorskip(package)  # The newest Pythons have no wheel of it.
     steps, small = 108, ""  # The usual warm-up, and a few updates.

@@ -20,9 +20,11 @@ def adopt_pool(env: Any) -> Any:
         return env
     if not isinstance(inner, VectorEnv):
         raise TypeError("Make envpool's envs with env_type='gymnasium'.")
+    is_fetch = type(inner).__name__.startswith("GymnasiumRoboticsFetch")
+    pool = FetchPool(inner) if is_fetch else Pool(inner)
     if not outer:
-        return Pool(inner)
-    outer[-1].env = Pool(inner)
+        return pool
+    outer[-1].env = pool
     return env
 
 
@@ -77,3 +79,16 @@ class Pool(VectorEnv):
 
     def close_extras(self, **_: Any) -> None:
         self._pool.close()
+
+
+class FetchPool(Pool):
+    """Has the rule for rewards that hindsight needs, which envpool keeps in C++ (Plappert et al. 2018)."""
+
+    def compute_reward(self, achieved_goal: np.ndarray, desired_goal: np.ndarray, info: Any) -> np.ndarray:
+        config = self._pool.config
+        distance = np.linalg.norm(achieved_goal - desired_goal, axis=-1)
+        if config["frame_stack"] > 1:
+            distance = distance[..., -1]
+        if config["reward_type"] == "sparse":
+            return np.where(distance > config["distance_threshold"], -1.0, 0.0)
+        return -distance
