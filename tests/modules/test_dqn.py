@@ -1,6 +1,7 @@
 """DQN, categorical DQN and R2D1."""
 
 import math
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -14,6 +15,8 @@ from rl_lightning.callbacks import Snapshot
 from tests.support.envs import AnySpaces
 from tests.support.helpers import KeepReplay, MemoryLogger, arms_data, fit, trainer
 from tests.support.losses import listed, on_one_number, set_linear, transitions
+
+PROMISES = Path(__file__).parents[1] / "promises"
 
 
 @pytest.mark.parametrize(("double", "future"), [(False, 20), (True, 6)])
@@ -112,7 +115,7 @@ def test_returns_beyond_the_atoms_are_learned_and_stored(pays, settings):
     )
     assert action_values(module) == pytest.approx(pays, abs=30)
     assert action_values(load("run/last.ckpt")) == action_values(module)
-    with pytest.raises(ValueError, match=r"v_max=100\.0"):
+    with pytest.raises(ValueError, match=r"v_max=10\.0"):
         trainer().fit(CategoricalDQNModule(v_max=50, **settings), arms_data(pays), ckpt_path="run/last.ckpt")
 
 
@@ -123,10 +126,25 @@ def test_small_rewards_that_add_up_to_more_than_the_atoms_widen_them():
     assert action_values(module) == pytest.approx([20, 20], abs=1)
 
 
-@pytest.mark.parametrize(("pays", "settings"), [((-100, 100), {}), ((200, 1000), {"clip_returns": True})])
+@pytest.mark.parametrize(("pays", "settings"), [((-10, 10), {}), ((200, 1000), {"clip_returns": True})])
 def test_the_atoms_stay_where_returns_fit_or_are_to_be_clipped(pays, settings):
     module = fit(CategoricalDQNModule(hidden_sizes=[8], **settings), arms_data(pays, total_steps=300))
-    assert module.policy.head.support[[0, -1]].tolist() == [-100, 100]
+    assert module.policy.head.support[[0, -1]].tolist() == [-10, 10]
+
+
+@pytest.mark.parametrize("path", sorted(PROMISES.glob("v[123]/CategoricalDQNModule.ckpt")))
+def test_a_module_that_is_given_no_range_resumes_with_the_checkpoints(path):
+    stored = load(path)
+    settings = {name: value for name, value in stored.init_arguments.items() if not name.startswith("v_")}
+    for total_steps in (128, 160):  # The second time, from a checkpoint that names no range either.
+        module = CategoricalDQNModule(**settings)
+        sizes = {"num_envs": 2, "total_steps": total_steps, "warmup_steps": 16}
+        data = SamplerDataModule(stored.task["env"], env_kwargs=stored.task["kwargs"], **sizes)
+        trainer(Snapshot(dirpath="run")).fit(module, data, ckpt_path=path)
+        path = "run/last.ckpt"
+        for each in (module, load(path)):
+            assert each.policy.head.support[[0, -1]].tolist() == [-100, 100]
+            assert each.env_steps == total_steps and each.updates > stored.updates
 
 
 def test_epsilon_falls_on_schedule_and_spreads_over_the_envs():

@@ -12,17 +12,20 @@ from rl_lightning.core.log import logger
 from rl_lightning.modules.dqn.module import DQNModule
 from rl_lightning.nn import UPDATES_BETWEEN_LOOKS, overshoot, project, value_of, widened
 
+_PAPERS_RANGE = (-10.0, 10.0)
+
 
 class CategoricalDQNModule(DQNModule):
     """DQN that learns a distribution of returns."""
 
     n_atoms: int = setting(51, "how many returns the distribution is over.", low=2, until="built")
-    v_min: float = setting(
-        -100.0,
-        "the lowest of them at the start. The range is widened when returns go beyond it.",
+    v_min: float | None = setting(
+        None,
+        "the lowest of them at the start. None is the paper's -10, or that of a checkpoint that is loaded or "
+        "resumed. The range is widened when returns go beyond it.",
         until="built",
     )
-    v_max: float = setting(100.0, "the highest.", until="built")
+    v_max: float | None = setting(None, "the highest. None is 10, or the checkpoint's.", until="built")
     clip_returns: bool = setting(
         False, "keep the range, and count returns beyond it as its ends, as the paper does."
     )
@@ -32,12 +35,17 @@ class CategoricalDQNModule(DQNModule):
     carried_over = (*DQNModule.carried_over, "_overshoot")
 
     def check_settings(self) -> None:
-        if self.v_min >= self.v_max:
-            raise ValueError(f"v_min must be below v_max, but they are {self.v_min} and {self.v_max}.")
+        low, high = self._given_range(_PAPERS_RANGE)
+        if low >= high:
+            raise ValueError(f"v_min must be below v_max, but they are {low} and {high}. Pass both.")
+
+    def _given_range(self, default: tuple[float, float]) -> tuple[float, float]:
+        low, high = default
+        return low if self.v_min is None else self.v_min, high if self.v_max is None else self.v_max
 
     def make_support(self) -> Tensor:
         self.register_buffer("_overshoot", torch.zeros(2), persistent=False)  # The most since the last look.
-        self._range = self.v_min, self.v_max
+        self._first_range = self._range = self._given_range(_PAPERS_RANGE)
         return torch.linspace(*self._range, self.n_atoms)
 
     def learn(self, batch: TensorDict) -> None:
@@ -75,20 +83,22 @@ class CategoricalDQNModule(DQNModule):
                 logger.info(f"Returns go beyond v_min or v_max, so the atoms now span {low:g} to {high:g}.")
 
     def get_extra_state(self) -> dict[str, Any]:
-        ranges = {"first_range": (self.v_min, self.v_max), "range": self._range} if self.spec else {}
+        ranges = {"first_range": self._first_range, "range": self._range} if self.spec else {}
         return super().get_extra_state() | ranges
 
     def set_extra_state(self, state: dict[str, Any]) -> None:
         super().set_extra_state(state)
         if self.spec is None:
             return
-        own, arguments = (self.v_min, self.v_max), state["arguments"]
-        first = state.get("first_range", (arguments.get("v_min", own[0]), arguments.get("v_max", own[1])))
-        if tuple(map(float, first)) != own:
+        arguments = state["arguments"]  # Version 1 has only those, and the defaults of its time.
+        low, high = state.get("first_range", (arguments.get("v_min", -100), arguments.get("v_max", 100)))
+        first = float(low), float(high)
+        if self._given_range(first) != first:
             raise ValueError(
                 f"The checkpoint was trained with v_min={first[0]} and v_max={first[1]}, which its outputs "
-                "stand for. Pass those. The range widens by itself where returns need it."
+                "stand for. Pass those, or neither. The range widens by itself where returns need it."
             )
-        self._range = low, high = state.get("range", own)
+        self._first_range = first
+        self._range = low, high = state.get("range", first)
         for network in (self.policy, self.target):
             network.head.support.copy_(torch.linspace(low, high, self.n_atoms))  # type: ignore[union-attr]
