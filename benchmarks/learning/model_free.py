@@ -7,6 +7,8 @@ import numpy as np
 import torch
 
 from benchmarks.learning.checking import Check, held_out
+from rl_lightning import A2CModule, CategoricalDQNModule, DDPGModule
+from rl_lightning.nn import project
 
 NO_MEMORY = {"model.recurrent": False}  # Such a policy does not see its previous action either.
 
@@ -29,73 +31,203 @@ def training_return(trainer):
     return fmean(next(each.recent_returns for each in trainer.callbacks if hasattr(each, "recent_returns")))
 
 
-class Coin(gymnasium.Env):
-    """One step, which pays -1 or 1."""
+class WithoutCritic(A2CModule):
+    """REINFORCE on the same rollouts: no baseline, and nothing to bootstrap from."""
 
-    observation_space = gymnasium.spaces.Discrete(1)
+    def values(self, batch):
+        return torch.zeros_like(batch["reward"]), torch.zeros_like(batch["reward"])
+
+
+class BootstrapsFromTheMean(CategoricalDQNModule):
+    """The same atoms and loss, with DQN's backup: what follows a step counts by its expectation alone."""
+
+    def next_outputs(self, batch):
+        head, logits = self.policy.head, super().next_outputs(batch)
+        mean = head.expectations(logits).unsqueeze(-1).expand_as(logits)
+        return project(mean, torch.full_like(logits, 1 / self.n_atoms), *self._range).clamp(min=1e-12).log()
+
+
+class LateCoin(gymnasium.Env):
+    """The second step pays -1 or 1, so the first learns of that spread only through the backup."""
+
+    observation_space = gymnasium.spaces.Discrete(2)
     action_space = gymnasium.spaces.Discrete(1)
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
+        self.is_tossed = False
         return 0, {}
 
     def step(self, action):
-        return 0, float(self.np_random.choice([-1, 1])), True, False, {}
+        ends, self.is_tossed = self.is_tossed, True
+        return 1, float(self.np_random.choice([-1, 1])) if ends else 0.0, ends, False, {}
 
 
 def mass_of_the_lesser_mode(trainer):
-    """0.5 if the distribution of returns is exactly the coin's."""
+    """0.5 if the first step's distribution of returns is exactly the coin's."""
     policy = trainer.lightning_module.policy
     masses = policy.head(policy.encoder(torch.zeros(1, dtype=torch.int64))).softmax(-1).flatten().detach()
     return min(float(masses[np.isclose(policy.head.support, side)].sum()) for side in (-1, 1))
 
 
+class Noise(gymnasium.Env):
+    """Rewards are standard normal whatever is done, so every true value is 0. An actor that climbs a critic
+    finds only its errors, and bootstrapping adds them up."""
+
+    observation_space = action_space = gymnasium.spaces.Box(-1, 1, (4,))
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        return self._observe(), {}
+
+    def step(self, action):
+        return self._observe(), self.np_random.normal(), False, False, {}
+
+    def _observe(self):
+        return self.np_random.uniform(-1, 1, 4).astype(np.float32)
+
+
+def overestimate_of_noise(trainer):
+    """By the first critic, which the actor climbs."""
+    module, observation = trainer.lightning_module, 2 * torch.rand(1000, 4) - 1
+    action = module.policy(module.policy.encoder(observation))
+    return module.critics(module.critics.encoder(observation), action)[0].mean().detach()
+
+
+class FarReward(gymnasium.Env):
+    """Pushing costs a little, and only the far end of a line pays, as in the continuous MountainCar.
+
+    A policy that is not kept random learns to stand still before it has been there. The best return is about 41.
+    """
+
+    observation_space = action_space = gymnasium.spaces.Box(-1, 1, (1,))
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.place, self.steps = np.zeros(1, np.float32), 0
+        return self.place, {}
+
+    def step(self, action):
+        self.place, self.steps = (self.place + 0.1 * action).clip(-1, 1), self.steps + 1
+        reward = float(self.place[0] > 0.8) - 0.1 * float(action[0]) ** 2
+        return self.place, reward, False, self.steps == 50, {}
+
+
+NO_CLIPPING = {"model.clip_range": 1e9}
+NO_STORED_STATE = {"model.stored_state": False, "model.burn_in": 0}
+NO_REPLAY = {"data.replay_capacity": 40}  # One minibatch of the latest steps, and the steps of their returns.
+# Five-step returns lean little on the network's own values, which is what replay and a target network steady.
+ONE_STEP_TARGETS = {
+    "model.n_step": 1,
+    "model.double": False,
+    "model.target_update_interval": 250,
+    "data.total_steps": 50_000,
+}
 ON_A_COIN = {
-    "data.env": Coin,
+    "data.env": LateCoin,
     "data.total_steps": 20_000,
     "model.learning_rate": "linear:1e-3:0",
+    "model.gamma": 1,
+    "model.n_step": 1,
     "model.n_atoms": 21,
     "model.v_min": -2,
     "model.v_max": 2,
 }
+SMALL = {"model.hidden_sizes": [64, 64], "model.batch_size": 64}
+ON_NOISE = SMALL | {"data.env": Noise, "data.total_steps": 5000, "model.gamma": 0.9, "model.tau": 0.05}
+ON_A_LINE = SMALL | {"data.env": FarReward, "data.total_steps": 6000, "model.gamma": 0.95}
+# A row with no ablation is a score on a public task, which the method may well reach without its contribution.
 CHECKS = {
-    "ppo": [Check("ppo-cartpole", 475)],
-    "tensor-env": [Check("ppo-tensor-cartpole", 475)],
+    "ppo": [
+        Check("ppo-cartpole", 475, None),
+        # A Gaussian's ratio has no bound, so passes over one rollout can take the policy anywhere.
+        Check("ppo-pendulum", -200, NO_CLIPPING, is_strict=True, without="no clipping of the ratio"),
+    ],
+    "tensor-env": [Check("ppo-tensor-cartpole", 475, None)],
     "simulator": [
         Check(
             "ppo-vmas-navigation",
             50,
+            None,
             measure=length,
             is_cost=True,
             score="steps to both goals, of at most 100",
         )
     ],
-    "a2c": [Check("a2c-cartpole", 475)],
+    "a2c": [Check("a2c-cartpole", 475, {"model": WithoutCritic, "model.vf_coef": 0}, without="no critic")],
     "recurrent-ppo": [Check("recurrent-ppo-recall", 0.95, NO_MEMORY, is_strict=True, without="no memory")],
     "recurrent-a2c": [Check("recurrent-a2c-recall", 0.95, NO_MEMORY, is_strict=True, without="no memory")],
-    "dqn": [Check("dqn-cartpole", 475)],
+    "dqn": [
+        Check("dqn-cartpole", 475, None),
+        *(
+            Check(
+                "dqn-cartpole",
+                None,
+                ablation,
+                changes=ONE_STEP_TARGETS,
+                score="return after 50k steps, with plain one-step targets",
+                without=without,
+            )
+            for without, ablation in {
+                "no target network": {"model.target_update_interval": 1},
+                "no replay": NO_REPLAY,
+            }.items()
+        ),
+    ],
     "categorical-dqn": [
-        Check("categorical-dqn-cartpole", 475),
+        Check("categorical-dqn-cartpole", 475, None),
         Check(
             "categorical-dqn-cartpole",
             0.47,
+            {"model": BootstrapsFromTheMean},
             measure=mass_of_the_lesser_mode,
             changes=ON_A_COIN,
-            score="on a coin that pays ±1, the mass on the lesser mode",
+            score="a step before a coin pays ±1, the mass on the lesser mode",
+            without="a backup of the mean alone",
         ),
     ],
     "r2d1": [
         Check(
             "r2d1-recall",
             0.95,
-            {"model.stored_state": False, "model.burn_in": 0},
+            NO_STORED_STATE,
             is_strict=True,
             measure=recall_beyond_the_cues_sequence,
             score="recall of cues from before the replayed sequence",
             without="no stored state or burn-in",
         )
     ],
-    **{name: [Check(f"{name}-pendulum", -200, is_strict=True)] for name in ("ddpg", "td3", "sac")},
+    "ddpg": [Check("ddpg-pendulum", -200, {"model.tau": 1}, is_strict=True, without="no target networks")],
+    "td3": [
+        Check("td3-pendulum", -200, None, is_strict=True),
+        *(
+            Check(
+                "td3-pendulum",
+                None,
+                ablation,
+                measure=overestimate_of_noise,
+                changes=ON_NOISE,
+                is_cost=True,
+                score="where rewards are noise, how far Q exceeds the true 0",
+                without=without,
+            )
+            for without, ablation in {
+                "no second critic": {"model.n_critics": 1},
+                "no second critic, delay or smoothing": {"model": DDPGModule},
+            }.items()
+        ),
+    ],
+    "sac": [
+        Check("sac-pendulum", -200, None, is_strict=True),
+        Check(
+            "sac-pendulum",
+            30,
+            {"model.ent_coef": 0},
+            changes=ON_A_LINE,
+            score="return where effort costs and the reward is far off",
+            without="no entropy",
+        ),
+    ],
     "her": [
         Check(
             "td3-her-point",
@@ -110,13 +242,19 @@ CHECKS = {
     ],
 }
 LONG_CHECKS = {
-    "ppo-hopper": [Check("ppo-hopper", 2000, is_strict=True)],
+    # For three of a replayed sequence's four steps, the card to name was dealt before the sequence began.
+    "r2d1-popgym": [
+        Check("r2d1-repeat-previous", 0.9, NO_STORED_STATE, without="no stored state or burn-in"),
+        Check("r2d1-repeat-previous", 0.9, NO_MEMORY, without="no memory"),
+    ],
     "dqn-minatar": [
         Check(
             "dqn-minatar-breakout",
             7,
+            NO_REPLAY,
             measure=training_return,
             score="return of the last 100 training episodes",
+            without="no replay",
         )
     ],
 }

@@ -1,4 +1,4 @@
-# Categorical DQN on Acrobot-v1, in 100k steps
+# Categorical DQN on Acrobot-v1, in 120k steps
 # Each step pays -1, so discounted returns lie between -100 and 0.
 model:
   class_path: rl_lightning.CategoricalDQNModule
@@ -12,5 +12,6 @@ model:
     normalize_observations: true
 data:
   env: Acrobot-v1
+  num_envs: 8
   warmup_steps: 1000
-  total_steps: 100000
+  total_steps: 120000
