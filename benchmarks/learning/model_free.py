@@ -97,7 +97,7 @@ def overestimate_of_noise(trainer):
 class FarReward(gymnasium.Env):
     """Pushing costs a little, and only the far end of a line pays, as in the continuous MountainCar.
 
-    A policy that is not kept random learns to stand still before it has been there. The best return is about 41.
+    Unless it is kept random, a policy learns to stand still before it gets there. The best return is 41.
     """
 
     observation_space = action_space = gymnasium.spaces.Box(-1, 1, (1,))
@@ -136,7 +136,7 @@ ON_A_COIN = {
 SMALL = {"model.hidden_sizes": [64, 64], "model.batch_size": 64}
 ON_NOISE = SMALL | {"data.env": Noise, "data.total_steps": 5000, "model.gamma": 0.9, "model.tau": 0.05}
 ON_A_LINE = SMALL | {"data.env": FarReward, "data.total_steps": 6000, "model.gamma": 0.95}
-# A row with no ablation is a score on a public task, which the method may well reach without its contribution.
+# A row with no ablation is a score on a public task, which may well be reached without the contribution.
 CHECKS = {
     "ppo": [
         Check("ppo-cartpole", 475, None),

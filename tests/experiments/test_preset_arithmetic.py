@@ -68,7 +68,8 @@ def test_a_presets_numbers_fit_its_budget(name):
     # Values go `n_step` steps further back each time that the target catches up.
     if isinstance(module, DQNModule):
         copies = target_copies(module, totals)
-        assert copies * module.tau >= 40 and totals.updates / copies / module.tau >= 20
+        assert copies * module.tau * module.n_step >= max(20, 0.5 / (1 - module.gamma))
+        assert totals.updates / copies / module.tau >= 20
         assert totals.warmup_steps < module.exploration_fraction * totals.steps <= totals.steps / 2
     elif totals.capacity is not None and hasattr(module, "tau"):
         every = getattr(module, "policy_delay", 1) * getattr(module, "target_update_interval", 1)
