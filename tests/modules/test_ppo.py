@@ -1,4 +1,4 @@
-"""PPO, A2C and constrained PPO: what they learn from, and their losses."""
+"""PPO and A2C: what they learn from, and their losses."""
 
 import itertools
 import math
@@ -11,16 +11,14 @@ from tensordict import TensorDict
 from torch import nn, tensor
 from torch.testing import assert_close
 
-from rl_lightning import A2CModule, Addon, ConstrainedPPOModule, PPOModule
+from rl_lightning import A2CModule, Addon, PPOModule
 from rl_lightning.core.spaces import Layout
 from rl_lightning.envs.tasks import Counter
-from rl_lightning.modules.ppo.constrained import PIDController
 from rl_lightning.nn import Outputs
 from rl_lightning.nn.heads import ActionHead
 from rl_lightning.nn.policies import unrolling
 from tests.support.envs import Masked, uneven_counters
-from tests.support.helpers import Batches, MemoryLogger, NormEncoder, fit, small_data, small_ppo
-from tests.support.losses import ACTED, BOX, HALF, TWO, built, constant, one_step, targets, values
+from tests.support.helpers import Batches, NormEncoder, fit, small_data, small_ppo
 
 
 class Spy(PPOModule):
@@ -179,43 +177,3 @@ def test_each_loss_term(module_class, policy_loss):
     assert terms["policy"].item() == pytest.approx(policy_loss)
     assert terms["value"].item() == pytest.approx(0.5 * (1 + 9) / 2)
     assert terms["entropy"].item() == pytest.approx(-0.1 * math.log(4))
-
-
-def test_the_controller_floors_its_integral_and_its_output_and_resists_only_a_rise():
-    controller, outputs = PIDController(), []
-    for error in (2, 3, 1, -10, 1):
-        controller.update(error, [1, 0.5, 2])
-        outputs.append(controller.output.item())
-    assert outputs == [2 + 1, 3 + 2.5 + 2, 1 + 3, 0, 1 + 0.5 + 22]
-
-
-def test_the_constrained_loss_weighs_cost_by_the_multiplier():
-    module = built("ConstrainedPPOModule", BOX, TWO, normalize_advantage=False)
-    constant(module.policy.mlp, 0), constant(module.cost_critic, 1)
-    module.controller.output.fill_(3)
-    batch = one_step(
-        **ACTED, log_prob=HALF, advantage=2.0, value_target=0.0, cost_advantage=4.0, cost_target=5.0
-    )
-    terms = values(module.minibatch_losses(batch, module.encode(batch)))
-    assert (terms["policy"], terms["cost_value"]) == ((-2 + 3 * 4) / 4, 0.5 * 16)
-
-
-class SixValues(Counter):
-    def step(self, action):
-        observation, reward, *rest = super().step(action)
-        return observation, reward, np.float32(self._step), *rest
-
-
-@pytest.mark.parametrize("settings", [{}, {"sampler": "batched", "num_workers": 1}, {"wait_reset": True}])
-def test_costs_of_six_value_steps_are_summed_across_rollouts_and_logged(settings):
-    module, logger = (
-        small_ppo(ConstrainedPPOModule, cost_limit=5, pid_gains=[0.1, 0, 0], recurrent=4),
-        MemoryLogger(),
-    )
-    fit(module, small_data(SixValues, rollout_steps=3, **settings), logger=logger)
-    assert (logger.series("train/cost").popitem()[1], module.step_metrics["train/multiplier"]) == (15, 1)
-
-
-def test_cost_advantages():
-    batch = targets(small_ppo(ConstrainedPPOModule, gamma=0.5, gae_lambda=1), small_data(SixValues))
-    assert batch["cost_target"][2:5, 0].tolist() == [3 + 2 + 1.25, 4 + 2.5, 5]
