@@ -1,6 +1,7 @@
 """The advantage option-critic, with a deliberation cost (Harb et al. 2018, arXiv:1709.04571)."""
 
 from collections.abc import Sequence
+from typing import ClassVar
 
 import torch
 from tensordict import TensorDict
@@ -10,7 +11,7 @@ from rl_lightning.core.contracts import DataNeeds
 from rl_lightning.core.declarations import setting
 from rl_lightning.modules.option_critic.policy import OptionActor
 from rl_lightning.modules.ppo.module import PPOModule
-from rl_lightning.nn import Outputs, Spec, State, Step, masked_mean, value_of
+from rl_lightning.nn import Outputs, Spec, State, Step, masked_mean, orthogonal_mlp, value_of
 
 
 class OptionCriticModule(PPOModule):
@@ -23,14 +24,21 @@ class OptionCriticModule(PPOModule):
     deliberation_cost: float = setting(
         0.01, "is paid, in learning only, each time that an option ends before the episode does.", low=0
     )
-    ent_coef = setting(
-        0.01, "the weight of the entropy bonus, of the actions and of the choice of option alike."
+    option_epsilon: float | None = setting(
+        0.1,
+        "the next option is that of the highest value, or with this chance any. None learns the choice by "
+        "a policy gradient.",
+        low=0,
+        high=1,
+        until="built",
     )
+    ent_coef = setting(0.01, "the weight of the entropy bonus, of the actions and of a learned choice alike.")
     learning_rate = 2e-3
     n_epochs = 1
     batch_size = None
     normalize_advantage = False
 
+    settings_before: ClassVar = {4: {"option_epsilon": None}}
     policy: OptionActor
 
     def data_needs(self) -> DataNeeds:
@@ -45,8 +53,15 @@ class OptionCriticModule(PPOModule):
             self.informants,
             self.n_options,
             self.activation_fn,
+            self.option_epsilon,
         )
         self.critic = self.make_critic(self.policy, sizes, self.n_options, gain=0.1)
+        if self.option_epsilon is not None:
+            self.policy.option_values = (
+                self.critic
+                if self.privileged_encoder is None  # Otherwise the policy cannot read what the critic does.
+                else orthogonal_mlp(self.policy.feature_size, sizes, self.n_options, 0.1, self.activation_fn)
+            )
 
     def values(self, batch: TensorDict) -> tuple[Tensor, Tensor]:
         """Q(s, o), and what the option that acted is worth on arrival in the next state."""
@@ -78,14 +93,17 @@ class OptionCriticModule(PPOModule):
         values, valid = self.critic(seen).detach().float(), batch["valid"]
         (choice, ending), previous = self.policy.manage(outputs.features), batch["previous_option"]
         afresh = (choice.exp() * values).sum(-1)
-        # Against the best option. Against the mean, the noise in the choice would be a hidden cost of ending.
-        loss_by_ending = value_of(values, previous) - values.amax(-1) + self.deliberation_cost
-        return super().losses(batch, outputs) | {
-            "choice": masked_mean(self.ent_coef * (choice.exp() * choice).sum(-1) - afresh, valid),
-            "ending": masked_mean(
-                value_of(ending, previous).sigmoid() * loss_by_ending, valid & ~batch["first"]
-            ),
-        }
+        loss_by_ending = value_of(values, previous) - afresh.detach() + self.deliberation_cost
+        terms = super().losses(batch, outputs)
+        terms["ending"] = masked_mean(
+            value_of(ending, previous).sigmoid() * loss_by_ending, valid & ~batch["first"]
+        )
+        if self.option_epsilon is None:
+            terms["choice"] = masked_mean(self.ent_coef * (choice.exp() * choice).sum(-1) - afresh, valid)
+        elif self.privileged_encoder is not None:
+            own = value_of(self.policy.option_values(outputs.features), batch["option"])
+            terms["choice"] = self.vf_coef * masked_mean((own - batch["value_target"]).square(), valid)
+        return terms
 
     def state_value(self, step: Step, state: State) -> Tensor:
         """Of choosing an option, or in mid-episode of arriving with the one that is under way."""

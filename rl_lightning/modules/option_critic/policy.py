@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from rl_lightning.nn import (
     ActionDistribution,
@@ -22,7 +22,15 @@ from rl_lightning.nn import (
 
 
 class OptionActor(Actor):
-    """It records the `option` that acted, the `previous_option`, and whether that `has_ended`."""
+    """It records the `option` that acted, the `previous_option`, and whether that `has_ended`.
+
+    Args:
+        epsilon: the next option is the best by `option_values`, or with this chance any. With None, the
+            `manager` learns the choice as well as the endings.
+    """
+
+    option_values: nn.Module
+    """Q(s, o) from the features. With an `epsilon`, give it one."""
 
     def __init__(
         self,
@@ -33,15 +41,22 @@ class OptionActor(Actor):
         informants: Sequence[Informant],
         count: int,
         activation: Activation | None = None,
+        epsilon: float | None = None,
     ) -> None:
         super().__init__(spec, encoder, hidden_sizes, memory_size, informants, count, activation)
-        self.count = count
-        self.manager = orthogonal_mlp(self.feature_size, hidden_sizes, 2 * count, 0.01, activation)
+        self.count, self.epsilon = count, epsilon
+        outputs = 2 * count if epsilon is None else count
+        self.manager = orthogonal_mlp(self.feature_size, hidden_sizes, outputs, 0.01, activation)
 
     def manage(self, features: Tensor) -> tuple[Tensor, Tensor]:
         """For each option, the log-probability of choosing it, and the logit of ending it."""
-        choice, ending = self.manager(features).float().chunk(2, dim=-1)
-        return choice.log_softmax(-1), ending
+        outputs = self.manager(features).float()
+        if self.epsilon is None:
+            choice, ending = outputs.chunk(2, dim=-1)
+            return choice.log_softmax(-1), ending
+        best = self.option_values(features).argmax(-1, keepdim=True)
+        is_best = (best == torch.arange(self.count, device=best.device)).float()
+        return (self.epsilon / self.count + (1 - self.epsilon) * is_best).log(), outputs
 
     def option_distribution(self, features: Tensor, option: Tensor, mask: Tensor) -> ActionDistribution:
         each = self.mlp(features).unflatten(-1, (self.count, self.head.size))
