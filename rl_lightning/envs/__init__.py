@@ -19,8 +19,18 @@ gymnasium.register("rl_lightning/FourRooms-v0", "rl_lightning.envs.tasks:FourRoo
 gymnasium.register("rl_lightning/Features-v0", "rl_lightning.envs.tasks:Features")
 gymnasium.register("rl_lightning/Opponent-v0", "rl_lightning.envs.tasks:Opponent")
 gymnasium.register("rl_lightning/PlannedTaxi-v0", "rl_lightning.envs.tasks.taxi:planned_taxi")
+gymnasium.register("rl_lightning/LargeTaxi-v0", "rl_lightning.envs.tasks.large_taxi:LargeTaxi")
+gymnasium.register("rl_lightning/PlannedLargeTaxi-v0", "rl_lightning.envs.tasks.large_taxi:planned")
 gymnasium.register("rl_lightning/POMDP-v0", vector_entry_point="rl_lightning.envs.pomdp.env:POMDP")
 gymnasium.register("rl_lightning/CartPoleNoVelocity-v0", "rl_lightning.envs.tasks.probes:blind_cart_pole")
+
+for _name in ("Ant", "HalfCheetah", "Hopper", "Humanoid", "Swimmer", "Walker2d"):
+    gymnasium.register(
+        f"rl_lightning/Safety{_name}Velocity-v1",
+        "rl_lightning.envs.suites.safe_velocity:make",
+        max_episode_steps=1000,
+        kwargs={"body": _name},
+    )
 
 for _name, _limit in {"CartPole": 500, "Pendulum": 200, "Acrobot": 500, "MountainCar": 200}.items():
     # The limit is the registration's alone, so that `max_episode_steps=` can raise it too.

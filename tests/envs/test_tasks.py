@@ -114,3 +114,10 @@ def test_the_taxi_takes_a_shortest_way_and_an_empty_plan_is_refused():
     idle.reset()
     with pytest.raises(ValueError, match="planner gave no action"):
         idle.step(0)
+
+
+def test_only_the_opponents_last_round_pays():
+    env = gymnasium.make("rl_lightning/Opponent-v0", rounds=20)
+    env.reset(seed=0)
+    *earlier, (move, reward, is_over, *_) = (env.step(0) for _ in range(20))
+    assert {step[1:3] for step in earlier} == {(0, False)} and (reward, is_over) == ([0, -1, 1][move], True)

@@ -92,10 +92,11 @@ class Opponent(gymnasium.Env):
     """Rock, paper, scissors against one of three hidden types, which `info["label"]` names.
 
     The observation is its last move, or 3 at the start. It plays its type in the first 3 rounds, and then any
-    move. Only the 16th counts, 1 for a win and -1 for a loss, and there 60% of its moves are its type.
+    move. Only the last counts, 1 for a win and -1 for a loss, and there 60% of its moves are its type.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, rounds: int = 16) -> None:
+        self._rounds = checks.count("rounds", rounds, 4)
         self.observation_space, self.action_space = spaces.Discrete(4), spaces.Discrete(3)
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[int, dict]:
@@ -105,7 +106,7 @@ class Opponent(gymnasium.Env):
 
     def step(self, action: int) -> Transition:
         self._step += 1
-        is_true = self._step <= 3 or (self._step == 16 and self.np_random.random() < 0.4)
+        is_over = self._step >= self._rounds
+        is_true = self._step <= 3 or (is_over and self.np_random.random() < 0.4)
         move = self._type if is_true else int(self.np_random.integers(3))
-        is_over = self._step >= 16
         return move, float(is_over * ((action - move + 1) % 3 - 1)), is_over, False, {"label": self._type}
