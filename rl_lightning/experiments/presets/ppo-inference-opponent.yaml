@@ -11,6 +11,7 @@ model:
         init_args: {classes: 3, recurrent: 32}
 data:
   env: rl_lightning/Opponent-v0
+  env_kwargs: {rounds: 48}
   num_envs: 64
   rollout_steps: 16
-  total_steps: 50000
+  total_steps: 150000
