@@ -1,10 +1,13 @@
 # PPO that reads a classifier's belief about its opponent
+# Only the last move counts. Standardised or traced back, the advantages of the others would drown it in noise.
 model:
   class_path: rl_lightning.PPOModule
   init_args:
     learning_rate: 1e-3
     n_epochs: 4
-    ent_coef: 0.03
+    gae_lambda: 0
+    normalize_advantage: false
+    ent_coef: 0.001
     batch_size: 256
     addons:
       - class_path: rl_lightning.StateInference
