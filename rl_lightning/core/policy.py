@@ -61,6 +61,8 @@ class Policy(nn.Module):
     """For one that is there to gather data, and so explores in evaluation too."""
     draws_in_evaluation = False
     """It gets noise even when it does not explore, to draw a skill. `predict` and exports give it none."""
+    picks_among_actions = False
+    """It takes the best of several Box actions, so rounding may turn its choice, as it may a discrete one."""
     outlives_episodes = False
     """Its state lasts across episodes, and at `first` it is shown the last one's final reward."""
     adaptation_episodes = 0

@@ -20,6 +20,7 @@ _MOST_TIES = 0.01  # The share of rows in which such rounding may turn a discret
 def check(module: RLModule, graph: Standalone, run: Runner) -> None:
     """On made-up observations, rewards, masks and episode starts, over several steps."""
     generator, turned = np.random.default_rng(0), []
+    may_turn = module.playing_policy().picks_among_actions
     for size in BATCH_SIZES:
         state = None
         for _ in range(_STEPS):
@@ -35,10 +36,12 @@ def check(module: RLModule, graph: Standalone, run: Runner) -> None:
             is_turned = np.zeros(size, bool)
             for leaf, got in zip(module.built_spec().actions.leaves, outputs, strict=False):
                 expected = leaf.pick(action)
-                if leaf.dtype.kind == "f":
-                    _require_close(leaf.label, got, expected, box_scale(leaf).radius)
-                else:
+                if leaf.dtype.kind != "f":
                     is_turned |= (got != expected).reshape(size, -1).any(1)
+                elif may_turn and got.shape == expected.shape:
+                    is_turned |= ~_is_close(got, expected, box_scale(leaf).radius).reshape(size, -1).all(1)
+                else:
+                    _require_close(leaf.label, got, expected, box_scale(leaf).radius)
             if state is not None:
                 _require_close("state", outputs[-1][~is_turned], _packed(state)[~is_turned], 1)
             turned += is_turned.tolist()
@@ -85,10 +88,14 @@ def _packed(state: tuple[np.ndarray, ...]) -> np.ndarray:
     return np.concatenate([part.reshape(len(part), -1) for part in state], axis=1, dtype=np.float32)
 
 
+def _is_close(got: np.ndarray, expected: np.ndarray, scale: Any) -> np.ndarray:
+    return np.abs(got - expected) <= _TOLERANCE * np.maximum(scale, np.abs(expected))
+
+
 def _require_close(name: str, got: np.ndarray, expected: np.ndarray, scale: Any) -> None:
     if got.shape != expected.shape:
         raise _disagreement(f"its {name} has shape {got.shape}, not {expected.shape}")
-    if not (np.abs(got - expected) <= _TOLERANCE * np.maximum(scale, np.abs(expected))).all():
+    if not _is_close(got, expected, scale).all():
         raise _disagreement(f"its {name} is off by {np.abs(got - expected).max():.3g}")
 
 
