@@ -5,7 +5,6 @@ import os
 
 import gymnasium
 import numpy as np
-import torch
 
 from benchmarks.learning.checking import EPISODES, Check, Made, collected, preset_data
 
@@ -56,7 +55,7 @@ def overestimate(trainer):
     module, env, gaps = trainer.lightning_module, gymnasium.make(POINT["env"], **POINT["env_kwargs"]), []
     for episode in range(20):
         observation = env.reset(seed=1000 + episode)[0]
-        gap = module.critics.lowest(seen := torch.tensor(observation), module.policy(seen)).item()
+        gap = module.predict_values(observation).item()
         for step in range(300):  # The critics bootstrap through time limits.
             observation, reward, *_ = env.step(module.predict(observation)[0])
             gap -= module.gamma**step * reward

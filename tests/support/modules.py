@@ -46,7 +46,9 @@ MODULES = {
     ),
     "WorldModelModule": Entry("bounded", {**SMALL_MODEL, "latent_size": 2}, unused=("latent_size",)),
     "DynamicsModule": Entry("bounded", {"batch_size": 8}, "vector"),
-    "BEARModule": Entry("box", {"batch_size": 8, "target_samples": 2, "mmd_samples": 2}),
+    "BEARModule": Entry(
+        "box", {"batch_size": 8, "target_samples": 2, "mmd_samples": 2, "warm_start_updates": 2}
+    ),
     "DiscreteSACModule": Entry("discrete", {"batch_size": 8}),
     "ATCModule": Entry("any", SMALL_CODE),
     "ATSModule": Entry("any", SMALL_CODE),
@@ -61,7 +63,7 @@ MODULES = {
     "PlayerObserverModule": Entry("any", {"n_epochs": 2, "batch_size": 8}, "vector"),
     "SACVModule": Entry("box", {"batch_size": 8}),
     "VIRELModule": Entry("box", {"batch_size": 8, "residual_scale": 0.01}),
-    "PreQNModule": Entry("box", {"batch_size": 8, "damping": 0.1}),
+    "PreQNModule": Entry("box", {"batch_size": 8, "damping": 0.1}, unused=("tau",)),
     "DIAYNModule": Entry("box", {"batch_size": 8}),
     "SMMModule": Entry("box", {"batch_size": 8, "history": 1, "history_interval": 7, "success_return": 0}),
     "PEARLModule": Entry("box", {"batch_size": 8, "tasks_per_batch": 2, "context_size": 6, "explorer": True}),

@@ -5,6 +5,7 @@ model:
   init_args:
     gamma: 0.95
     hidden_sizes: [64, 64]
+    warm_start_updates: 2000
 data:
   path: data/point
   total_steps: 20000

@@ -23,13 +23,14 @@ class BehaviourVAE(nn.Module):
     def loss(self, features: Tensor, action: Tensor) -> Tensor:
         mean, log_std = self.encoder(torch.cat([features, action], -1)).float().chunk(2, -1)
         log_std = log_std.clamp(-4, 4)
-        error = self._decode(features, mean + log_std.exp() * torch.randn_like(mean)) - action
+        error = self._decode(features, mean + log_std.exp() * torch.randn_like(mean)).tanh() - action
         divergence = 0.5 * ((2 * log_std).exp() + mean.square() - 1) - log_std
         return error.square().mean(-1) + _KL_COEF * divergence.mean(-1)
 
-    def sample(self, features: Tensor) -> Tensor:
+    def sample_unsquashed(self, features: Tensor) -> Tensor:
+        """An action before its tanh."""
         latent = torch.randn(*features.shape[:-1], self._latent_size, device=features.device)
         return self._decode(features, latent.clamp(-_DRAWN_WITHIN, _DRAWN_WITHIN))
 
     def _decode(self, features: Tensor, latent: Tensor) -> Tensor:
-        return self.decoder(torch.cat([features, latent], -1)).float().tanh()
+        return self.decoder(torch.cat([features, latent], -1)).float()
