@@ -5,8 +5,11 @@ import torch
 from tensordict import TensorDict
 from torch.testing import assert_close
 
-from tests.support.helpers import NormEncoder
-from tests.support.losses import BOX, built
+from rl_lightning import PreQNModule
+from rl_lightning.testing import check_module
+from tests.support.helpers import NormEncoder, Watch, fit
+from tests.support.losses import BOX, built, constant, one_step
+from tests.support.modules import Subject
 
 
 @pytest.mark.parametrize("critic", ["sine", "relu", "linear"])
@@ -46,3 +49,28 @@ def test_preqn_backtracks_until_the_change_lines_up():
         return (change[0] - change[1]) / change.norm() / math.sqrt(2)
 
     assert cosine(min_cosine=0) < 0.95 <= cosine()
+
+
+@pytest.mark.parametrize(("target_network", "future"), [(False, 2), (True, 4 * 0.5 + 3)])
+def test_the_target_comes_from_the_slow_actor_and_critic_if_there_are_any(target_network, future):
+    module = built("PreQNModule", BOX, BOX, target_network=target_network)
+    constant(module.critic, 2), constant(module.policy, 0)
+    if target_network:
+        constant(module.target_critic, 3), constant(module.target_policy, math.atanh(0.5))
+        module.target_critic.layers[0].weight[0, 1] = 4
+    assert module.td_target(one_step(reward=1, discount=0.5)).item() == pytest.approx(1 + 0.5 * future)
+
+
+@pytest.mark.parametrize("tau", [0, 1])
+def test_the_slow_networks_follow_by_tau(tau):
+    subject, watch = Subject("PreQNModule"), Watch()
+    module = fit(subject.module(target_network=True, tau=tau), subject.data(total_steps=32), watch)
+    for part in ("critic", "policy"):
+        for name, fast in module.get_submodule(part).named_parameters():
+            assert not fast.equal(start := watch.start[f"{part}.{name}"])
+            assert module.get_parameter(f"target_{part}.{name}").equal(fast if tau else start)
+
+
+def test_with_a_target_network_it_keeps_the_rules_for_any_module():
+    settings = {"hidden_sizes": [8], "batch_size": 8, "damping": 0.1, "target_network": True}
+    check_module(PreQNModule, data={"total_steps": 48}, **settings)

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 from tensordict import TensorDict
-from torch import Tensor
+from torch import Tensor, nn
 
 from rl_lightning.core import checks
 from rl_lightning.core.contracts import DataNeeds
@@ -20,6 +20,7 @@ from rl_lightning.nn import (
     critic_terms,
     features_for_critics,
     require_bounded_box,
+    target_copy,
     to_float64,
 )
 from rl_lightning.training.replay_module import ReplayModule
@@ -31,7 +32,7 @@ _BACKTRACK = 0.6
 
 
 class PreQNModule(ReplayModule):
-    """DDPG with no target network: the critic's step moves each sample's value by its own TD error.
+    """DDPG that needs no target network: the critic's step moves each sample's value by its own TD error.
 
     That step has no optimiser and is never compiled. Each rank finds its own, and all take the mean.
     """
@@ -58,6 +59,10 @@ class PreQNModule(ReplayModule):
     preconditioned: bool = setting(
         True, "otherwise the critic takes plain steps along the mean TD gradient, and may diverge."
     )
+    target_network: bool = setting(
+        False, "bootstrap from slow copies of the critic and the actor, as DDPG does.", until="built"
+    )
+    tau: float = setting(0.01, "how far each update moves those copies.", low=0, high=1)
     exploration_noise: float = setting(
         0.1, "the deviation of the noise on actions taken. A number or a schedule.", low=0, scheduled=True
     )
@@ -81,6 +86,13 @@ class PreQNModule(ReplayModule):
         self.critic = TangentCritic(
             self.make_critics_encoder(spec), self.policy.actions.size, layers, self.critic_kind
         )
+        if self.target_network:
+            self.target_policy, self.target_critic = target_copy(self.policy), target_copy(self.critic)
+
+    def target_networks(self) -> dict[nn.Module, nn.Module]:
+        if not self.target_network:
+            return {}
+        return {self.target_critic: self.critic, self.target_policy: self.policy}
 
     def configure_optimizers(self) -> Any:
         return self.optimization.make([*self.policy.parameters(), *self.addons.parameters()])
@@ -96,10 +108,14 @@ class PreQNModule(ReplayModule):
         with acting_mode(self), torch.autocast(self.device.type, enabled=False):
             self.step_critic(self.prepared(batch)[0])
         self.active_updates[0].step()
+        self.update_targets()
 
     def td_target(self, batch: TensorDict) -> Tensor:
         successor = batch["next_observation"]
-        future = self.critic(self.critic.encoder(successor), self.policy(self.policy.encoder(successor)))
+        critic, policy = (
+            (self.target_critic, self.target_policy) if self.target_network else (self.critic, self.policy)
+        )
+        future = critic(critic.encoder(successor), policy(policy.encoder(successor)))
         return batch["reward"] + batch["discount"] * future
 
     def step_critic(self, steps: TensorDict) -> None:
