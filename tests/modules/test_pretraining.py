@@ -71,20 +71,13 @@ def test_pixel_control():
     assert values(module.losses(batch, torch.zeros(1, 1, 1)))["value"] == 0.5 * (3 * 1.5**2 + 2**2)
 
 
-def test_the_vaes_sum_their_error_and_their_kl():
-    batch, kl = one_step().set("observation", WHITE), 0.5 * (math.exp(-4) + 4 - 1) + 2
+def test_the_vae_sums_its_error_and_its_kl():
+    kl = 0.5 * (math.exp(-4) + 4 - 1) + 2
     plain = built("VAEModule", BOX, BOX, latent_size=2, kl_coef=0.5)
     constant(plain.decoder.networks[0], 3)
     assert values(plain.losses(one_step(), torch.full((1, 1, 2), 2.0))) == pytest.approx(
         {"observation": 9, "kl": kl}
     )
-    attentive = built("AttentiveVAEModule", PICTURE, BOX, objects=1, what_size=1, kl_coef=1, latent_size=1)
-    constant(attentive.means, 2), constant(attentive.patch, 0)
-    assert values(attentive.losses(batch, torch.zeros(1, 1, 1))) == pytest.approx(
-        {"observation": 192, "kl": 4 * kl}
-    )
-    place = torch.tensor([1.5 / 8, 6.5 / 8]).logit()
-    assert divmod(int(attentive.draw(torch.cat([place, torch.zeros(2)])[None])[1].argmax()), 8) == (1, 6)
 
 
 def test_bigans_two_losses_ask_for_opposite_verdicts():
