@@ -1,11 +1,13 @@
 """The checks of discrete SAC, SAC-V, VIREL and PreQN."""
 
+import math
+
 import gymnasium
 import numpy as np
 import torch
 
 from benchmarks.learning.checking import Check
-from rl_lightning import SACVModule
+from rl_lightning import SACVModule, VIRELModule
 
 
 class ConstantReward(gymnasium.Env):
@@ -22,6 +24,30 @@ class ConstantReward(gymnasium.Env):
 def error_of_the_value(trainer):
     """Against 1 / (1 - 0.9)."""
     return abs(trainer.lightning_module.critics.lowest(torch.zeros(1, 1), torch.zeros(1, 1)).item() - 10)
+
+
+def error_of_the_soft_value(trainer):
+    """The best policy is uniform, which adds 0.5 log 2 to every later reward."""
+    value = trainer.lightning_module.critics.lowest(torch.zeros(1, 1), torch.zeros(1, 1)).item()
+    return abs(value - (1 + 0.9 * 0.5 * math.log(2)) / (1 - 0.9))
+
+
+class ThreeLevers(ConstantReward):
+    action_space, rewards = gymnasium.spaces.Discrete(3), torch.tensor([0, 0.5, 1])
+
+    def step(self, action):
+        return np.zeros(1, np.float32), float(self.rewards[action]), False, False, {}
+
+
+def distance_from_the_soft_optimum(trainer):
+    """In total variation. At a temperature of 0.5, that policy is a softmax of twice the rewards."""
+    chances = trainer.lightning_module.action_probabilities(np.zeros(1))
+    return np.abs(chances - (2 * ThreeLevers.rewards).softmax(0).numpy()).sum() / 2
+
+
+def error_of_its_soft_value(trainer):
+    best = 0.5 * (2 * ThreeLevers.rewards).logsumexp(0).item() / (1 - 0.9)
+    return abs(trainer.lightning_module.predict_values(np.zeros(1)) - best)
 
 
 class Baird(gymnasium.Env):
@@ -47,12 +73,49 @@ CONSTANT = {
     "data.total_steps": 4000,
     **{f"model.{name}": value for name, value in {"gamma": 0.9, "tau": 0.05, "hidden_sizes": [32]}.items()},
     "model.ent_coef": 0.5,
-    "model": "rl_lightning.VIRELModule",
 }
+LEVERS = CONSTANT | {"data.env": ThreeLevers, "data.total_steps": 8000, "model.n_step": 1}
 STAR = {"data.env": Baird, "data.total_steps": 3000, "model.critic": "linear", "model.gamma": 0.99}
 CHECKS = {
-    "discrete-sac": [Check("discrete-sac-cartpole", 475)],
-    "sac-v": [Check("sac-v-pendulum", -200, is_strict=True)],
+    "discrete-sac": [
+        Check(
+            "discrete-sac-cartpole",
+            0.02,
+            {"model.ent_coef": 0},
+            measure=distance_from_the_soft_optimum,
+            ablation_mark=0.2,
+            changes=LEVERS,
+            is_cost=True,
+            score="on three levers, total variation from the best soft policy",
+            without="no entropy",
+        ),
+        Check(
+            "discrete-sac-cartpole",
+            0.2,
+            {"model.ent_coef": 0},
+            measure=error_of_its_soft_value,
+            ablation_mark=1,
+            changes=LEVERS,
+            is_cost=True,
+            score="the error in that policy's soft value",
+            without="no entropy",
+        ),
+        Check("discrete-sac-cartpole", 475, None),
+    ],
+    "sac-v": [
+        Check(
+            "sac-v-pendulum",
+            0.2,
+            {"model": VIRELModule},
+            measure=error_of_the_soft_value,
+            ablation_mark=2,
+            changes=CONSTANT,
+            is_cost=True,
+            score="error in the soft Q, on a constant reward",
+            without="no entropy in V",
+        ),
+        Check("sac-v-pendulum", -200, None, is_strict=True),
+    ],
     "virel": [
         Check(
             "sac-v-pendulum",
@@ -60,12 +123,12 @@ CHECKS = {
             {"model": SACVModule},
             measure=error_of_the_value,
             ablation_mark=2,
-            changes=CONSTANT,
+            changes=CONSTANT | {"model": VIRELModule},
             is_cost=True,
             score="VIREL's error in Q, on a constant reward",
             without="SAC-V",
         ),
-        Check("virel-pendulum", -200, is_strict=True),
+        Check("virel-pendulum", -200, None, is_strict=True),
     ],
     "preqn": [
         Check(
@@ -79,6 +142,6 @@ CHECKS = {
             score="largest value on Baird's star",
             without="plain TD",
         ),
-        Check("preqn-pendulum", -200, is_strict=True),
+        Check("preqn-pendulum", -200, None, is_strict=True),
     ],
 }
