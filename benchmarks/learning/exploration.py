@@ -6,60 +6,89 @@ import numpy as np
 import torch
 
 from benchmarks.learning.checking import EPISODES, Check, held_out
-from rl_lightning.envs.tasks import Cross, HiddenGoal, Plane
+from rl_lightning.envs.maker import maker_of_task
 
 
-def play(module, env, state=None, reward=0.0, **settings):
-    """One episode: the places that it reached, its return, and what the next `predict` is to be given."""
-    observation, places, total = env.reset()[0], [], 0.0
+def copies(module, count):
+    """Of the env that it was trained on. If that has tasks, they get the held-out ones in turn."""
+    maker = maker_of_task(module.task, None)
+    envs = [maker.make(1, number) for number in range(count)]
+    for env in envs:
+        env.reset(seed=int(torch.randint(2**31, ())))
+    return envs
+
+
+def play(module, envs, state=None, reward=0.0, **settings):
+    """Equally long episodes: their `[T, B]` observations and returns, and what `predict` is to get next."""
+    observation, seen, total = np.stack([env.reset()[0] for env in envs]), [], 0.0
     while True:
-        action, state = module.predict(observation, state, not places, reward=reward, **settings)
-        observation, reward, _, is_over, _ = env.step(action)
-        places.append(observation)
+        actions, state = module.predict(observation, state, not seen, reward=reward, **settings)
+        outcomes = [env.step(action)[:4] for env, action in zip(envs, actions, strict=True)]
+        observation, reward, _, is_over = map(np.array, zip(*outcomes, strict=True))
+        seen.append(observation)
         total += reward
-        if is_over:
-            return np.array(places), total, (state, reward)
+        if is_over.all():
+            return np.array(seen, np.float32), total, (state, reward)
 
 
-def skills_told_apart(trainer):
-    """From the second half of fresh episodes, with the policy's own noise. Chance is a quarter."""
-    module, skills = trainer.lightning_module, np.arange(EPISODES) % 4
-    places = np.stack([play(module, Plane(), skill=skill, deterministic=False)[0][10:] for skill in skills])
-    return (module.discriminator(torch.tensor(places)).argmax(-1).numpy() == skills[:, None]).mean()
+def skills_told_apart(trainer, episodes=EPISODES):
+    """From the second half of fresh episodes, with the policy's own noise."""
+    module, shares = trainer.lightning_module, []
+    envs = copies(module, episodes // module.n_skills)
+    for skill in range(module.n_skills):
+        seen = play(module, envs, skill=skill, deterministic=False)[0]
+        guesses = module.discriminator(torch.tensor(seen[len(seen) // 2 :])).argmax(-1)
+        shares.append((guesses == skill).float().mean())
+    return np.mean(shares)
 
 
 def distance_from_the_target(trainer):
     """The total variation between visits and the target, over 8 x 8 cells, in 200 episodes with noise."""
-    places = [play(trainer.lightning_module, Cross(), deterministic=False)[0] for _ in range(2 * EPISODES)]
+    module = trainer.lightning_module
+    places = play(module, copies(module, 2 * EPISODES), deterministic=False)[0]
     grid = np.stack(np.meshgrid(*[np.linspace(-0.999, 0.999, 400)] * 2), -1).reshape(-1, 2)
     density = (np.abs(grid).min(1) < 0.125) * np.exp(-3.0 * (np.abs(grid).max(1) < 0.5))
     visits, target = (
         np.histogramdd(points, 8, [(-1, 1)] * 2, weights=weights)[0]
-        for points, weights in ((np.concatenate(places), None), (grid, density))
+        for points, weights in ((places.reshape(-1, 2), None), (grid, density))
     )
     return np.abs(visits / visits.sum() - target / target.sum()).sum() / 2
 
 
-def return_before_adapting(trainer):
-    return held_out(trainer)["eval/first_return"]
+def return_with_noise(trainer):
+    """A policy that sees only part of a grid can circle for ever without it."""
+    return held_out(trainer, deterministic=False)["eval/return"]
 
 
-def return_with_another_tasks_context(trainer):
-    module, env, returns = trainer.lightning_module, HiddenGoal(), []
-    for own, other in zip(env.tasks[-10:], np.roll(env.tasks[-10:], 1, 0), strict=True):
-        env.set_task(other)
-        carried = ()
-        for _ in range(module.adaptation_episodes):
-            carried = play(module, env, *carried, deterministic=False)[2]
-        env.set_task(own)
-        returns.append(play(module, env, *carried)[1])
-    return np.mean(returns)
+def return_after_adapting(trainer, episodes=EPISODES):
+    return held_out(trainer, episodes=episodes)["eval/return"]
 
 
-PLAIN_SAC = {"model.density_coef": 0, "model.skill_coef": 0, "model.n_skills": 1, "model.history": 0}
-MATCHING = {"measure": distance_from_the_target, "is_cost": True}
+def return_before_adapting(trainer, episodes=EPISODES):
+    return held_out(trainer, episodes=episodes)["eval/first_return"]
+
+
+def return_with_another_tasks_context(trainer, episodes=EPISODES):
+    module, carried = trainer.lightning_module, ()
+    envs = copies(module, episodes)
+    for _ in range(module.adaptation_episodes):
+        carried = play(module, envs[1:] + envs[:1], *carried, deterministic=False)[2]
+    return play(module, envs, *carried)[1].mean()
+
+
+# With a skill for each corridor the discriminator alone would fill the cross, so the preset has only two.
+MATCHING = functools.partial(
+    Check,
+    "smm-cross",
+    None,
+    {"model.density_coef": 0},
+    measure=distance_from_the_target,
+    is_cost=True,
+    without="no density model",
+)
 # A policy that knows the goal gets -2.8, and one that stays put -16.
-ADAPTING = functools.partial(Check, "pearl-goals", -8, ablation_mark=-15)
+ADAPTING = functools.partial(Check, "pearl-goals", -6, ablation_mark=-15)
+MISLED = functools.partial(ADAPTING, return_with_another_tasks_context, without="another task's context")
 CHECKS = {
     "rnd": [Check("ppo-rnd-lock", 1, {"addon.coef": 0}, ablation_mark=0.01, without="no bonus")],
     "diayn": [
@@ -75,18 +104,8 @@ CHECKS = {
         )
     ],
     "smm": [
-        Check(
-            "smm-cross", None, PLAIN_SAC, **MATCHING, score="total variation from the target", without="SAC"
-        ),
-        Check(
-            "smm-cross",
-            None,
-            PLAIN_SAC,
-            **MATCHING,
-            changes={"model.density": "vae"},
-            score="the same, with a VAE for the histogram",
-            without="SAC",
-        ),
+        MATCHING(score="total variation from the target"),
+        MATCHING(changes={"model.density": "vae"}, score="the same, with a VAE for the histogram"),
     ],
     "meta-sac": [
         Check(
@@ -103,18 +122,43 @@ CHECKS = {
             score="return on held-out goals, after two episodes",
             without="before adapting",
         ),
-        ADAPTING(return_with_another_tasks_context, score="the same", without="another task's context"),
-        ADAPTING(
-            return_with_another_tasks_context,
-            changes={"model.explorer": True},
-            score="the same, with `explorer`",
+        MISLED(score="the same"),
+        MISLED(changes={"model.explorer": True}, score="the same, with `explorer`"),
+        MISLED(changes={"model.recurrent": 32}, score="the same, with `recurrent`"),
+        MISLED(changes={"model.attention": True}, score="the same, with `attention`"),
+        MISLED(
+            changes={"model.information_bottleneck": False}, score="the same, with a deterministic latent"
+        ),
+    ],
+}
+
+ONCE_A_TASK = {"episodes": 10}
+RUNNING = functools.partial(
+    Check, "pearl-halfcheetah", None, measure=functools.partial(return_after_adapting, **ONCE_A_TASK)
+)
+LONG_CHECKS = {
+    "rnd-minigrid": [
+        Check("ppo-rnd-minigrid", 0.8, {"addon.coef": 0}, measure=return_with_noise, without="no bonus")
+    ],
+    "diayn-halfcheetah": [
+        Check(
+            "diayn-halfcheetah",
+            0.8,
+            {"model.skill_coef": 0},
+            measure=functools.partial(skills_told_apart, episodes=50),
+            ablation_mark=0.3,
+            score="how often ten skills are told apart",
+            without="no skill reward",
+        )
+    ],
+    "pearl-halfcheetah": [
+        RUNNING(
+            functools.partial(return_with_another_tasks_context, **ONCE_A_TASK),
+            score="return at held-out velocities, after two episodes",
             without="another task's context",
         ),
-        ADAPTING(
-            return_with_another_tasks_context,
-            changes={"model.recurrent": 32},
-            score="the same, with `recurrent`",
-            without="another task's context",
+        RUNNING(
+            functools.partial(return_before_adapting, **ONCE_A_TASK), score="the same", without="no context"
         ),
     ],
 }

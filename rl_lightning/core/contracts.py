@@ -30,9 +30,13 @@ class TaskShape(NamedTuple):
 
     tasks: int
     context: int
-    """The steps in a row that each task also gives, under `context`."""
+    """The steps that each task also gives, under `context`."""
     recent: int
     """Those are from this many of the task's latest steps."""
+    among: str | None = None
+    """A flag that the policy records. Steps without it are passed over, and do not count as recent."""
+    in_order: bool = True
+    """Whether they follow one another. Otherwise each is drawn by itself, with replacement."""
 
 
 @dataclass(frozen=True)

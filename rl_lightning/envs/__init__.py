@@ -14,6 +14,9 @@ gymnasium.register("rl_lightning/Hazard-v0", "rl_lightning.envs.tasks:Hazard")
 gymnasium.register("rl_lightning/Cross-v0", "rl_lightning.envs.tasks:Cross")
 gymnasium.register("rl_lightning/HiddenGoal-v0", "rl_lightning.envs.tasks:HiddenGoal")
 gymnasium.register("rl_lightning/ActionSign-v0", "rl_lightning.envs.tasks:ActionSign")
+gymnasium.register(
+    "rl_lightning/HalfCheetahVel-v0", "rl_lightning.envs.suites.cheetah:HalfCheetahVel", max_episode_steps=200
+)
 gymnasium.register("rl_lightning/Lock-v0", "rl_lightning.envs.tasks:Lock")
 gymnasium.register("rl_lightning/FourRooms-v0", "rl_lightning.envs.tasks:FourRooms")
 gymnasium.register("rl_lightning/Features-v0", "rl_lightning.envs.tasks:Features")

@@ -19,12 +19,19 @@ from rl_lightning.envs.suites.vmas import make_vmas
 _PROVIDERS = {
     "ALE": (["ale_py"], "atari"),
     "MinAtar": (["minatar.gym"], "minatar"),
+    "MiniGrid": (["minigrid"], "minigrid"),
     "dm_control": (["dm_control", "shimmy"], "dmc"),
     "envpool": (["envpool"], "envpool"),
+    "popgym": (["popgym"], "popgym"),
     "vmas": (["vmas"], "vmas"),
 }
 _OLD_ATARI_ID = re.compile(r"\w+NoFrameskip-v\d")
-_GYMNASIUMS_EXTRAS = {"gymnasium.envs.box2d": "box2d", "gymnasium.envs.mujoco": "mujoco"}
+_PREFIXES = ("MiniGrid", "popgym")  # Their ids have these in place of a namespace.
+_GYMNASIUMS_EXTRAS = {
+    "gymnasium.envs.box2d": "box2d",
+    "gymnasium.envs.mujoco": "mujoco",
+    "rl_lightning.envs.suites.cheetah": "mujoco",
+}
 
 
 def split_id(name: str) -> tuple[str, str]:
@@ -110,6 +117,8 @@ def make_from_id(name: str, kwargs: dict[str, Any], wanted: int, device: torch.d
 
 
 def _namespace(name: str) -> str:
+    if (prefix := name.partition("-")[0]) in _PREFIXES:
+        return prefix
     return "ALE" if _OLD_ATARI_ID.fullmatch(name) else name.rpartition("/")[0]
 
 

@@ -25,6 +25,7 @@ from rl_lightning.envs.packed_info import InfoPacker
 from rl_lightning.envs.running_statistics import find_running_statistics
 from rl_lightning.envs.sharing import has_been_made
 from rl_lightning.envs.suites.dm_control import choose_renderer
+from rl_lightning.envs.suites.minigrid import adopt_minigrid
 from rl_lightning.envs.suites.pools import adopt_pool
 from rl_lightning.envs.task_sets import TaskSet
 from rl_lightning.envs.tensors.adoption import SimulatorSlot, as_simulator, may_be_simulator
@@ -171,7 +172,7 @@ class EnvMaker:
         if self.slot.simulator is None:
             made = self._make(wanted)
             if (simulator := as_simulator(made, is_probe, self._wrap)) is None:
-                env = self._wrap(self._as_gymnasiums(made))
+                env = adopt_minigrid(self._wrap(self._as_gymnasiums(made)))
                 return env if self.tasks is None else self.tasks.assign(env, number)
             self.slot.keep(simulator, is_ours=made is not self.env)
         if self.tasks is not None:

@@ -40,6 +40,7 @@ ADDONS = {
 }
 NEVER = {"encoder", "optimizer", "optimizer_kwargs", "addons", "normalize_rewards", "recurrent"}
 NEVER |= {"critic", "density", "predictor", "explorer", "CPCModule.horizon", "InverseModelModule.delta"}
+NEVER |= {"PEARLModule.attention", "PEARLModule.information_bottleneck"}
 # Where half of a float, one more than a count or the opposite of a flag will not do.
 OTHER_VALUES = {
     "activation_fn": "ELU",

@@ -59,6 +59,8 @@ def test_every_preset_runs(name):
     for suite, package in {"LunarLander": "Box2D", "dm_control/": "dm_control"}.items():
         if suite in text:
             pytest.importorskip(package)  # The newest Pythons have no wheel of it.
+    if "MiniGrid-" in text:
+        pytest.importorskip("minigrid")
     steps, small = 108, ""  # The usual warm-up, and a few updates.
     if re.search("GPU|PPO|A2C|OptionCritic|PlayerObserver", text):
         steps, small = 8, "--data.rollout_steps 4" + " --data.num_envs 2" * ("GPU" in text)

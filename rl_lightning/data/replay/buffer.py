@@ -156,7 +156,9 @@ class Replay:
 
     def _add(self, piece: Arrays) -> None:
         if self._draws_any_row and self._hindsight is None:
-            self.storage.add(piece)
+            rows = self.storage.add(piece)
+            if self._per_task is not None:
+                self._per_task.add(piece, rows)
             return
         former_tail = self.storage.tail.copy()
         rows = self.storage.add(piece)

@@ -74,6 +74,25 @@ class PerTask(Selector):
     def __init__(self, storage: Storage, shape: TaskShape) -> None:
         super().__init__(storage)
         self._shape = shape
+        self.forms = {
+            ("context", "numbers"): ((storage.num_envs, shape.recent), np.int64),
+            ("context", "count"): ((storage.num_envs,), np.int64),
+        }
+
+    def attach(self, arrays: Arrays) -> None:
+        # For each env, a ring of the rows that contexts are drawn from, and how many it has ever taken.
+        self._numbers, self._count = arrays["context", "numbers"], arrays["context", "count"]
+        self._numbers.fill(-1)
+
+    def add(self, piece: Arrays, rows: Rows) -> None:
+        """Take note of new rows."""
+        valid, among = piece["valid",], self._shape.among
+        is_taken = valid if among is None else valid & piece[among,]
+        place = (is_taken.cumsum(0) + (self._count - 1))[is_taken]
+        self._count += is_taken.sum(0)
+        env, number = rows.where(is_taken[valid])
+        stays = place >= self._count[env] - self._shape.recent
+        self._numbers[env[stays], place[stays] % self._shape.recent] = number[stays]
 
     def is_empty(self) -> bool:
         return not (self._storage.head > self._storage.tail).all()
@@ -84,17 +103,32 @@ class PerTask(Selector):
         return Rows(env, generator.integers(storage.tail[env], storage.head[env])), np.ones(count, np.float32)
 
     def context(self, rows: Rows, generator: np.random.Generator) -> Rows:
-        """Recent steps in a row for each task of a draw, padded to a multiple of its columns.
+        """Recent steps for each task of a draw, padded to a multiple of its columns.
 
-        A task that has too few goes through them again.
+        A task that has too few goes through them again. One whose flagged steps have all left replay gives
+        its latest of any kind.
         """
-        columns, wanted = len(rows.env) // self._shape.tasks, self._shape.context
-        env = rows.env[::columns, None]
-        head = self._storage.head[env]
-        oldest = np.maximum(self._storage.tail[env], head - self._shape.recent)
-        start = generator.integers(np.maximum(head - oldest - wanted, 0) + 1)
-        number = oldest + (start + np.arange(-(-wanted // columns) * columns)) % (head - oldest)
-        return Rows(env.repeat(number.shape[1]), number.reshape(-1))
+        storage, shape = self._storage, self._shape
+        columns = len(rows.env) // shape.tasks
+        env, width = rows.env[::columns, None], -(-shape.context // columns) * columns
+        head, tail = storage.head[env], storage.tail[env]
+        flagged = (self._numbers[env[:, 0]] >= tail).sum(1, keepdims=True)
+        held = np.where(flagged, flagged, np.minimum(head - tail, shape.recent))
+
+        def numbers(places: np.ndarray) -> np.ndarray:
+            back = places - held  # Place 0 is the oldest.
+            return np.where(
+                flagged, self._numbers[env, (self._count[env] + back) % shape.recent], head + back
+            )
+
+        if shape.in_order:
+            start = generator.integers(np.maximum(held - shape.context, 0) + 1)
+            opening = start - storage.steps_of(Rows(env, numbers(start)))
+            # From an episode's first step if that is held, since acting reads it from there.
+            picks = (np.where(opening >= 0, opening, start) + np.arange(width)) % held
+        else:
+            picks = (generator.random((shape.tasks, width)) * held).astype(np.int64)
+        return Rows(env.repeat(width), numbers(picks).reshape(-1))
 
 
 class Prioritized(Selector):

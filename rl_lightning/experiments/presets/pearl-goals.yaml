@@ -2,16 +2,18 @@
 model:
   class_path: rl_lightning.PEARLModule
   init_args:
-    learning_rate: linear:2e-3:0
+    learning_rate: linear:3e-3:0
     gamma: 0.7
-    ent_coef: auto_0.1
-    hidden_sizes: [128, 128]
-    latent_size: 8
-    reward_scale: 5
+    ent_coef: auto_0.5
+    hidden_sizes: [64, 64]
+    latent_size: 4
+    reward_scale: 20
     batch_size: 128
-    tasks_per_batch: 8
+    tasks_per_batch: 16
+    context_size: 32
+    recent_steps: 40
 data:
   env: rl_lightning/HiddenGoal-v0
   held_out: 10
-  replay_ratio: 48
+  replay_ratio: 24
   total_steps: 100000

@@ -6,6 +6,7 @@ model:
     gamma: 0.95
     hidden_sizes: [64, 64]
     density: histogram
+    n_skills: 2
 data:
   env: rl_lightning/Cross-v0
   total_steps: 40000

@@ -39,20 +39,32 @@ class PEARLModule(SACModule):
     )
     context_size: int = setting(
         64,
-        "the steps in a row that a task gives for its context, of which those from adapting count. Make it "
-        "about `adaptation_episodes` + 1 episodes.",
+        "the steps that a task gives for its context: drawn at random, or in order for `recurrent` and "
+        "`attention`.",
         until="set_up",
     )
     recent_steps: int = setting(
         400,
-        "the context is from this many of the task's latest steps, since it should look like what the policy "
-        "gathers now.",
+        "the context is from this many of the task's latest steps of adapting, since it should look like "
+        "what the policy gathers now. Make it about `adaptation_episodes` episodes.",
         until="set_up",
     )
     kl_coef: float = setting(
-        0.01,
-        "the weight of the belief's KL from a standard normal. Only that and the critics train it.",
+        0.1,
+        "the weight of the belief's KL from a standard normal, summed over a minibatch's tasks, against the "
+        "critics' mean squared errors. Only those two train the belief.",
         low=0,
+    )
+    reward_scale = setting(
+        5.0,
+        "multiplies rewards, for learning only. Raise it if the `kl` falls to 0, which leaves the latent "
+        "blind to the task.",
+    )
+    information_bottleneck: bool = setting(
+        True,
+        "the latent is drawn from a Gaussian belief. With False it is the mean of a code for each step, or 0 "
+        "before any, and there is no KL.",
+        until="constructed",
     )
     recurrent: bool | int = setting(
         False,
@@ -60,6 +72,14 @@ class PEARLModule(SACModule):
         until="constructed",
         check=checks.memory_size,
         attribute="memory_size",
+    )
+    attention: bool | int = setting(
+        False,
+        "each step of the context attends to itself and those before it: True for up to 64 steps, or their "
+        "number.",
+        until="constructed",
+        check=checks.memory_size,
+        attribute="attention_span",
     )
     explorer: bool = setting(
         False,
@@ -71,6 +91,7 @@ class PEARLModule(SACModule):
 
     policy: AdaptingActor
     memory_size: int
+    attention_span: int
     has_explorer: bool
 
     def check_settings(self) -> None:
@@ -78,7 +99,13 @@ class PEARLModule(SACModule):
             raise ValueError(
                 "PEARLModule infers a task from raw rewards. Use reward_scale, not normalize_rewards."
             )
-        checks.count("recent_steps", self.recent_steps, self.context_size)
+        if self.memory_size and self.attention_span:
+            raise ValueError("recurrent and attention are two ways to read the context. Set only one.")
+        if self.has_explorer and not self.information_bottleneck:
+            raise ValueError(
+                "The explorer is paid by the belief's entropy, and information_bottleneck=False leaves no "
+                "belief. Leave out one of the two."
+            )
         if self.batch_size % self.tasks_per_batch:
             raise ValueError(
                 f"batch_size={self.batch_size} is no multiple of tasks_per_batch={self.tasks_per_batch}."
@@ -93,7 +120,8 @@ class PEARLModule(SACModule):
 
     @property
     def task_shape(self) -> TaskShape:
-        return TaskShape(self.tasks_per_batch, self.context_size, self.recent_steps)
+        in_order = bool(self.memory_size or self.attention_span)
+        return TaskShape(self.tasks_per_batch, self.context_size, self.recent_steps, "is_adapting", in_order)
 
     def data_needs(self) -> DataNeeds:
         replay = self.replay_needs(
@@ -104,7 +132,15 @@ class PEARLModule(SACModule):
     def build_actor_and_critics(self, spec: Spec, sizes: Sequence[int]) -> None:
         require_bounded_box(self, spec)
         actions, activation = FlatActions(spec.actions).size, self.activation_fn
-        tasks = TaskEncoder(self.make_encoder(spec), actions, sizes, self.latent_size, self.memory_size)
+        tasks = TaskEncoder(
+            self.make_encoder(spec),
+            actions,
+            sizes,
+            self.latent_size,
+            self.memory_size,
+            self.attention_span,
+            self.information_bottleneck,
+        )
         explorer = (
             SquashedActor(spec, self.make_encoder(spec), sizes, activation) if self.has_explorer else None
         )
@@ -138,27 +174,31 @@ class PEARLModule(SACModule):
 
     def context(self, batch: TensorDict) -> State:
         """What is known of each task from its context."""
-        (tasks, length, _), counts = self.task_shape, batch["context", "is_adapting"]
-        steps = self.describe(batch["context"], counts.shape)
-        steps, counts = steps.view(tasks, -1, steps.shape[-1]), counts.view(tasks, -1)
-        encoder = self.policy.task_encoder
-        return encoder.absorb(
-            encoder.initial_state(tasks), steps[:, :length].transpose(0, 1), counts[:, :length].T
-        )
+        encoder, tasks = self.policy.task_encoder, self.tasks_per_batch
+        steps = self.describe(batch["context"], batch["context", "reward"].shape)
+        steps = steps.view(tasks, -1, steps.shape[-1])[:, : self.context_size]
+        return encoder.absorb(encoder.initial_state(tasks), steps.transpose(0, 1))
+
+    def draw_latent(self, batch: TensorDict, known: State) -> Tensor:
+        """One for each task, repeated over its columns."""
+        noise = torch.randn_like(known["evidence"][:, : self.latent_size])
+        return _by_column(self.policy.task_encoder.latent(known, noise), batch).unsqueeze(0)
 
     def information_gain(self, batch: TensorDict, known: State) -> Tensor:
         """Of each step of a minibatch, over what is `known` of its task."""
         encoder, known = self.policy.task_encoder, {name: _by_column(known[name], batch) for name in known}
         with acting_mode(self):
-            after = encoder.absorb(known, self.describe(batch, batch.shape), batch["valid"])
+            after = encoder.absorb(known, self.describe(batch, batch.shape))
             return (encoder.belief(known)[1] - encoder.belief(after)[1]).sum(-1).unsqueeze(0)
 
     def critic_losses(self, batch: TensorDict, features: Tensor) -> dict[str, Tensor]:
-        mean, log_std = self.policy.task_encoder.belief(known := self.context(batch))
-        zeros = torch.zeros_like(mean)
-        divergence = gaussian_kl(mean, log_std, zeros, zeros).sum(-1).mean()
-        reward, latent = self.reward_scale * batch["reward"], _draw(mean, log_std, batch)
-        terms = self.soft_critic_losses(batch, features, reward, latent) | {"kl": self.kl_coef * divergence}
+        reward, known = self.reward_scale * batch["reward"], self.context(batch)
+        terms = self.soft_critic_losses(batch, features, reward, self.draw_latent(batch, known))
+        if self.information_bottleneck:
+            mean, log_std = self.policy.task_encoder.belief(known)
+            zeros = torch.zeros_like(mean)
+            # Halved as the critics' errors are, so that the weight means what it does in the paper's code.
+            terms["kl"] = 0.5 * self.kl_coef * gaussian_kl(mean, log_std, zeros, zeros).sum()
         if (explorer := self.policy.explorer) is not None:
             gain, critics = self.information_gain(batch, known), self.explorer_critics
             target = soft_target(batch, gain, explorer, self.target_explorer_critics, self.entropy_weight())
@@ -168,7 +208,7 @@ class PEARLModule(SACModule):
 
     def actor_losses(self, batch: TensorDict, features: Tensor) -> dict[str, Tensor]:
         with torch.no_grad():
-            latent = _draw(*self.policy.task_encoder.belief(self.context(batch)), batch)
+            latent = self.draw_latent(batch, self.context(batch))
         terms = self.soft_actor_losses(batch, features, latent)
         if (explorer := self.policy.explorer) is not None:
             with acting_mode(self):
@@ -181,8 +221,3 @@ class PEARLModule(SACModule):
 
 def _by_column(per_task: Tensor, batch: TensorDict) -> Tensor:
     return per_task.unsqueeze(1).expand(-1, batch.shape[1] // len(per_task), -1).flatten(0, 1)
-
-
-def _draw(mean: Tensor, log_std: Tensor, batch: TensorDict) -> Tensor:
-    """One latent for each task, repeated over its columns."""
-    return _by_column(mean + log_std.exp() * torch.randn_like(mean), batch).unsqueeze(0)

@@ -68,18 +68,17 @@ class AdaptingActor(SquashedActor):
         seen = tasks.encoder(step.observation)
         last_step = tasks.describe(state["seen"], state["did"], step.previous_reward, seen, first)
         counts = (episode > 0) & (episode <= self.adaptation_episodes)
-        belief = tasks.absorb(unprefixed("belief", state), last_step[None], counts[None])
+        belief = tasks.absorb(unprefixed("belief", state), last_step[None], counts)
         episode = episode + first
         if explore:
             keeps = episode <= self.adaptation_episodes + 1
             episode = torch.where(keeps, episode, 1.0)
             belief = {name: part * keeps.unsqueeze(-1) for name, part in belief.items()}
-        is_adapting, (latent, log_std) = episode <= self.adaptation_episodes, tasks.belief(belief)
+        is_adapting = episode <= self.adaptation_episodes
 
         has_noise, noise = bool(step.noise.shape[1]), step.noise[:, tasks.size :]
-        if has_noise:
-            deviation = log_std.exp() if explore else log_std.exp() * is_adapting.unsqueeze(-1)
-            latent = latent + deviation * step.noise[:, : tasks.size]
+        own_noise = step.noise[:, : tasks.size] if has_noise else torch.zeros_like(state["latent"])
+        latent = tasks.latent(belief, own_noise if explore else own_noise * is_adapting.unsqueeze(-1))
         latent = torch.where(first.unsqueeze(-1), latent, state["latent"])
         action = self.choose(with_latent(self.encoder(step.observation), latent), noise if explore else None)
         if self.explorer is not None:
