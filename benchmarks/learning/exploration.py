@@ -76,7 +76,7 @@ def return_with_another_tasks_context(trainer, episodes=EPISODES):
     return play(module, envs, *carried)[1].mean()
 
 
-# With a skill for each corridor the discriminator alone would fill the cross, so the preset has only two.
+# With a skill for each corridor the discriminator alone would fill the cross, so the preset has one skill.
 MATCHING = functools.partial(
     Check,
     "smm-cross",
@@ -123,12 +123,6 @@ CHECKS = {
             without="before adapting",
         ),
         MISLED(score="the same"),
-        MISLED(changes={"model.explorer": True}, score="the same, with `explorer`"),
-        MISLED(changes={"model.recurrent": 32}, score="the same, with `recurrent`"),
-        MISLED(changes={"model.attention": True}, score="the same, with `attention`"),
-        MISLED(
-            changes={"model.information_bottleneck": False}, score="the same, with a deterministic latent"
-        ),
     ],
 }
 
@@ -137,6 +131,20 @@ RUNNING = functools.partial(
     Check, "pearl-halfcheetah", None, measure=functools.partial(return_after_adapting, **ONCE_A_TASK)
 )
 LONG_CHECKS = {
+    "pearl-explorer": [MISLED(changes={"model.explorer": True}, score="return, with `explorer`")],
+    "pearl-recurrent": [MISLED(changes={"model.recurrent": 32}, score="return, with `recurrent`")],
+    "pearl-attention": [MISLED(changes={"model.attention": 40}, score="return, with `attention`")],
+    # It has no prior to explore by, which the others' mark takes for granted.
+    "pearl-deterministic": [
+        Check(
+            "pearl-goals",
+            None,
+            return_with_another_tasks_context,
+            changes={"model.information_bottleneck": False},
+            score="return, with a deterministic latent",
+            without="another task's context",
+        )
+    ],
     "rnd-minigrid": [
         Check("ppo-rnd-minigrid", 0.8, {"addon.coef": 0}, measure=return_with_noise, without="no bonus")
     ],

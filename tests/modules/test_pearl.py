@@ -1,13 +1,15 @@
 import math
+from pathlib import Path
 
 import pytest
 import torch
 from torch.testing import assert_close
 
-from rl_lightning import PEARLModule
+from rl_lightning import PEARLModule, load
 from rl_lightning.callbacks import Evaluation
 from rl_lightning.modules.pearl.networks import CausalAttention
-from tests.support.helpers import Collections, MemoryLogger, fit, task_data
+from rl_lightning.nn import Step
+from tests.support.helpers import Collections, MemoryLogger, fit, task_data, trainer
 from tests.support.losses import BOX, built, constant, one_step, set_linear, values
 from tests.support.modules import Subject
 
@@ -35,6 +37,37 @@ def test_a_deterministic_latent_is_the_mean_code_and_has_no_kl():
     assert encoder.latent(encoder.initial_state(1), noise).item() == 0
     assert encoder.latent(module.context(batch), noise).item() == 6
     assert "kl" not in module.critic_losses(batch, batch["observation"])
+
+
+def test_context_rewards_can_be_standardised_by_those_of_all_tasks():
+    settings = {"normalize_context_rewards": True, "tasks_per_batch": 2}
+    module = fit(Subject("PEARLModule").module(**settings), task_data(held_out=3))
+    batch = one_step(observation=[0.0] * 3, next_observation=[0.0] * 3, reward=12.0)
+    assert module.describe(batch, batch.shape)[0, 0, 4].item() == pytest.approx((12 - 10.5) / 0.5)
+
+
+@pytest.mark.parametrize("is_set", [False, True])
+def test_how_an_evaluation_draws_latents_and_actions_while_adapting(is_set):
+    settings = {"posterior_sampling": is_set, "noisy_adaptation": is_set, "latent_size": 1}
+    policy = built("PEARLModule", BOX, BOX, **settings).policy
+    constant(policy.task_encoder.mlp, [2, math.log(3)]), constant(policy.mlp, [0, math.log(0.5)])
+    zero, state, drawn = torch.zeros(1, 1), policy.initial_state(1), []
+    step = Step(zero, zero, zero[0], torch.tensor([True]), zero, torch.ones(1, 3), zero[0])
+    for _ in range(3):  # Episodes of one step.
+        action, state, _ = policy.act(step, state, explore=False)
+        drawn += [state["latent"].item(), action.item()]
+    # One step leaves a mean of 6 / 4 and a deviation of 1 / 2, and two leave a mean of 12 / 7.
+    noisy = math.tanh(0.5) * is_set
+    assert drawn == pytest.approx([1, noisy, 2 if is_set else 1, noisy, 12 / 7, 0])
+
+
+def test_an_older_checkpoint_adapts_as_it_did_even_in_a_new_module():
+    subject, path = Subject("PEARLModule"), Path(__file__).parents[1] / "promises/v3/PEARLModule.ckpt"
+    fresh = subject.module(normalize_observations=True)
+    trainer().fit(fresh, subject.data(total_steps=128), ckpt_path=path)
+    for module in (load(path), fresh):
+        assert module.policy.posterior_sampling and not module.policy.noisy_adaptation
+    assert fresh.updates > load(path).updates
 
 
 def test_a_step_attends_to_itself_and_earlier_ones_within_the_span():

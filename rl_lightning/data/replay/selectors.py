@@ -99,8 +99,10 @@ class PerTask(Selector):
 
     def draw(self, count: int, generator: np.random.Generator, beta: float) -> tuple[Rows, np.ndarray]:
         storage, tasks = self._storage, self._shape.tasks
-        env = np.resize(generator.permutation(storage.num_envs), tasks).repeat(count // tasks)
-        return Rows(env, generator.integers(storage.tail[env], storage.head[env])), np.ones(count, np.float32)
+        env = generator.permutation(storage.num_envs).take(np.arange(count) // (count // tasks), mode="wrap")
+        tail = storage.tail[env]
+        numbers = tail + (generator.random(count) * (storage.head[env] - tail)).astype(np.int64)
+        return Rows(env, numbers), _ones(count)
 
     def context(self, rows: Rows, generator: np.random.Generator) -> Rows:
         """Recent steps for each task of a draw, padded to a multiple of its columns.

@@ -4,6 +4,7 @@ model:
   init_args:
     learning_rate: 1e-3
     gamma: 0.9
+    tau: 0.02
     hidden_sizes: [64, 64]
     batch_size: 128
     n_skills: 10
@@ -11,4 +12,5 @@ model:
 data:
   env: HalfCheetah-v5
   env_kwargs: {max_episode_steps: 100}
-  total_steps: 50000
+  rollout_steps: 5
+  total_steps: 24000

@@ -3,17 +3,22 @@ model:
   class_path: rl_lightning.PEARLModule
   init_args:
     learning_rate: linear:3e-3:0
-    gamma: 0.7
-    ent_coef: auto_0.5
+    gamma: 0.5
+    ent_coef: auto_1
+    target_entropy: 0.2
+    tau: 0.02
     hidden_sizes: [64, 64]
-    latent_size: 4
-    reward_scale: 20
+    latent_size: 8
+    reward_scale: 30
     batch_size: 128
-    tasks_per_batch: 16
-    context_size: 32
+    tasks_per_batch: 8
+    context_size: 40
     recent_steps: 40
+    normalize_observations: true
+    normalize_context_rewards: true
 data:
   env: rl_lightning/HiddenGoal-v0
   held_out: 10
-  replay_ratio: 24
-  total_steps: 100000
+  rollout_steps: 10
+  replay_ratio: 32
+  total_steps: 120000

@@ -6,7 +6,10 @@ model:
     gamma: 0.95
     hidden_sizes: [64, 64]
     density: histogram
-    n_skills: 2
+    n_skills: 1
+    batch_size: 128
+    tau: 0.02
 data:
   env: rl_lightning/Cross-v0
-  total_steps: 40000
+  rollout_steps: 5
+  total_steps: 30000

@@ -26,6 +26,9 @@ from rl_lightning.nn import (
     target_copy,
 )
 
+_STATISTICS_INTERVAL = 32  # Taking in a minibatch costs nearly as much as a small compiled update.
+_POLICYS_SETTINGS = ("adaptation_episodes", "posterior_sampling", "noisy_adaptation")
+
 
 class PEARLModule(SACModule):
     """SAC on a latent that it infers from a few episodes of a task. Use it with a `MultiTaskDataModule`."""
@@ -33,6 +36,16 @@ class PEARLModule(SACModule):
     latent_size: int = setting(4, "of the latent.", until="built")
     adaptation_episodes: int = setting(
         2, "those that gather context, before one acts on it. Evaluation scores that one."
+    )
+    posterior_sampling: bool = setting(
+        False,
+        "each of those draws its latent from the belief so far, which suits sparse rewards. With False they "
+        "all draw from the prior, and so show more of the task.",
+    )
+    noisy_adaptation: bool = setting(
+        True,
+        "their actions are drawn in a deterministic evaluation too, as were those of every context that it "
+        "has learned from.",
     )
     tasks_per_batch: int = setting(
         16, "the tasks in a minibatch. `batch_size` must be a multiple of it.", until="set_up"
@@ -59,6 +72,12 @@ class PEARLModule(SACModule):
         5.0,
         "multiplies rewards, for learning only. Raise it if the `kl` falls to 0, which leaves the latent "
         "blind to the task.",
+    )
+    normalize_context_rewards: bool = setting(
+        False,
+        "the encoder reads rewards standardised by running statistics over all tasks. It learns sooner where "
+        "they vary little.",
+        until="built",
     )
     information_bottleneck: bool = setting(
         True,
@@ -89,6 +108,7 @@ class PEARLModule(SACModule):
         attribute="has_explorer",
     )
 
+    settings_before = {4: {"posterior_sampling": True, "noisy_adaptation": False}}  # noqa: RUF012
     policy: AdaptingActor
     memory_size: int
     attention_span: int
@@ -115,8 +135,8 @@ class PEARLModule(SACModule):
 
     def apply_setting(self, name: str, value: Any) -> None:
         super().apply_setting(name, value)
-        if name == "adaptation_episodes" and self.spec is not None:
-            self.policy.adaptation_episodes = self.adaptation_episodes
+        if name in _POLICYS_SETTINGS and self.spec is not None:
+            setattr(self.policy, name, getattr(self, name))
 
     @property
     def task_shape(self) -> TaskShape:
@@ -140,13 +160,14 @@ class PEARLModule(SACModule):
             self.memory_size,
             self.attention_span,
             self.information_bottleneck,
+            self.normalize_context_rewards,
         )
         explorer = (
             SquashedActor(spec, self.make_encoder(spec), sizes, activation) if self.has_explorer else None
         )
-        self.policy = AdaptingActor(
-            spec, self.make_encoder(spec), sizes, tasks, explorer, self.adaptation_episodes, activation
-        )
+        self.policy = AdaptingActor(spec, self.make_encoder(spec), sizes, tasks, explorer, activation)
+        for name in _POLICYS_SETTINGS:
+            setattr(self.policy, name, getattr(self, name))
         self.critics = self.make_critics(spec, sizes, self.latent_size)
         if self.has_explorer:
             self.explorer_critics = Critics(
@@ -166,6 +187,12 @@ class PEARLModule(SACModule):
     def actor_parameters(self) -> list[Tensor]:
         inferring = set(self.policy.task_encoder.parameters())
         return [weight for weight in super().actor_parameters() if weight not in inferring]
+
+    def learn(self, batch: TensorDict) -> None:
+        moments = self.policy.task_encoder.reward_moments
+        if moments is not None and self.updates % _STATISTICS_INTERVAL == 0:
+            moments.update(batch["context", "reward"].flatten(), self.ranks.sum)
+        super().learn(batch)
 
     def describe(self, steps: TensorDict, leading: torch.Size) -> Tensor:
         tasks, action = self.policy.task_encoder, self.policy.actions.from_tree(steps["action"], leading)

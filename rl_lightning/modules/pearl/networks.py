@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from rl_lightning.nn import LSTMCore, ObservationEncoder, State, mlp, symlog
+from rl_lightning.nn import LSTMCore, ObservationEncoder, RunningMoments, State, mlp, symlog
 
 _KEY_SIZE = 32
 _UNSEEN = -1e30
@@ -61,9 +61,11 @@ class TaskEncoder(nn.Module):
         memory_size: int = 0,
         attention_span: int = 0,
         is_gaussian: bool = True,
+        normalize_rewards: bool = False,
     ) -> None:
         super().__init__()
         self.encoder, self.size, self._is_gaussian = encoder, size, is_gaussian
+        self.reward_moments = RunningMoments(()) if normalize_rewards else None
         inputs = 2 * encoder.size + action_size + 1
         self.core = LSTMCore(inputs, memory_size) if memory_size else None
         self.attention = CausalAttention(inputs, sizes[:1], attention_span) if attention_span else None
@@ -75,13 +77,13 @@ class TaskEncoder(nn.Module):
         reader = self.core or self.attention
         return {"evidence": evidence} | ({} if reader is None else reader.initial_state(count))
 
-    @staticmethod
     def describe(
-        features: Tensor, action: Tensor, reward: Tensor, later: Tensor, has_ended: Tensor
+        self, features: Tensor, action: Tensor, reward: Tensor, later: Tensor, has_ended: Tensor
     ) -> Tensor:
         """A step as `absorb` takes it. Like a policy, it never sees an episode's last observation."""
         change = (later - features) * ~has_ended.unsqueeze(-1)
-        return torch.cat([features, action, symlog(reward).unsqueeze(-1), change], -1)
+        reward = symlog(reward) if self.reward_moments is None else self.reward_moments(reward)
+        return torch.cat([features, action, reward.unsqueeze(-1), change], -1)
 
     def absorb(self, state: State, steps: Tensor, counts: Tensor | None = None) -> State:
         """The state after `[T, B, size]` steps. Where `counts`, which is `[B]`, is false, it is as before."""

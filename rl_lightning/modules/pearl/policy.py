@@ -24,14 +24,17 @@ from rl_lightning.nn import (
 class AdaptingActor(SquashedActor):
     """Gathers context for `adaptation_episodes`, and then acts on it. It records whether it `is_adapting`.
 
-    Each episode has one latent, drawn from the belief; after adapting, the mean unless it explores. While it
-    explores, it forgets everything after one such episode, and starts again.
+    Each episode has one latent: after adapting, a draw from the belief if it explores, and else the mean.
+    While it explores, it forgets everything after one such episode, and starts again.
 
     Args:
         explorer: acts while adapting, in this actor's place.
     """
 
     reads_reward = outlives_episodes = draws_in_evaluation = True
+    # The module's settings of these names.
+    posterior_sampling: bool
+    noisy_adaptation: bool
 
     def __init__(
         self,
@@ -40,12 +43,10 @@ class AdaptingActor(SquashedActor):
         sizes: Sequence[int],
         task_encoder: TaskEncoder,
         explorer: SquashedActor | None,
-        adaptation_episodes: int,
         activation: Activation | None = None,
     ) -> None:
         super().__init__(spec, encoder, sizes, activation, latent_size=task_encoder.size)
         self.task_encoder, self.explorer = task_encoder, explorer
-        self.adaptation_episodes = adaptation_episodes
 
     def initial_state(self, count: int) -> State:
         tasks = self.task_encoder
@@ -59,9 +60,8 @@ class AdaptingActor(SquashedActor):
         return own | prefixed("belief", tasks.initial_state(count))
 
     def draw_noise(self, generator: np.random.Generator, steps: int) -> np.ndarray:
-        return np.c_[
-            generator.normal(size=(steps, self.task_encoder.size)), super().draw_noise(generator, steps)
-        ]
+        own = generator.normal(size=(steps, self.task_encoder.size))
+        return np.concatenate([own, super().draw_noise(generator, steps)], axis=1)
 
     def act(self, step: Step, state: State, explore: bool) -> tuple[Tree, State, dict[str, Tensor]]:
         tasks, first, episode = self.task_encoder, step.first, state["episode"]  # It counts from 1.
@@ -78,9 +78,14 @@ class AdaptingActor(SquashedActor):
 
         has_noise, noise = bool(step.noise.shape[1]), step.noise[:, tasks.size :]
         own_noise = step.noise[:, : tasks.size] if has_noise else torch.zeros_like(state["latent"])
-        latent = tasks.latent(belief, own_noise if explore else own_noise * is_adapting.unsqueeze(-1))
+        evidence = belief["evidence"]
+        used = {"evidence": evidence if self.posterior_sampling else evidence * ~is_adapting.unsqueeze(-1)}
+        latent = tasks.latent(used, own_noise if explore else own_noise * is_adapting.unsqueeze(-1))
         latent = torch.where(first.unsqueeze(-1), latent, state["latent"])
-        action = self.choose(with_latent(self.encoder(step.observation), latent), noise if explore else None)
+        features = with_latent(self.encoder(step.observation), latent)
+        action = self.choose(features, noise if explore else None)
+        if self.noisy_adaptation and has_noise and not explore:
+            action = torch.where(is_adapting.unsqueeze(-1), self.choose(features, noise), action)
         if self.explorer is not None:
             # It has no latent to vary by, so it explores in evaluation too.
             probe = self.explorer.choose(

@@ -44,7 +44,8 @@ class SkillActor(SquashedActor):
         return {"skill": self.is_warming_up.new_zeros(count).float()}
 
     def draw_noise(self, generator: np.random.Generator, steps: int) -> np.ndarray:
-        return np.c_[generator.integers(self.count, size=steps), super().draw_noise(generator, steps)]
+        skill = generator.integers(self.count, size=steps)[:, None]
+        return np.concatenate([skill, super().draw_noise(generator, steps)], axis=1)
 
     def act(self, step: Step, state: State, explore: bool) -> tuple[Tree, State, dict[str, Tensor]]:
         skill = torch.where(step.first, step.noise[:, 0], state["skill"])
