@@ -64,6 +64,8 @@ def test_every_preset_runs(name):
             pytest.importorskip(package)  # The newest Pythons have no wheel of it.
     if "Procgen" in text and not (find_spec("envpool") and find_library("Qt5Gui")):
         pytest.skip("Procgen needs envpool and Qt")
+    if "MiniGrid-" in text:
+        pytest.importorskip("minigrid")
     steps, small = 108, ""  # The usual warm-up, and a few updates.
     if re.search("GPU|PPO|A2C|OptionCritic|PlayerObserver", text):
         steps, small = 8, "--data.rollout_steps 4" + " --data.num_envs 2" * ("GPU" in text)
