@@ -17,10 +17,11 @@ from rl_lightning.core.policy import Policy
 from rl_lightning.core.schedules import Schedule, ScheduleLike
 from rl_lightning.core.specs import Spec
 from rl_lightning.core.tensor_fields import ArraysOrTensors, form_of
-from rl_lightning.data.replay.buffer import Replay
+from rl_lightning.data.replay.buffer import Replay, require_room
 from rl_lightning.data.replay.on_device.buffer import DeviceReplay
 from rl_lightning.data.replay.parts import AnyReplay
 from rl_lightning.data.replay.stacks import Stack
+from rl_lightning.data.replay.window import window_size
 from rl_lightning.datamodules.memory_limits import require_memory
 from rl_lightning.envs.goals import GoalRules
 
@@ -47,6 +48,7 @@ class ReplayArguments(NamedTuple):
     priority_beta: ScheduleLike | None = None
     hindsight: bool | float | None = None
     prefill: list[Path] | None = None
+    replay_window_step: int | None = None
 
     def refuse_for(self, module: object) -> None:
         """A module without replay would ignore them."""
@@ -78,6 +80,8 @@ class ReplayPlan:
             raise ValueError(
                 "This module draws its minibatches by task. Leave out prioritized and hindsight."
             )
+        if given.replay_window_step and given.prefill:
+            raise ValueError("replay_window_step would drop the prefill at once. Leave out one of the two.")
         updates = collection * self.ratio / self.samples_per_update
         self.rounds = math.ceil(1 / max(updates / _UPDATES_PER_STEP, collection / _ENV_STEPS_PER_STEP))
         """The collections of one `training_step`."""
@@ -99,6 +103,11 @@ class ReplayPlan:
         self.ratio: float = _first(self._given.replay_ratio, needs.ratio)
         if replay is not None:
             replay.set_returns(needs.n_step, float(needs.gamma))
+
+    def window(self, collected: int, num_envs: int) -> int | None:
+        """The rows that each env keeps once all ranks have `collected` so many, or None for all that fit."""
+        step = self._given.replay_window_step
+        return None if step is None else -(-window_size(collected // self.ranks, step) // num_envs)
 
     def rounds_per_hand_over(self) -> int:
         """How many collections to join into one, so that meeting asynchronous workers costs little."""
@@ -131,6 +140,8 @@ class ReplayPlan:
                 capacity = min(capacity, 2 * (horizon + self._collection) // self.ranks + span * num_envs)
             capacity += stored_steps
         self.capacity: int = capacity
+        if needs.sequences and (first_window := self.window(0, num_envs)):
+            require_room(needs.sequences, needs.n_step, first_window, num_envs, "replay_window_step")
         self._fields = _fields_of(spec, policy)
         if goal_rules is not None and goal_rules.info_width:
             self._fields[PACKED_INFO] = ((goal_rules.info_width,), np.uint8)

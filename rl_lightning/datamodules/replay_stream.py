@@ -142,6 +142,8 @@ class ReplayStream(RolloutStream):
         else:  # With no wait for the device.
             steps = valid.numel() * self._replay_plan.ranks
         self.update_counter.add(steps)
+        if window := self._replay_plan.window(self.update_counter.collected, self._plan.num_envs):
+            replay.keep_newest(window)
         return steps
 
     def save(self, path: Path, is_optional: bool) -> list[Path]:

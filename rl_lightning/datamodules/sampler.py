@@ -77,6 +77,11 @@ class SamplerDataModule(RLDataModule):
         low=0,
     )
     replay_capacity: int | None = fixed_setting(None, "the most transitions kept, per rank.")
+    replay_window_step: int | None = fixed_setting(
+        None,
+        "replay keeps only this many transitions at first, per rank, and as many more each time that it has "
+        "been written through, up to its capacity. None keeps all that fit.",
+    )
     warmup_steps: int | None = fixed_setting(
         None, "env steps of random actions before learning starts, over all ranks.", low=0
     )

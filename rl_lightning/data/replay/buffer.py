@@ -91,6 +91,13 @@ class Replay:
         for piece in self.storage.pieces(block):
             self._add(piece)
 
+    def keep_newest(self, count: int) -> None:
+        """Drop all but that many of each env's rows."""
+        storage, former_tail = self.storage, self.storage.tail.copy()
+        np.maximum(storage.tail, storage.head - count, out=storage.tail)
+        if not self._draws_any_row:
+            self._retire(former_tail)
+
     def sample(self, count: int, generator: np.random.Generator, beta: float = 1.0) -> tuple[Arrays, Rows]:
         """A `[T, count]` minibatch, and its rows for `reprioritize`.
 
@@ -192,12 +199,14 @@ class Replay:
         return earliest >= self.storage.tail[rows.env]
 
 
-def require_room(shape: SequenceShape, n_step: int, length: int, num_envs: int) -> None:
+def require_room(
+    shape: SequenceShape, n_step: int, length: int, num_envs: int, name: str = "replay_capacity"
+) -> None:
     """Enough that a whole sequence is still there when the next one becomes ready."""
     span = shape.burn_in + shape.length + n_step
     if length < (needed := span + shape.stride):
         raise ValueError(
             f"A sequence spans {span} steps (burn_in + sequence_length + n_step), and one starts every "
-            f"{shape.stride}, but replay_capacity holds {length} steps of each of {num_envs} "
-            f"envs. Raise replay_capacity to at least {needed * num_envs:,}, or shorten the sequence."
+            f"{shape.stride}, but {name} holds {length} steps of each of {num_envs} "
+            f"envs. Raise {name} to at least {needed * num_envs:,}, or shorten the sequence."
         )

@@ -99,6 +99,11 @@ class DeviceReplay:
         if self._first_priorities is not None:  # Apart, since it runs the module's code, on its device.
             self._admit(steps)
 
+    def keep_newest(self, count: int) -> None:
+        self.storage.tail.clamp_(min=self.storage.head - count)
+        if self._priorities is not None:
+            self._priorities.retire_dropped()
+
     def sample(self, count: int, beta: float = 1.0) -> tuple[Tensors, Tensor]:
         """A `[T, count]` minibatch, and its slots for `reprioritize`. The next call overwrites both."""
         if beta != self._sent_beta:

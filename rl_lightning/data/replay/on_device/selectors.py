@@ -58,6 +58,13 @@ class DevicePriorities:
         slots = storage.slots(storage.envs, oldest)
         self.by_slot[slots] = self.by_slot[slots].masked_fill_(~self._is_whole(oldest, slots), _NONE)
 
+    def retire_dropped(self) -> None:
+        """The rows that have left without being overwritten, and those that needed them."""
+        storage = self._storage
+        slots = torch.arange(storage.size, device=storage.device)
+        rows = storage.rows_at(slots)
+        self.retire(slots.masked_fill_(rows.number < storage.head[rows.env], storage.size))
+
     def admit(self, steps: int, rate: Callable[[DeviceRows], Tensor] | None) -> None:
         """Those that each env's latest `steps` rows have completed. Unless rated, they get the highest."""
         storage, view = self._storage, self._view
