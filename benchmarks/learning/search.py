@@ -3,10 +3,23 @@
 import functools
 
 import numpy as np
+import torch
 
 from benchmarks.learning.checking import Check
-from rl_lightning import load
+from rl_lightning import MuZeroModule, load
 from rl_lightning.envs.tasks.tic_tac_toe import TicTacToe, move_values
+
+
+class ActionsHidden(MuZeroModule):
+    """Its dynamics cannot learn what an action does, since they are never told which was taken."""
+
+    def build_networks(self, spec):
+        super().build_networks(spec)
+        self.policy.networks.one_hot.register_forward_hook(_zeros)
+
+
+def _zeros(module, inputs, codes):
+    return torch.zeros_like(codes)
 
 
 def chance_of_losing(trainer, module=None):
@@ -41,13 +54,15 @@ def that_of_a_longer_search(trainer):
 
 CHECKS = {
     "muzero": [
-        Check("muzero-cartpole", 475),
+        Check("muzero-cartpole", 475, {"model": ActionsHidden}, without="actions hidden from the dynamics"),
         Check(
             "muzero-tictactoe",
             0,
+            {"model.simulations": 1},  # Its one visit follows the prior, whatever the model predicts.
             measure=chance_of_losing,
             is_cost=True,
             score="exact chance of losing to random play",
+            without="no search",
         ),
         Check(
             "muzero-tictactoe",
