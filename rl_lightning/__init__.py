@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from rl_lightning.modules.dqn.categorical import CategoricalDQNModule as CategoricalDQNModule
     from rl_lightning.modules.dqn.module import DQNModule as DQNModule
     from rl_lightning.modules.dqn.r2d1 import R2D1Module as R2D1Module
+    from rl_lightning.modules.dreamer.laprop import LaProp as LaProp
     from rl_lightning.modules.dreamer.module import DreamerModule as DreamerModule
     from rl_lightning.modules.muzero.module import MuZeroModule as MuZeroModule
     from rl_lightning.modules.option_critic.module import OptionCriticModule as OptionCriticModule
@@ -95,6 +96,7 @@ _HOMES = {
     "DurationDiscount": "modules.addons.duration",
     "DynamicsModule": "modules.pretraining.dynamics",
     "InverseModelModule": "modules.pretraining.inverse",
+    "LaProp": "modules.dreamer.laprop",
     "LatentEncoder": "nn.latents",
     "MacroSteps": "envs.macro_steps",
     "MuZeroModule": "modules.muzero.module",

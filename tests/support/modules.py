@@ -37,7 +37,7 @@ MODULES = {
     "SACModule": Entry("box", {"batch_size": 8}),
     "DreamerModule": Entry(
         "bounded",
-        {**SMALL_MODEL, "sequence_length": 2, "horizon": 2, "latents": 2, "classes": 3, "n_bins": 5},
+        {**SMALL_MODEL, "sequence_length": 2, "horizon": 2, "latents": 2, "classes": 3, "n_bins": 41},
     ),
     "MuZeroModule": Entry(
         "discrete",

@@ -1,4 +1,4 @@
-# Dreamer at its small size on the built-in pixel task, in 10k steps
+# Dreamer at its small size on the built-in pixel task, in 8k steps
 model:
   class_path: rl_lightning.DreamerModule
   init_args:
@@ -12,4 +12,4 @@ model:
 data:
   env: rl_lightning/Dot-v0
   warmup_steps: 2000
-  total_steps: 10000
+  total_steps: 8000

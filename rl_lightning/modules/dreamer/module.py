@@ -1,13 +1,18 @@
-"""DreamerV3 (Hafner et al. 2023, arXiv:2301.04104)."""
+"""DreamerV3 as in its second release, of April 2024 (Hafner et al., arXiv:2301.04104v2)."""
 
 import functools
+from typing import Any, ClassVar
 
 import torch
 from tensordict import TensorDict
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from rl_lightning.core.contracts import DataNeeds, SequenceShape
 from rl_lightning.core.declarations import setting
+from rl_lightning.modules.dreamer.bins import ExponentialBins
+from rl_lightning.modules.dreamer.laprop import LaProp
+from rl_lightning.modules.dreamer.laprop_update import LaPropUpdate
 from rl_lightning.modules.dreamer.networks import StateSpaceModel
 from rl_lightning.modules.dreamer.policy import LatentActor
 from rl_lightning.modules.forecasting import Forecaster
@@ -15,7 +20,6 @@ from rl_lightning.nn import (
     ActionEncoder,
     MirrorEncoder,
     RunningSpread,
-    ScalarCode,
     Spec,
     State,
     Step,
@@ -27,19 +31,18 @@ from rl_lightning.nn import (
     masked_mean,
     normed_mlp,
     require_bounds,
-    symexp,
-    symlog,
     target_copy,
 )
+from rl_lightning.training.records import RECORD_KEY
 from rl_lightning.training.replay_module import ReplayModule
-
-_LARGEST_SYMLOG = 20.0
+from rl_lightning.training.updates.update import Losses, Update
 
 
 class DreamerModule(Forecaster, ReplayModule):
     """Learns a world model from replayed sequences, and an actor and a critic from what that imagines.
 
-    The default sizes suit a CPU. Box actions must be bounded.
+    One optimiser trains all three, at one rate. The default sizes suit a CPU, and the default rate suits
+    those sizes. Box actions must be bounded.
     """
 
     sequence_length: int = setting(
@@ -58,10 +61,20 @@ class DreamerModule(Forecaster, ReplayModule):
     )
     n_bins: int = setting(127, "of the distributions of reward and value.", low=2, until="built")
     dynamics_coef: float = setting(
-        0.5, "the weight of the KL that moves the prior towards the posterior.", low=0
+        1.0, "the weight of the KL that moves the prior towards the posterior.", low=0
     )
     representation_coef: float = setting(
         0.1, "the weight of that which moves the posterior towards the prior.", low=0
+    )
+    replay_critic_coef: float = setting(
+        0.3, "the weight of the critic's loss on the replayed steps, which also trains the model.", low=0
+    )
+    uniform_share: float = setting(
+        0.01,
+        "of the actor's probability for each discrete choice, spread evenly over the allowed options.",
+        low=0,
+        high=1,
+        until="built",
     )
     free_nats: float = setting(1.0, "a step's KL is not pushed below this.", low=0)
     tau: float = setting(
@@ -73,8 +86,9 @@ class DreamerModule(Forecaster, ReplayModule):
     batch_size = setting(8, "sequences in a minibatch, per rank.")
     hidden_sizes = setting(None, "the layers of each MLP. None is (64, 64).")
     learning_rate = 2e-3
-    max_grad_norm = 100.0
+    optimizer = "rl_lightning.LaProp"
     omits = ("n_step",)
+    settings_before: ClassVar = {4: {"uniform_share": 0.0}}
 
     policy: LatentActor
 
@@ -94,9 +108,9 @@ class DreamerModule(Forecaster, ReplayModule):
         model = StateSpaceModel(
             encoder.size, actions.size, self.memory_size, sizes[0], self.latents, self.classes
         )
-        self.policy = LatentActor(encoder, actions, model, sizes)
+        self.policy = LatentActor(encoder, actions, model, sizes, self.uniform_share)
         self.decoder = default_decoder(encoder, model.size, sizes, self.channels)
-        self.code = ScalarCode(self.n_bins, _LARGEST_SYMLOG, symlog, symexp)
+        self.code = ExponentialBins(self.n_bins)
         # With zeros in their last layers, reward and critic do not start by predicting large values.
         self.reward_head = normed_mlp(model.size, sizes[:1], self.n_bins, output_gain=0)
         self.critic = normed_mlp(model.size, sizes, self.n_bins, output_gain=0)
@@ -110,6 +124,18 @@ class DreamerModule(Forecaster, ReplayModule):
 
     def target_networks(self) -> dict[nn.Module, nn.Module]:
         return {self.target_critic: self.critic}
+
+    def _make_update(self, losses: Losses, optimizer: Optimizer) -> Update:
+        return LaPropUpdate(
+            losses, optimizer, max_grad_norm=self.max_grad_norm, compiled=self.compiles, ranks=self.ranks
+        )
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        """Before version 4 the default was Adam, whose averages are of no use to LaProp."""
+        super().on_load_checkpoint(checkpoint)
+        if self.optimizer_factory is LaProp and checkpoint["state_dict"][RECORD_KEY]["version"] < 4:
+            checkpoint["optimizer_states"] = []
+            checkpoint.pop("optimizer_names", None)
 
     def observe(self, observation: Tree, actions: Tensor) -> tuple[State, Tensor]:
         """The states and posteriors of `[T, B]` observations, given the codes of the actions between them."""
@@ -126,7 +152,9 @@ class DreamerModule(Forecaster, ReplayModule):
         return self.policy.model.features(batch["state"])
 
     def losses(self, batch: TensorDict, features: Tensor) -> dict[str, Tensor]:
-        return self.model_losses(batch, features) | self.behaviour_losses(batch[:-1].detach())
+        terms, imagined_returns = self.behaviour_losses(batch.detach())
+        on_replay = self.replay_critic_loss(batch, features, imagined_returns)
+        return self.model_losses(batch, features) | terms | {"replay_critic": on_replay}
 
     def model_losses(self, batch: TensorDict, features: Tensor) -> dict[str, Tensor]:
         steps, weight = batch[:-1], batch["weight"]
@@ -154,9 +182,14 @@ class DreamerModule(Forecaster, ReplayModule):
             terms["action_mask"] = masked_mean(weight * allowed, batch["valid"])
         return terms
 
-    def behaviour_losses(self, starts: TensorDict) -> dict[str, Tensor]:
-        """Of the actor and the critic, on what is imagined from each state. No gradient reaches the model."""
-        starts = starts.select("state", "action_mask", "valid").reshape(-1)
+    def behaviour_losses(self, batch: TensorDict) -> tuple[dict[str, Tensor], Tensor]:
+        """Of the actor and the critic, on what is imagined from each state. No gradient reaches the model.
+
+        Also gives the `[T, B]` imagined return of each state.
+        """
+        stepped = batch["valid"][:-1]
+        is_live = torch.cat([stepped[:1], stepped & ~batch["terminated"][:-1]]).flatten()
+        starts = batch.select("state", "action_mask").reshape(-1)
         features, going_on, log_prob, entropy = self.imagine(dict(starts["state"]), starts["action_mask"])
         outputs = self.critic(features)
         with torch.no_grad():
@@ -165,18 +198,32 @@ class DreamerModule(Forecaster, ReplayModule):
             returns = lambda_returns(reward, value[1:], discount, self.gae_lambda)
             slow_value = self.code(self.target_critic(features[:-1]))
             # A step counts by the discounted chance that the episode gets that far.
-            weights = [starts["valid"].float()]
+            weights = [is_live.float()]
             for step_discount in discount[:-1]:
                 weights.append(weights[-1] * step_discount)
             weight = torch.stack(weights) / (self.horizon * weights[0].sum())
-            spread = self.return_spread(returns, starts["valid"].expand(returns.shape))
+            spread = self.return_spread(returns, is_live.expand(returns.shape))
             advantage = (returns - value[:-1]) / spread.clamp(min=1)
-        return {
+        terms = {
             "actor": -(weight * (advantage * log_prob + self.ent_coef * entropy)).sum(),
             "critic": (weight * self.code.loss(outputs[:-1], returns, slow_value)).sum(),
-            "train/entropy": masked_mean(entropy[0].detach(), starts["valid"]),
-            "train/value": masked_mean(value[0], starts["valid"]),
+            "train/entropy": masked_mean(entropy[0].detach(), is_live),
+            "train/value": masked_mean(value[0], is_live),
         }
+        return terms, returns[0].view(batch.shape)
+
+    def replay_critic_loss(self, batch: TensorDict, features: Tensor, imagined_returns: Tensor) -> Tensor:
+        """Against the lambda-returns of the real rewards, which bootstrap from the imagined returns."""
+        steps = batch[:-1]
+        stepped = steps["valid"]
+        with torch.no_grad():
+            # After the episode's last step, a return is the imagined one alone.
+            reward = torch.where(stepped, steps["reward"], imagined_returns[:-1])
+            discount = self.gamma * (stepped & ~steps["terminated"])
+            returns = lambda_returns(reward, imagined_returns[1:], discount, self.gae_lambda)
+            slow_value = self.code(self.target_critic(features[:-1]))
+        loss = self.code.loss(self.critic(features[:-1]), returns, slow_value)
+        return self.replay_critic_coef * masked_mean(steps["weight"] * loss, stepped)
 
     def imagine(self, state: State, action_mask: Tensor) -> list[Tensor]:
         """The `[horizon + 1, N]` features from N states on, and for each step between them the chance that

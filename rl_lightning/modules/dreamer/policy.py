@@ -11,6 +11,8 @@ from rl_lightning.nn import (
     ActionDistribution,
     ActionEncoder,
     BoundedActionHead,
+    Categorical,
+    Layout,
     ObservationEncoder,
     Policy,
     State,
@@ -18,6 +20,26 @@ from rl_lightning.nn import (
     Tree,
     normed_mlp,
 )
+
+
+class _MixedHead(BoundedActionHead):
+    """A `share` of each discrete choice is uniform, so that no allowed option dies out."""
+
+    def __init__(self, layout: Layout, share: float) -> None:
+        super().__init__(layout)
+        self._share = share
+
+    def forward(self, outputs: Tensor, action_mask: Tensor) -> ActionDistribution:
+        distribution = super().forward(outputs, action_mask)
+        choices = [part for part in distribution.parts if isinstance(part, Categorical)]
+        if choices and self._share:
+            masks = action_mask.split([group.width for group in self.groups if group.options], -1)
+            for choice, mask in zip(choices, masks, strict=True):
+                allowed = mask.unflatten(-1, choice.log_probs.shape[-2:])
+                even = self._share / allowed.float().sum(-1, keepdim=True).clamp(min=1)
+                mixed = (1 - self._share) * choice.log_probs.exp() + even
+                choice.log_probs = torch.where(allowed, mixed.log(), choice.log_probs)
+        return distribution
 
 
 class LatentActor(Policy):
@@ -29,10 +51,11 @@ class LatentActor(Policy):
         action_encoder: ActionEncoder,
         model: StateSpaceModel,
         hidden_sizes: Sequence[int],
+        uniform_share: float,
     ) -> None:
         super().__init__()
         self.encoder, self.action_encoder, self.model = encoder, action_encoder, model
-        self.head = BoundedActionHead(action_encoder.layout)
+        self.head = _MixedHead(action_encoder.layout, uniform_share)
         self.mlp = normed_mlp(model.size, hidden_sizes, self.head.size, output_gain=0.01)
 
     def initial_state(self, count: int) -> State:
