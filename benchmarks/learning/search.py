@@ -57,6 +57,20 @@ CHECKS = {
         Check("muzero-cartpole", 475, {"model": ActionsHidden}, without="actions hidden from the dynamics"),
         Check(
             "muzero-tictactoe",
+            None,
+            that_of_the_raw_prior,
+            measure=that_of_a_longer_search,
+            is_cost=True,
+            changes={"data.total_steps": 60_000},
+            score="exact chance of losing to random play after 60k steps, with 64 simulations",
+            without="the raw prior",
+        ),
+    ],
+}
+LONG_CHECKS = {
+    "muzero-tictactoe": [
+        Check(
+            "muzero-tictactoe",
             0,
             {"model.simulations": 1},  # Its one visit follows the prior, whatever the model predicts.
             measure=chance_of_losing,
@@ -64,15 +78,5 @@ CHECKS = {
             score="exact chance of losing to random play",
             without="no search",
         ),
-        Check(
-            "muzero-tictactoe",
-            None,
-            that_of_the_raw_prior,
-            measure=that_of_a_longer_search,
-            is_cost=True,
-            changes={"data.total_steps": 60_000},
-            score="the same after 60k steps, with 64 simulations",
-            without="the raw prior",
-        ),
-    ],
+    ]
 }
