@@ -3,10 +3,23 @@
 import functools
 
 import numpy as np
+import torch
 
 from benchmarks.learning.checking import Check
-from rl_lightning import load
+from rl_lightning import MuZeroModule, load
 from rl_lightning.envs.tasks.tic_tac_toe import TicTacToe, move_values
+
+
+class ActionsHidden(MuZeroModule):
+    """Its dynamics cannot learn what an action does, since they are never told which was taken."""
+
+    def build_networks(self, spec):
+        super().build_networks(spec)
+        self.policy.networks.one_hot.register_forward_hook(_zeros)
+
+
+def _zeros(module, inputs, codes):
+    return torch.zeros_like(codes)
 
 
 def chance_of_losing(trainer, module=None):
@@ -41,14 +54,7 @@ def that_of_a_longer_search(trainer):
 
 CHECKS = {
     "muzero": [
-        Check("muzero-cartpole", 475),
-        Check(
-            "muzero-tictactoe",
-            0,
-            measure=chance_of_losing,
-            is_cost=True,
-            score="exact chance of losing to random play",
-        ),
+        Check("muzero-cartpole", 475, {"model": ActionsHidden}, without="actions hidden from the dynamics"),
         Check(
             "muzero-tictactoe",
             None,
@@ -56,8 +62,21 @@ CHECKS = {
             measure=that_of_a_longer_search,
             is_cost=True,
             changes={"data.total_steps": 60_000},
-            score="the same after 60k steps, with 64 simulations",
+            score="exact chance of losing to random play after 60k steps, with 64 simulations",
             without="the raw prior",
         ),
     ],
+}
+LONG_CHECKS = {
+    "muzero-tictactoe": [
+        Check(
+            "muzero-tictactoe",
+            0,
+            {"model.simulations": 1},  # Its one visit follows the prior, whatever the model predicts.
+            measure=chance_of_losing,
+            is_cost=True,
+            score="exact chance of losing to random play",
+            without="no search",
+        ),
+    ]
 }
