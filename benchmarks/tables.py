@@ -218,7 +218,9 @@ def evidence_of_each():
         [f"`{name}`", listed(scores), *(listed(each).replace("lower", "failed") for each in ablations)]
         for name, (scores, *ablations) in evidence.by_algorithm().items()
     ]
-    return grid(["Algorithm", "Published scores", "Ablations on public tasks", "Ablations on our tasks"], rows)
+    return grid(
+        ["Algorithm", "Published scores", "Ablations on public tasks", "Ablations on our tasks"], rows
+    )
 
 
 TABLES = {

@@ -167,6 +167,18 @@ def inherit(owner: type) -> tuple[dict[str, Setting], frozenset[str]]:
     return settings, frozenset(omitted)
 
 
+def settings_before(owner: type, version: int) -> dict[str, Any]:
+    """Those that a class's networks had in that version of the checkpoints' format."""
+    omitted = getattr(owner, "omitted_settings", ())
+    return {
+        name: value
+        for each in reversed(owner.__mro__)
+        for since, values in vars(each).get("settings_before", {}).items()
+        for name, value in values.items()
+        if version < since and name not in omitted
+    }
+
+
 def signature_of(settings: Mapping[str, Setting]) -> inspect.Signature:
     by_place, by_name = inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY
     parameters = [

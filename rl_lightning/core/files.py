@@ -7,7 +7,7 @@ import os
 import tempfile
 import time
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
@@ -119,3 +119,12 @@ def make_writable_folder(folder: Path) -> None:
     """So that one that cannot be written fails before training, not after."""
     folder.mkdir(parents=True, exist_ok=True)
     tempfile.TemporaryFile(dir=folder).close()
+
+
+def names_a_checkpoint(encoder: object) -> bool:
+    """Whether an `encoder=` does, and not a factory."""
+    if isinstance(encoder, Mapping):
+        return "class_path" not in encoder and bool({"path", "frozen", "whole"} & set(encoder))
+    if isinstance(encoder, str):  # Not an import path.
+        return encoder.endswith(".ckpt") or "/" in encoder or os.sep in encoder or os.path.isdir(encoder)
+    return isinstance(encoder, os.PathLike)

@@ -73,9 +73,9 @@ def _class_of(section: dict[str, Any]) -> Any:
 
 def _with_first_networks(owner: Any, arguments: dict[str, Any]) -> dict[str, Any]:
     """Those of a module or an addon of version 1, with those that keep its networks as they were."""
+    from rl_lightning.core.declarations import settings_before
+    from rl_lightning.core.files import names_a_checkpoint
     from rl_lightning.core.recipes import parameters_of
-    from rl_lightning.training.earlier_networks import settings_before
-    from rl_lightning.training.saved_encoder import names_a_checkpoint
 
     earlier = settings_before(owner, 1) if isinstance(owner, type) else {}
     arguments = {name: earlier[name] for name in earlier if name in parameters_of(owner)} | arguments

@@ -71,7 +71,7 @@ class ObservationEncoder(nn.Module):
         self.has_trunk = isinstance(network, TwoStageEncoder) and bool(network.trunk_layers)
         self.input_size = sum(leaf.size for leaf in layout.leaves)
         self.size = self._measure(self.network)
-        self.trunk_size = self._measure(self.network.trunk_features) if self.has_trunk else self.size
+        self.trunk_size = self._measure(self._trunk) if self.has_trunk else self.size
 
     def trunk(self) -> list[nn.Module]:
         names = self.network.trunk_layers if self.has_trunk else [""]

@@ -3,23 +3,12 @@
 from collections.abc import Collection, Mapping
 from typing import Any
 
+from rl_lightning.core.declarations import settings_before
 from rl_lightning.training.algorithm import Algorithm
 from rl_lightning.training.saved_encoder import SavedEncoder
 
 RECORD_KEY = "earlier_settings"
 """For the module, its saved encoder and each addon. A program need not name them to resume again."""
-
-
-def settings_before(owner: type, version: int) -> dict[str, Any]:
-    """Those that a class's networks had in that version of the checkpoints' format."""
-    omitted = getattr(owner, "omitted_settings", ())
-    return {
-        name: value
-        for each in reversed(owner.__mro__)
-        for since, values in vars(each).get("settings_before", {}).items()
-        for name, value in values.items()
-        if version < since and name not in omitted
-    }
 
 
 def stored(module: Algorithm, record: Mapping[str, Any]) -> list[dict[str, Any]]:

@@ -1,7 +1,6 @@
 """The encoder of one run, as the `encoder=` of another."""
 
 import functools
-import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, ClassVar
@@ -9,7 +8,7 @@ from typing import Any, ClassVar
 from torch import nn
 
 from rl_lightning.core import checks, recipes
-from rl_lightning.core.files import find_checkpoint
+from rl_lightning.core.files import find_checkpoint, names_a_checkpoint
 from rl_lightning.core.spaces import Layout
 from rl_lightning.nn.observations import ObservationEncoder
 
@@ -21,14 +20,6 @@ def find_encoder(encoder: Any, load: Callable[..., Any]) -> Any:
     if names_a_checkpoint(encoder):
         return SavedEncoder.read(encoder, load)
     return encoder if isinstance(encoder, SavedEncoder | None) else recipes.import_factory("encoder", encoder)
-
-
-def names_a_checkpoint(encoder: object) -> bool:
-    if isinstance(encoder, Mapping):
-        return "class_path" not in encoder and bool({"path", "frozen", "whole"} & set(encoder))
-    if isinstance(encoder, str):  # Not an import path.
-        return encoder.endswith(".ckpt") or "/" in encoder or os.sep in encoder or os.path.isdir(encoder)
-    return isinstance(encoder, os.PathLike)
 
 
 class SavedEncoder(recipes.RemembersArguments, nn.Module):

@@ -6,7 +6,6 @@ import shutil
 import subprocess
 import sys
 from ctypes.util import find_library
-from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -58,14 +57,13 @@ def test_every_preset_is_listed(capsys):
 @pytest.mark.parametrize("name", presets.paths())
 def test_every_preset_runs(name):
     text = presets.paths()[name].read_text()
-    extras = {"LunarLander": "Box2D", "dm_control/": "dm_control", "envpool/": "envpool", "popgym:": "popgym"}
+    extras = {"LunarLander": "Box2D", "dm_control/": "dm_control", "envpool/": "envpool", "popgym-": "popgym"}
+    extras |= {"MiniGrid-": "minigrid"}
     for suite, package in extras.items():
         if suite in text:
             pytest.importorskip(package)  # The newest Pythons have no wheel of it.
-    if "Procgen" in text and not (find_spec("envpool") and find_library("Qt5Gui")):
-        pytest.skip("Procgen needs envpool and Qt")
-    if "MiniGrid-" in text:
-        pytest.importorskip("minigrid")
+    if "Procgen" in text and not find_library("Qt5Gui"):
+        pytest.skip("Procgen needs Qt")
     steps, small = 108, ""  # The usual warm-up, and a few updates.
     if re.search("GPU|PPO|A2C|OptionCritic|PlayerObserver", text):
         steps, small = 8, "--data.rollout_steps 4" + " --data.num_envs 2" * ("GPU" in text)

@@ -6,7 +6,7 @@ from tensordict import TensorDict
 from torch.testing import assert_close
 
 from rl_lightning import LaProp
-from rl_lightning.modules.dreamer.laprop_update import LaPropUpdate
+from rl_lightning.training.updates.update import Update
 
 
 def after(gradients, start=(0.0,), **settings):
@@ -39,7 +39,7 @@ def test_a_gradient_is_clipped_to_a_share_of_its_weights_norm(start, gradient, c
 def test_the_compiled_step_is_the_plain_one_and_hooks_still_run():
     def train(layer, compiled):
         optimizer = LaProp(layer.parameters(), lr=0.1, warmup_updates=3)
-        update = LaPropUpdate(
+        update = Update(
             lambda batch: {"fit": layer(batch["x"]).square().mean()}, optimizer, compiled=compiled
         )
         update.load(batch)

@@ -8,8 +8,18 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from gymnasium import spaces
 
-from rl_lightning import ATC, RND, Augmentation, Autoencoder, StateInference, TwoViewVAE, collect
+from rl_lightning import (
+    ATC,
+    RND,
+    Augmentation,
+    Autoencoder,
+    Convolutions,
+    StateInference,
+    TwoViewVAE,
+    collect,
+)
 from rl_lightning.callbacks import Snapshot
 from tests.support.cli import cli
 from tests.support.helpers import fit, tensors
@@ -19,11 +29,17 @@ COUNTER = "rl_lightning/Counter-v0"
 SMALL = {"class_path": "rl_lightning.LatentEncoder", "init_args": {"size": 2, "channels": 2}}
 
 
+def filled(space, level):
+    if isinstance(space, spaces.Dict):
+        return {name: filled(part, level) for name, part in space.items()}
+    return np.full(space.shape, level, space.dtype)
+
+
 def contents(module):
     """What must not change, whatever becomes of the names of its weights."""
     space, state, actions = module.spec.observation_space, None, []
     for level in (0, 1, 1):
-        action, state = module.predict(np.full(space.shape, level, space.dtype), state, reward=level)
+        action, state = module.predict(filled(space, level), state, reward=level)
         actions.append(np.ravel(action).tolist())
     total = sum(
         each.double().abs().sum().item() for each in tensors(module).values() if each.abs().sum() < 1e30
@@ -39,13 +55,24 @@ def main(folder):
         subject.name: (subject.module(normalize_observations=True), subject.data())
         for subject in map(Subject, MODULES)
     }
-    seeing = [Augmentation(), ATC(batch_size=2, delta=1), Autoencoder(channels=2), TwoViewVAE(channels=2)]
+    seeing = [
+        Augmentation(),
+        ATC(batch_size=2, delta=1, latent_size=2),
+        Autoencoder(channels=2),
+        TwoViewVAE(channels=2),
+    ]
+    seeing.append(Convolutions(normalize=True))
     runs["pixel-addons"] = ppo.module(encoder=SMALL, addons=seeing), ppo.data("rl_lightning/Dot-v0")
     inferring = [
         RND(hidden_sizes=[4], warmup_steps=0),
         StateInference(classes=3, recurrent=2, hidden_sizes=[4]),
     ]
     runs["other-addons"] = ppo.module(recurrent=2, addons=inferring), ppo.data("rl_lightning/Opponent-v0")
+    runs["tensor-env"] = ppo.module(desired_kl=0.01), ppo.data("rl_lightning/TensorCartPole-v0")
+    runs["privileged"] = (
+        ppo.module(privileged_observations=["achieved_goal"]),
+        ppo.data("rl_lightning/PointGoal-v0"),
+    )
     runs["saved-encoder"] = None
     for name, run in runs.items():
         module = fit(

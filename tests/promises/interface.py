@@ -32,6 +32,7 @@ METHODS = {
     "DIAYNModule": "predict choose_skill",
     "DreamerModule": "forecast",
     "WorldModelModule": "forecast",
+    "AttentiveVAEModule": "find_objects",
     "DynamicsModule": "simulate",
     "PretrainingModule": "embed build_heads losses",
     "Addon": "build transform_collection transform_minibatch losses",

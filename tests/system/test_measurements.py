@@ -37,13 +37,13 @@ def test_pages_match_the_records(page):
 
 
 def test_a_rerun_replaces_only_its_own_entry(no_records):
-    assert finish("ppo", (500, 9), (480, 9), (500, 9)) and finish("dqn", (500, 9), (490, 9), (500, 9))
-    assert not finish("ppo", (500, 9), (100, -math.inf), (200, 9))
+    assert finish("a2c", (500, 9), (480, 9), (500, 9)) and finish("rnd", (1, 0), (1, 0), (1, 0))
+    assert not finish("a2c", (500, 9), (100, -math.inf), (200, 9))
     table = tables.learning()
-    assert "| 500, 100, 200 | no learning | 9, diverged, 9 | **failed** |" in table
-    assert "| 500, 490, 500 | no learning | 9, 9, 9 | ok |" in table
+    assert "| 500, 100, 200 | no critic | 9, diverged, 9 | **failed** |" in table
+    assert "| 1, 1, 1 | no bonus | 0, 0, 0 | ok |" in table
     assert f"Measured on {records.machine()}," in table and re.search(
-        "Not measured on this version: .*`a2c`,", table
+        "Not measured on this version: .*`dqn`,", table
     )
     assert "1 failed" in tables.scores_headline()
 
@@ -63,8 +63,22 @@ def test_the_guide_gives_every_module_its_evidence_and_its_departures():
     assert set(MODULES) <= set(re.findall(r"`(\w+)`", departures))
 
 
+def test_a_score_with_no_ablation_is_judged_by_its_mark(no_records):
+    assert finish("tensor-env", (500, None), (400, None), (480, None))
+    assert "| 500, 400, 480 |  |  | ok |" in tables.learning()
+    assert not finish("tensor-env", (500, None), (400, None), (470, None))
+
+
+@pytest.mark.parametrize(
+    ("scores", "costs", "verdict"),
+    [([1400, 1600], [20, 28], "reaches its mark"), ([1600], [25], "BELOW"), ([1499], [0], "BELOW")],
+)
+def test_a_mark_and_a_limit_on_cost_must_both_hold(scores, costs, verdict):
+    assert targets.verdict("constrained-ppo-hopper", scores, costs) == verdict
+
+
 def test_a_crashed_check_records_nothing(no_records):
-    assert not finish("ppo", (500, 9), RuntimeError("crashed"), (500, 9))
+    assert not finish("a2c", (500, 9), RuntimeError("crashed"), (500, 9))
     assert records.read("learning") == {}
 
 
@@ -77,8 +91,8 @@ def test_records_of_two_machines_are_told_apart(no_records, monkeypatch):
 
 
 def test_a_preset_has_one_set_of_scores(no_records):
-    finish("sac", (-140, -1200), (-150, -1200), (-160, -1200))
-    assert "| -157 | -150 ± 5.8 | the check `sac` | level or better |" in tables.published(targets.ZOO)
+    finish("ddpg", (-140, -1200), (-150, -1200), (-160, -1200))
+    assert "| -152 | -150 ± 5.8 | the check `ddpg` | level or better |" in tables.published(targets.ZOO)
 
 
 @pytest.mark.parametrize(

@@ -48,8 +48,16 @@ def test_every_module_has_a_sample():
     assert set(MODULES) <= {path.stem for path in V1.parent.glob("*/*.ckpt")}
 
 
-def test_saved_replay_opens_as_replay_and_as_data():
-    shutil.copytree(V1 / "replay", "run")
+def test_pearls_replay_from_before_it_marked_the_steps_of_adapting_opens():
+    shutil.copytree(V1.parent / "v1-pearl", "run")
+    data = SamplerDataModule(num_envs=2, rollout_steps=4, total_steps=56, warmup_steps=16, replay_ratio=2)
+    trainer(keep := KeepReplay()).fit(module := load("run/last.ckpt"), data, ckpt_path="run/last.ckpt")
+    assert len(keep.replay) == 56 and module.updates == 10
+
+
+@pytest.mark.parametrize("version", ["v1", "v4"])
+def test_saved_replay_opens_as_replay_and_as_data(version):
+    shutil.copytree(V1.parent / version / "replay", "run")
     data = SamplerDataModule(num_envs=2, rollout_steps=4, total_steps=104)
     trainer(keep := KeepReplay()).fit(load("run/last.ckpt"), data, ckpt_path="run/last.ckpt")
     assert len(keep.replay) == 104

@@ -27,6 +27,7 @@ FORMAT_VERSION = 2
 HEADER = "header.json"
 PARTS_FOLDER = "replay-steps"
 START_EMPTY = "To resume with an empty replay, move {} away."
+_IS_ADAPTING = ("is_adapting",)  # PEARL records it. In files from before it did, any step may be context.
 
 
 class Index(NamedTuple):
@@ -101,7 +102,8 @@ def misfit(replay: AnyReplay, header: Mapping[str, Any]) -> str | None:
                     [each for each in saved if each not in own],
                     [each for each in own if each not in saved],
                 )
-                if [tuple(key) for key, *_ in saved + own] == [PACKED_INFO]:  # Either side can do without.
+                keys = [tuple(key) for key, *_ in saved + own]
+                if keys == [PACKED_INFO] or (keys == [_IS_ADAPTING] and not saved):  # It can do without.
                     continue
             return f"{name}={saved}, but this run has {name}={own}"
     return None
@@ -129,6 +131,8 @@ def load(replay: AnyReplay, path: Path, goes_on: bool = False) -> list[Part]:
             for index in range(part.chunks):
                 block = read_block(archive, index, keys, stacks)
                 steps = len(block["valid",])
+                if _IS_ADAPTING in replay.fields:
+                    block.setdefault(_IS_ADAPTING, np.ones_like(block["valid",]))
                 block["valid",] &= starts + np.arange(steps)[:, None] >= 0
                 place = truncated.number - starts[truncated.env]
                 is_here = (place >= 0) & (place < steps)

@@ -39,8 +39,9 @@ class Categories(gymnasium.ObservationWrapper):
             for filling in itertools.product(*map(enumerate, blanks)):
                 places, words = zip(*filling, strict=True)
                 self._choices[mission.mission_func(*words)] = np.array(places)
-        if _has_codes(image := parts.get("image"), env.unwrapped):
-            parts["image"] = spaces.MultiDiscrete(np.broadcast_to(_CODES, image.shape), np.uint8)
+        if _has_codes(parts.get("image"), env.unwrapped):
+            options: Any = np.full(parts["image"].shape, _CODES)
+            parts["image"] = spaces.MultiDiscrete(options, np.uint8)  # type: ignore[arg-type]
         self.observation_space = spaces.Dict(parts)
 
     def observation(self, observation: dict[str, Any]) -> dict[str, Any]:

@@ -40,7 +40,9 @@ def make(body: str, **settings: Any) -> VelocityCost:
     """On version 4 of the body, as Safety-Gymnasium's are. `settings` are that env's."""
     entry: Any = gymnasium.spec(f"{body}-v4").entry_point
     try:
-        env = load_env_creator(entry)(**settings)  # `gymnasium.make` would warn that there is a version 5.
+        env: Any = load_env_creator(entry)(
+            **settings
+        )  # `gymnasium.make` would warn that there is a version 5.
     except gymnasium.error.DependencyNotInstalled as error:
         raise gymnasium.error.DependencyNotInstalled(install_command("mujoco")) from error
     return VelocityCost(env, *_LIMITS[body])

@@ -1,4 +1,4 @@
-# R2D1 on POPGym's RepeatPreviousEasy, in 40k steps (needs the popgym package)
+# R2D1 on POPGym's RepeatPreviousEasy, in 40k steps (needs the popgym extra)
 # No action changes what follows it, so a short horizon loses nothing.
 model:
   class_path: rl_lightning.R2D1Module
@@ -14,7 +14,7 @@ model:
     exploration_final_eps: 0.3
     normalize_rewards: true
 data:
-  env: popgym:popgym-RepeatPreviousEasy-v0
+  env: popgym-RepeatPreviousEasy-v0
   total_steps: 40000
 evaluation:
   episodes: 100

@@ -4,12 +4,10 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
-from torch import Tensor
 from torch.optim import Optimizer
 
 from rl_lightning.core import checks
-
-_LEAST_NORM = 1e-3  # Or weights that start at 0 could never move.
+from rl_lightning.modules.dreamer.laprop_rule import LaPropRule, excess
 
 
 class LaProp(Optimizer):
@@ -20,6 +18,8 @@ class LaProp(Optimizer):
         clip: no tensor's gradient is longer than this share of the tensor (Brock et al. 2021), or None.
         warmup_updates: the rate rises from 0 over this many steps.
     """
+
+    flat_rule = LaPropRule
 
     def __init__(
         self,
@@ -72,8 +72,3 @@ class LaProp(Optimizer):
         for weight, mean, step in zip(weights, means, steps, strict=True):
             rate = float(group["lr"]) * (min((step - 1) / warmup, 1) if warmup else 1)
             weight.add_(mean, alpha=-rate / (1 - beta1**step))
-
-
-def excess(lengths: Tensor, norms: Tensor, clip: float | Tensor) -> Tensor:
-    """By what factor gradients of these `lengths` are too long for weights of these `norms`, or else 1."""
-    return (lengths / (clip * norms.clamp(min=_LEAST_NORM))).clamp(min=1)

@@ -6,13 +6,11 @@ from typing import Any, ClassVar
 import torch
 from tensordict import TensorDict
 from torch import Tensor, nn
-from torch.optim import Optimizer
 
 from rl_lightning.core.contracts import DataNeeds, SequenceShape
 from rl_lightning.core.declarations import setting
 from rl_lightning.modules.dreamer.bins import ExponentialBins
 from rl_lightning.modules.dreamer.laprop import LaProp
-from rl_lightning.modules.dreamer.laprop_update import LaPropUpdate
 from rl_lightning.modules.dreamer.networks import StateSpaceModel
 from rl_lightning.modules.dreamer.policy import LatentActor
 from rl_lightning.modules.forecasting import Forecaster
@@ -35,7 +33,6 @@ from rl_lightning.nn import (
 )
 from rl_lightning.training.records import RECORD_KEY
 from rl_lightning.training.replay_module import ReplayModule
-from rl_lightning.training.updates.update import Losses, Update
 
 
 class DreamerModule(Forecaster, ReplayModule):
@@ -124,11 +121,6 @@ class DreamerModule(Forecaster, ReplayModule):
 
     def target_networks(self) -> dict[nn.Module, nn.Module]:
         return {self.target_critic: self.critic}
-
-    def _make_update(self, losses: Losses, optimizer: Optimizer) -> Update:
-        return LaPropUpdate(
-            losses, optimizer, max_grad_norm=self.max_grad_norm, compiled=self.compiles, ranks=self.ranks
-        )
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         """Before version 4 the default was Adam, whose averages are of no use to LaProp."""

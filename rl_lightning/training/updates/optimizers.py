@@ -28,6 +28,7 @@ def trainable(group: dict[str, Any]) -> list[Tensor]:
 
 
 def has_flat_rule(optimizer: Optimizer) -> bool:
+    """Another class of optimiser may name a subclass of `FlatRule` as its `flat_rule`."""
     has_hooks = (
         optimizer._optimizer_step_pre_hooks
         or optimizer._optimizer_step_post_hooks
@@ -36,7 +37,7 @@ def has_flat_rule(optimizer: Optimizer) -> bool:
         or "step" in vars(optimizer)
     )
     return (
-        type(optimizer) in (Adam, AdamW, RMSprop)
+        (type(optimizer) in (Adam, AdamW, RMSprop) or "flat_rule" in vars(type(optimizer)))
         and not has_hooks
         and all(_covers(optimizer, group) for group in optimizer.param_groups)
     )

@@ -193,7 +193,8 @@ class Update:
             rule.is_current(self.optimizer, group) for rule, group in zip(self._rules, groups, strict=True)
         ):
             pieces = zip(groups, self._group_gradients, strict=True)
-            self._rules = [FlatRule(self.optimizer, group, gradient) for group, gradient in pieces]
+            rule = getattr(self.optimizer, "flat_rule", FlatRule)
+            self._rules = [rule(self.optimizer, group, gradient) for group, gradient in pieces]
             self._step_program = CompiledProgram(self._step_flat, compiled=True, device=self._message.device)
 
     def _prepare(self) -> None:
