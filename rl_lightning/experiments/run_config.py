@@ -17,8 +17,10 @@ _OF_EVERY_FIRST_MODULE = {
     *("learning_rate", "max_grad_norm", "hidden_sizes", "normalize_observations", "normalize_rewards"),
     *("optimizer", "optimizer_kwargs", "encoder", "addons", "compiled"),
 }
-# What version 1 did before there was a setting for it, where None does not say so.
+# What version 1 did before there was a setting for it, where None does not say so. A module whose losses
+# have been corrected since has settings that are not here, so its old runs are told from its new ones.
 _ADDED = {"model.log_std_init": 0.0, "model.policy_delay": 1, "model.clip_returns": False}
+_ADDED |= {"model.shift_probability": 1.0, "model.target_network": False, "model.tau": 0.01}
 _DEEP_PATH = re.compile(r"rl_lightning\.([\w.]+)[.:](\w+)")
 
 

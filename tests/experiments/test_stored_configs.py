@@ -17,6 +17,7 @@ from tests.support.modules import MODULES
 
 RELEASED = Path(__file__).parents[1] / "promises/v1-runs"
 TINY = "--data.total_steps 16 --data.num_envs 2 --data.rollout_steps 8 --evaluation.episodes 1"
+CORRECTED = ("AttentiveVAE", "BEAR", "ConstrainedPPO", "Dreamer", "InverseModel", "OptionCritic", "PEARL")
 NEW_SETTINGS = {"activation_fn": "relu", "critic_hidden_sizes": [32, 32], "ent_coef": "linear:0.01:0"}
 
 
@@ -72,14 +73,15 @@ def test_a_released_lstm_goes_on_reading_the_reward():
 
 
 @pytest.mark.parametrize("name", [name for name in MODULES if (RELEASED.parent / f"v1/{name}.ckpt").exists()])
-def test_released_settings_are_grouped_with_todays_defaults(name):
+def test_released_settings_are_grouped_with_todays_defaults_unless_the_module_was_corrected(name):
     stored = torch.load(RELEASED.parent / f"v1/{name}.ckpt", weights_only=True)["state_dict"]["_extra_state"]
     old = {f"model.{key}": value for key, value in stored["arguments"].items()}
     defaults = {
         f"model.{key}": each.default for key, each in getattr(rl_lightning, name).declared_settings.items()
     }
     added = {key: value for key, value in run_config.in_terms_of(old, defaults).items() if key not in old}
-    assert added == {key: value for key, value in defaults.items() if key not in old}
+    is_alike = added == {key: value for key, value in defaults.items() if key not in old}
+    assert is_alike == (name.removesuffix("Module") not in CORRECTED)
 
 
 def test_a_modules_help_lists_its_settings_and_not_every_network(capsys):
