@@ -62,6 +62,8 @@ OTHER_VALUES = {
     "success_return": 1.0,
     "target_entropy": 3.0,
     "target_kl": 1e-6,
+    "v_min": -5.0,
+    "v_max": 5.0,
     "desired_kl": 1e-2,
     "tasks_per_batch": 1,
     "temperature": 0.1,
