@@ -47,7 +47,9 @@ MODULES = {
     "WorldModelModule": Entry("bounded", {**SMALL_MODEL, "latent_size": 2}, unused=("latent_size",)),
     "DynamicsModule": Entry("bounded", {"batch_size": 8}, "vector"),
     "BEARModule": Entry(
-        "box", {"batch_size": 8, "target_samples": 2, "mmd_samples": 2, "warm_start_updates": 2}
+        "box",
+        {"batch_size": 8, "target_samples": 2, "mmd_samples": 2, "warm_start_updates": 2},
+        unused=("action_samples",),
     ),
     "DiscreteSACModule": Entry("discrete", {"batch_size": 8}),
     "ATCModule": Entry("any", SMALL_CODE),
