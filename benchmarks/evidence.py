@@ -9,7 +9,7 @@ from rl_lightning.core import configs
 from rl_lightning.experiments import presets
 
 # Public tasks that are registered under our own name.
-_PORTS = ("CartPoleNoVelocity", "TensorCartPole", "POMDP", "PlannedTaxi", "Velocity")
+_PORTS = ("CartPoleNoVelocity", "TensorCartPole", "POMDP", "HalfCheetahVel")
 
 
 def subject(preset, changes=None):
