@@ -16,7 +16,9 @@ def subject(preset, changes=None):
     """The module of a preset, or the addon or the kind of replay that the preset is for."""
     config = configs.read(presets.find(preset))
     addons = config["model"].get("init_args", {}).get("addons")
-    path = addons[-1]["class_path"] if addons else (changes or {}).get("model", config["model"]["class_path"])
+    path = addons[-1]["class_path"] if addons else config["model"]["class_path"]
+    if isinstance(other := (changes or {}).get("model"), str):  # A class there is only the check's own probe.
+        path = other
     return "hindsight" if config["data"].get("hindsight") else path.rpartition(".")[2]
 
 
