@@ -17,8 +17,9 @@ def subject(preset, changes=None):
     config = configs.read(presets.find(preset))
     addons = config["model"].get("init_args", {}).get("addons")
     path = addons[-1]["class_path"] if addons else config["model"]["class_path"]
-    if isinstance(other := (changes or {}).get("model"), str):  # A class there is only the check's own probe.
-        path = other
+    other = (changes or {}).get("model", path)
+    other = other if isinstance(other, str) else f"{other.__module__}.{other.__name__}"
+    path = other if other.startswith("rl_lightning.") else path  # A check's own subclass only takes notes.
     return "hindsight" if config["data"].get("hindsight") else path.rpartition(".")[2]
 
 

@@ -85,7 +85,7 @@ CHECKED = {
     "td3-pendulum": "td3",
     "ddpg-pendulum": "ddpg",
 }
-HOLDS = ("reaches its mark", "level or better")
+HOLDS = ("at the mark or better", "level or better")
 
 
 def entries():
@@ -106,7 +106,7 @@ def verdict(name, scores, costs=None):
     target = TARGETS[name]
     if target.mark is not None:
         is_safe = target.cost_limit is None or fmean(costs) < target.cost_limit
-        return "reaches its mark" if is_safe and fmean(scores) >= target.mark else "BELOW"
+        return "at the mark or better" if is_safe and fmean(scores) >= target.mark else "BELOW"
     shortfall = target.published - fmean(scores)
     if shortfall <= 0.05 * abs(target.published):
         return "level or better"

@@ -71,7 +71,7 @@ def test_a_score_with_no_ablation_is_judged_by_its_mark(no_records):
 
 @pytest.mark.parametrize(
     ("scores", "costs", "verdict"),
-    [([1400, 1600], [20, 28], "reaches its mark"), ([1600], [25], "BELOW"), ([1499], [0], "BELOW")],
+    [([1400, 1600], [20, 28], "at the mark or better"), ([1600], [25], "BELOW"), ([1499], [0], "BELOW")],
 )
 def test_a_mark_and_a_limit_on_cost_must_both_hold(scores, costs, verdict):
     assert targets.verdict("constrained-ppo-hopper", scores, costs) == verdict
