@@ -9,11 +9,21 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 
+from benchmarks import records
+from benchmarks.learning.__main__ import CHECKS
 from rl_lightning import CategoricalDQNModule, DQNModule
 from rl_lightning.core import configs
 from rl_lightning.core.specs import Spec
 from rl_lightning.datamodules.replay_plan import ReplayArguments, ReplayPlan
 from rl_lightning.experiments import presets
+
+# A passed check says more than a rule of thumb for the number of updates.
+SHOWN_TO_LEARN = {
+    check.preset
+    for name, entry in records.read("learning").items()
+    for check, row in zip(CHECKS.get(name, ()), entry["results"], strict=False)
+    if row["passes"] and "data.total_steps" not in (check.changes or {})
+}
 
 
 class Totals(NamedTuple):
@@ -60,7 +70,7 @@ def target_copies(module, totals):
 def test_a_presets_numbers_fit_its_budget(name):
     module, data, totals = read(name)
     is_atari = re.search("ALE/|NoFrameskip|envpool/Pong", data.get("env", ""))
-    assert totals.updates >= (20_000 if is_atari else 400)
+    assert totals.updates >= (20_000 if is_atari else 400) or name in SHOWN_TO_LEARN
     assert totals.warmup_steps <= totals.steps / 4
     if totals.capacity is not None:
         assert totals.capacity >= max(totals.warmup_steps, 10 * module.data_needs().replay.samples_per_update)
