@@ -41,7 +41,7 @@ class Categories(gymnasium.ObservationWrapper):
                 self._choices[mission.mission_func(*words)] = np.array(places)
         if _has_codes(parts.get("image"), env.unwrapped):
             options: Any = np.full(parts["image"].shape, _CODES)
-            parts["image"] = spaces.MultiDiscrete(options, np.uint8)  # type: ignore[arg-type]
+            parts["image"] = spaces.MultiDiscrete(options, np.uint8)
         self.observation_space = spaces.Dict(parts)
 
     def observation(self, observation: dict[str, Any]) -> dict[str, Any]:
