@@ -72,7 +72,7 @@ SYSTEMS = {
         FEW_HELD_OUT,
         seeds=1,
     ),
-    "muzero-lunarlander": Target(270, "model-based-rl", 200, evaluation=HELD_OUT, seeds=1),
+    "muzero-lunarlander": Target(270, "model-based-rl", 200, evaluation=HELD_OUT),
     "rad-sac-dmc": Target(805, "CURL", 500, evaluation=FEW_HELD_OUT, seeds=1),
     "atc-sac-dmc": Target(805, "CURL", 500, evaluation=FEW_HELD_OUT, seeds=1),
 }
