@@ -41,6 +41,10 @@ def held_out_return(trainer):
     return held_out(trainer)["eval/return"]
 
 
+def return_with_noise(trainer):
+    return held_out(trainer, deterministic=False)["eval/return"]
+
+
 class Check(NamedTuple):
     preset: str
     mark: float | None

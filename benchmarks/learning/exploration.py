@@ -5,7 +5,7 @@ import functools
 import numpy as np
 import torch
 
-from benchmarks.learning.checking import EPISODES, Check, held_out
+from benchmarks.learning.checking import EPISODES, Check, held_out, return_with_noise
 from rl_lightning.envs.maker import maker_of_task
 
 
@@ -53,11 +53,6 @@ def distance_from_the_target(trainer):
         for points, weights in ((places.reshape(-1, 2), None), (grid, density))
     )
     return np.abs(visits / visits.sum() - target / target.sum()).sum() / 2
-
-
-def return_with_noise(trainer):
-    """A policy that sees only part of a grid can circle for ever without it."""
-    return held_out(trainer, deterministic=False)["eval/return"]
 
 
 def return_after_adapting(trainer, episodes=EPISODES):
@@ -145,6 +140,7 @@ LONG_CHECKS = {
             without="another task's context",
         )
     ],
+    # With no noise, a policy that sees only part of a grid can circle for ever.
     "rnd-minigrid": [
         Check("ppo-rnd-minigrid", 0.8, {"addon.coef": 0}, measure=return_with_noise, without="no bonus")
     ],

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from benchmarks.learning.checking import Check, held_out
+from benchmarks.learning.checking import Check, held_out, return_with_noise
 from rl_lightning import ConstrainedPPOModule, PPOModule
 
 
@@ -40,10 +40,6 @@ def reads_of_the_useful_feature(trainer):
     """Its share of the steps, less that of the most read of the other three."""
     scores = held_out(trainer, deterministic=False)
     return scores["eval/reads/2"] - max(scores[f"eval/reads/{index}"] for index in (0, 1, 3))
-
-
-def return_with_noise(trainer):
-    return held_out(trainer, deterministic=False)["eval/return"]
 
 
 def return_of_1000_episodes(trainer):
