@@ -53,8 +53,11 @@ def for_its_module(config: dict[str, Any]) -> dict[str, Any]:
         return config
     from rl_lightning.core.recipes import parameters_of  # It loads PyTorch, which plots do without.
 
-    if (owner := _class_of(config["model"])) is None:
-        return config
+    path = str(config["model"].get("class_path", "PPOModule"))
+    try:
+        owner = pkgutil.resolve_name(path if "." in path else f"rl_lightning.{path}")
+    except (ImportError, AttributeError, ValueError):
+        return config  # The parser says what is wrong with the name.
     taken = parameters_of(owner).keys()  # A user's own constructor may have an argument of an omitted name.
     ignored = set(getattr(owner, "omitted_settings", ())) - taken
     kept = {name: value for name, value in arguments.items() if name not in ignored}
@@ -65,12 +68,10 @@ def for_its_module(config: dict[str, Any]) -> dict[str, Any]:
     return {**config, "model": {**config["model"], "init_args": kept}}
 
 
-def _class_of(section: dict[str, Any]) -> Any:
-    path = str(section.get("class_path", "PPOModule"))
-    try:
-        return pkgutil.resolve_name(path if "." in path else f"rl_lightning.{path}")
-    except (ImportError, AttributeError, ValueError):
-        return None  # The parser says what is wrong with the name.
+def _our_class(addon: dict[str, Any]) -> Any:
+    """None for any other, since a sweep vouches only for the class of a stored config's module."""
+    name = str(addon.get("class_path")).removeprefix("rl_lightning.")
+    return getattr(rl_lightning, name) if name in rl_lightning.__all__ else None
 
 
 def _with_first_networks(owner: Any, arguments: dict[str, Any]) -> dict[str, Any]:
@@ -85,7 +86,7 @@ def _with_first_networks(owner: Any, arguments: dict[str, Any]) -> dict[str, Any
         arguments["encoder"] = {"whole": True, **(saved if isinstance(saved, dict) else {"path": saved})}
     if isinstance(addons := arguments.get("addons"), list):
         arguments["addons"] = [
-            each | {"init_args": _with_first_networks(_class_of(each), each.get("init_args") or {})}
+            each | {"init_args": _with_first_networks(_our_class(each), each.get("init_args") or {})}
             if isinstance(each, dict)
             else each
             for each in addons

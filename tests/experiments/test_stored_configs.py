@@ -65,6 +65,15 @@ def test_a_released_config_keeps_the_networks_that_it_had():
     assert upgraded["addons"][0]["init_args"] == {"delta": 1, "latent_size": None}
 
 
+def test_upgrading_a_config_imports_none_of_its_addons(monkeypatch):
+    Path("planted.py").write_text("from rl_lightning import ATC")
+    monkeypatch.syspath_prepend(Path.cwd())
+    config = read("ppo/version_0/config.yaml")
+    config["model"]["init_args"]["addons"] = [{"class_path": "planted.ATC"}]
+    run_config.for_its_module(run_config.settings_in(config, ""))
+    assert sys.modules.pop("planted", None) is None
+
+
 def test_a_released_lstm_goes_on_reading_the_reward():
     rewrite("ppo/version_0/config.yaml", "recurrent: false", "recurrent: 4")
     cli("fit --config ppo/version_0/config.yaml")
