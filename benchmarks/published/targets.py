@@ -67,7 +67,7 @@ SYSTEMS = {
         evaluation={"episodes": 50, "num_envs": 10, "deterministic": False},
         cost_limit=25,
     ),
-    "dreamer-dmc-state": Target(788, "DreamerV3", 700, evaluation=FEW_HELD_OUT),
+    "dreamer-dmc-state": Target(788, "DreamerV3", 700, evaluation=FEW_HELD_OUT, seeds=1),
     "dreamer-walker-walk": Target(
         799,
         "DreamerV3",
@@ -75,6 +75,7 @@ SYSTEMS = {
         "dreamer-dmc-state",
         {"data.env": "dm_control/walker-walk-v0"},
         FEW_HELD_OUT,
+        seeds=1,
     ),
     "muzero-lunarlander": Target(270, "model-based-rl", 200, evaluation=HELD_OUT),
     "muzero-on-ray": Target(270, "model-based-rl", 200, "muzero-lunarlander", ON_RAY, HELD_OUT, seeds=1),

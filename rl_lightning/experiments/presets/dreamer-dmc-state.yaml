@@ -4,7 +4,7 @@
 model:
   class_path: rl_lightning.DreamerModule
   init_args:
-    learning_rate: linear:1e-3:1e-4
+    learning_rate: linear:6e-4:3e-5
     gamma: 0.985
     gae_lambda: 0.8
     ent_coef: 5e-4
@@ -22,5 +22,5 @@ data:
   env_kwargs:
     action_repeat: 2
   num_envs: 8
-  replay_ratio: 105
+  replay_ratio: 200
   total_steps: 100000
