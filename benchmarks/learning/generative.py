@@ -7,10 +7,15 @@ from benchmarks.learning.representation import features_of, on_its_data, probe_f
 from rl_lightning import Addon, AttentiveVAEModule, BiGANModule
 
 
-def reconstructions_nearer_their_own_frame(trainer):
+def frames_of_its_task(trainer):
+    return features_of(trainer)[1]["observation"]
+
+
+@torch.no_grad()
+def reconstructions_nearer_their_own_frame(trainer, frames_for=frames_of_its_task):
     """Than that of another episode. Chance is a half."""
-    features, frames = features_of(trainer)
-    made, real = trainer.lightning_module.generate(features), frames["observation"] / 255
+    module, frames = trainer.lightning_module.eval(), frames_for(trainer)
+    made, real = module.generate(module.codes(module.encoder(frames))), frames / 255
     own, other = ((made - each).square().sum((2, 3, 4)) for each in (real, real.roll(1, 1)))
     return (own < other).float().mean()
 
@@ -32,6 +37,17 @@ class UnpairedGAN(BiGANModule):
     def build_heads(self, spec, encoder):
         super().build_heads(spec, encoder)
         self.discriminator["pair"] = JudgedApart(self.discriminator["pair"])
+
+
+def pairing(preset, measure=reconstructions_nearer_their_own_frame):
+    return on_its_data(
+        preset,
+        0.8,
+        {"model": UnpairedGAN},
+        measure,
+        score="reconstructions nearer their own frame than another",
+        without="frame and latent judged apart",
+    )
 
 
 def with_glyphs_hidden(frames):
@@ -78,16 +94,7 @@ def draws_with_one_dot(trainer):
 
 SOME_HIDDEN = preset_data("attentive-vae-dot") | {"model.addons": [{"class_path": HiddenGlyphs}]}
 CHECKS = {
-    "bigan": [
-        on_its_data(
-            "bigan-dot",
-            0.8,
-            {"model": UnpairedGAN},
-            reconstructions_nearer_their_own_frame,
-            score="reconstructions nearer their own frame than another",
-            without="frame and latent judged apart",
-        )
-    ],
+    "bigan": [pairing("bigan-dot")],
     "attentive-vae": [
         Check(
             "attentive-vae-dot",

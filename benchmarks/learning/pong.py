@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from benchmarks.learning.checking import Check, preset_data
+from benchmarks.learning.generative import pairing, reconstructions_nearer_their_own_frame
 from rl_lightning.nn import ObservationEncoder
 
 # The player's and the other paddle's heights, and the ball's column and row, as in Anand et al. 2019.
@@ -58,6 +59,12 @@ def of_a_random_encoder(trainer, of):
     return variance_explained(ObservationEncoder(trained.layout, trained.factory, trained.normalizes), of)
 
 
+def some_frames(trainer):
+    """`[T, GAMES]`."""
+    frames, _ = frames_and_positions(trainer.lightning_module.shape[-1])
+    return frames[:, ::10].transpose(0, 1)
+
+
 def probe(method, of=slice(None), name="the paddles' and the ball's positions"):
     return Check(
         f"{method}-pong",
@@ -70,9 +77,16 @@ def probe(method, of=slice(None), name="the paddles' and the ball's positions"):
     )
 
 
-METHODS = ("atc", "ats", "cpc", "pixel-control", "vae", "attentive-vae", "bigan")
+METHODS = ("atc", "ats", "cpc", "pixel-control", "vae", "attentive-vae")
 CHECKS = {}
 LONG_CHECKS = {f"{method}-pong": [probe(method)] for method in METHODS} | {
+    # Codes that merely look Gaussian pass the probe too, so the second check is that of the method itself.
+    "bigan-pong": [
+        probe("bigan"),
+        pairing(
+            "bigan-pong", functools.partial(reconstructions_nearer_their_own_frame, frames_for=some_frames)
+        ),
+    ],
     # It is meant to keep what the agent controls, and to drop the rest.
     "inverse-model-pong": [probe("inverse-model", slice(1), "the player's paddle's height")],
 }

@@ -9,18 +9,20 @@ from rl_lightning.training.saved_encoder import SavedEncoder
 
 RECORD_KEY = "earlier_settings"
 """For the module, its saved encoder and each addon. A program need not name them to resume again."""
+_CHOSEN_KEY = "chosen_settings"
 
 
 def stored(module: Algorithm, record: Mapping[str, Any]) -> list[dict[str, Any]]:
-    return record.get(RECORD_KEY) or [
-        settings_before(type(part), record["version"]) for part in _parts(module)
-    ]
+    """Those of the record's version, and those that its run had taken on from a still earlier one."""
+    own, *others = (settings_before(type(part), record["version"]) for part in _parts(module))
+    for values, taken_on in zip([own, *others], record.get(RECORD_KEY, ()), strict=False):
+        values.update(taken_on)
+    return [{name: own[name] for name in own if name not in record.get(_CHOSEN_KEY, ())}, *others]
 
 
-def without(module: Algorithm, record: Mapping[str, Any], chosen: Collection[str]) -> dict[str, Any]:
+def without(record: Mapping[str, Any], chosen: Collection[str]) -> dict[str, Any]:
     """The record, for a module whose `chosen` settings are to prevail."""
-    own, *others = stored(module, record)
-    return {**record, RECORD_KEY: [{name: own[name] for name in own if name not in chosen}, *others]}
+    return {**record, _CHOSEN_KEY: list(chosen)}
 
 
 def adopt(module: Algorithm, record: Mapping[str, Any]) -> None:

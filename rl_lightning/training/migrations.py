@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import nn
 
-FORMAT_VERSION = 4
+FORMAT_VERSION = 5
 # Public classes are found by name wherever they lie. These are the others that a checkpoint may name.
 _MOVED = {
     "rl_lightning.modules.saved_encoder:SavedEncoder": "rl_lightning.training.saved_encoder:SavedEncoder"

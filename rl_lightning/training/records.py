@@ -143,7 +143,7 @@ def load(
         module.setting_history.add(name, value)
     module.on_load_checkpoint(checkpoint)
     state_dict = checkpoint["state_dict"]
-    state_dict[RECORD_KEY] = earlier_networks.without(module, state_dict[RECORD_KEY], overrides)
+    state_dict[RECORD_KEY] = earlier_networks.without(state_dict[RECORD_KEY], overrides)
     module.load_state_dict(state_dict)
     if is_rule:  # As in Lightning, the module goes where its first tensor went.
         tensors = filter(torch.is_tensor, state_dict.values())

@@ -7,6 +7,7 @@ import torch
 from gymnasium import spaces
 from tensordict import TensorDict
 
+from rl_lightning import Addon
 from tests.support.helpers import fit
 from tests.support.losses import BOX, PICTURE, WHITE, built, constant, one_step, values
 from tests.support.modules import Subject
@@ -105,6 +106,41 @@ def test_bigans_two_losses_ask_for_opposite_verdicts():
     module.judge = lambda *_: torch.tensor([[3.0], [1 / 4]]).log()
     assert module.discriminator_losses(None, None)["discriminator"] == pytest.approx(-math.log(0.75 * 0.8))
     assert module.losses(None, None)["generator"] == pytest.approx(-math.log(0.25 * 0.2))
+
+
+def test_bigans_codes_are_standardised_over_the_minibatch():
+    features = torch.tensor([[[0.51, 4.0], [0.49, 4.0]]])
+    codes = built("BiGANModule", PICTURE, BOX).codes(features)
+    assert codes.flatten().tolist() == pytest.approx([1, 0, -1, 0], abs=1e-3)
+    assert torch.equal(built("BiGANModule", PICTURE, BOX, standardize=False).codes(features), features)
+    with pytest.raises(ValueError, match="Raise batch_size"):
+        built("BiGANModule", PICTURE, BOX, batch_size=1)
+
+
+@pytest.mark.parametrize(("spread", "gain"), [(0.25, 2), (0.01, 4)])
+def test_bigan_generates_and_judges_differences_from_the_mean_frame(spread, gain):
+    module, judged = built("BiGANModule", PICTURE, BOX, input_noise=0), []
+    module.frame_moments.update(
+        torch.stack([torch.full(PICTURE.shape, 0.6 + each) for each in (spread, -spread)]), lambda sums: sums
+    )
+    module.generator.register_forward_hook(lambda _, __, outputs: torch.full_like(outputs, 0.4))
+    module.discriminator["frame"].register_forward_pre_hook(lambda _, inputs: judged.extend(inputs[0]))
+    codes = torch.zeros(1, 1, module.encoder.size)
+    assert module.generate(codes).unique().tolist() == pytest.approx([0.6 + 0.4 / gain], abs=1e-4)
+    module.judge({"observation": torch.full((1, 1, *PICTURE.shape), 255)}, codes)
+    assert [each.unique().item() for each in judged] == pytest.approx([0.4 * gain, 0.4], abs=1e-3)
+
+
+def test_bigan_learns_the_mean_frame_from_its_minibatches():
+    subject, frames = Subject("BiGANModule"), []
+
+    class Keep(Addon):
+        def transform_minibatch(self, batch):
+            frames.append(batch["observation"].flatten(0, 1) / 255)
+            return batch
+
+    module = fit(subject.module(addons=[Keep()], compiled=False), subject.data("rl_lightning/Dot-v0"))
+    torch.testing.assert_close(module.frame_moments.mean, torch.cat(frames).mean(0))
 
 
 @pytest.mark.parametrize("name", ["VAEModule", "BiGANModule", "AttentiveVAEModule"])

@@ -5,6 +5,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+import torch
 
 from rl_lightning import SamplerDataModule, load
 from tests.promises.formats import contents
@@ -44,6 +45,14 @@ def test_a_checkpoint_opens_whole_and_resumes(name):
     data = SamplerDataModule(num_envs=2, rollout_steps=4, total_steps=128, **replay)
     trainer().fit(module, data, ckpt_path=path)
     assert module.updates > expected["counts"][1]
+
+
+def test_a_run_that_took_on_earlier_settings_also_gets_those_of_its_own_version():
+    checkpoint = torch.load(V1.parent / "v4/BiGANModule.ckpt", weights_only=True)
+    checkpoint["state_dict"]["_extra_state"]["earlier_settings"] = [{"input_noise": 0.25}, {}]
+    torch.save(checkpoint, "resumed.ckpt")
+    module = load("resumed.ckpt")
+    assert (module.standardize, module.input_noise) == (False, 0.25)
 
 
 def test_every_module_has_a_sample():

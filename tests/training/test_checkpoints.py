@@ -149,7 +149,7 @@ def test_a_checkpoint_is_plain_data_and_restores_the_whole_module(make):
         ModelCheckpoint(".", "stock"),
         enable_checkpointing=True,
     )
-    assert torch.load("last.ckpt", weights_only=True)["state_dict"]["_extra_state"]["version"] == 4
+    assert torch.load("last.ckpt", weights_only=True)["state_dict"]["_extra_state"]["version"] == 5
     for loaded in (load("last.ckpt"), type(module).load_from_checkpoint("stock.ckpt")):
         assert type(loaded) is type(module) and are_identical(loaded, module)
         assert (loaded.env_steps, loaded.updates, loaded.gamma, loaded.addons[0].scale) == (

@@ -4,10 +4,10 @@ model:
   class_path: rl_lightning.BiGANModule
   init_args:
     batch_size: 16
-    learning_rate: linear:5e-4:0
+    learning_rate: linear:1e-3:0
     latent_size: 32
     channels: 8
-    input_noise: 0.05
+    input_noise: 0.06
 data:
   path: data/small-pong
-  total_steps: 3000
+  total_steps: 6000
