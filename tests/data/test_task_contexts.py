@@ -48,6 +48,11 @@ def test_steps_in_order_start_with_an_episode_and_pass_over_the_others():
     ]
 
 
+@pytest.mark.parametrize(("recent", "expected"), [(7, [*range(35, 40), 33, 34]), (3, [37, 38, 39])])
+def test_steps_in_order_start_with_the_next_episode_if_the_oldest_is_held_in_part(recent, expected):
+    assert (contexts(CYCLES, TaskShape(2, recent, recent, "flag")) == expected).all()
+
+
 def test_too_few_steps_are_gone_through_again():
     assert (contexts([1, 1, 1, 0], TaskShape(2, 5, 20, "flag")) == [0, 1, 2, 0, 1]).all()
 

@@ -126,8 +126,12 @@ class PerTask(Selector):
         if shape.in_order:
             start = generator.integers(np.maximum(held - shape.context, 0) + 1)
             opening = start - storage.steps_of(Rows(env, numbers(start)))
-            # From an episode's first step if that is held, since acting reads it from there.
-            picks = (np.where(opening >= 0, opening, start) + np.arange(width)) % held
+            # From an episode's first step, since acting reads it from there: this one's, or else the next's.
+            if (opening < 0).any():
+                is_first = storage.steps_of(Rows(env, numbers(np.arange(shape.recent) % held))) == 0
+                later = np.where(is_first.any(1), is_first.argmax(1), start[:, 0])
+                opening = np.where(opening < 0, later[:, None], opening)
+            picks = (opening + np.arange(width)) % held
         else:
             picks = (generator.random((shape.tasks, width)) * held).astype(np.int64)
         return Rows(env.repeat(width), numbers(picks).reshape(-1))
