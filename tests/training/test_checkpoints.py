@@ -263,7 +263,7 @@ def test_a_damaged_checkpoint_is_named_by_load_and_by_fit(damage):
 
 def test_other_files_are_refused():
     saved()
-    edit_record(lambda record: record.update(version=5))
+    edit_record(lambda record: record.update(version=6))
     torch.save(nn.Linear(1, 1).state_dict(), "other.ckpt")
     for path, message in [
         ("last.ckpt", "Upgrade"),
