@@ -17,7 +17,16 @@ from tests.support.modules import MODULES
 
 RELEASED = Path(__file__).parents[1] / "promises/v1-runs"
 TINY = "--data.total_steps 16 --data.num_envs 2 --data.rollout_steps 8 --evaluation.episodes 1"
-CORRECTED = ("AttentiveVAE", "BEAR", "ConstrainedPPO", "Dreamer", "InverseModel", "OptionCritic", "PEARL")
+CORRECTED = (
+    "AttentiveVAE",
+    "BEAR",
+    "BiGAN",
+    "ConstrainedPPO",
+    "Dreamer",
+    "InverseModel",
+    "OptionCritic",
+    "PEARL",
+)
 NEW_SETTINGS = {"activation_fn": "relu", "critic_hidden_sizes": [32, 32], "ent_coef": "linear:0.01:0"}
 
 
