@@ -3,12 +3,12 @@
 import torch
 
 from benchmarks.learning.checking import Check, preset_data
-from benchmarks.learning.representation import features_of, on_its_data, probe_for_the_dot
+from benchmarks.learning.representation import features_of, fresh_frames, on_its_data, probe_for_the_dot
 from rl_lightning import Addon, AttentiveVAEModule, BiGANModule
 
 
 def frames_of_its_task(trainer):
-    return features_of(trainer)[1]["observation"]
+    return fresh_frames(**trainer.lightning_module.task["kwargs"])["observation"]
 
 
 @torch.no_grad()

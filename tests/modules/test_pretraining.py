@@ -113,6 +113,9 @@ def test_bigans_codes_are_standardised_over_the_minibatch():
     codes = built("BiGANModule", PICTURE, BOX).codes(features)
     assert codes.flatten().tolist() == pytest.approx([1, 0, -1, 0], abs=1e-3)
     assert torch.equal(built("BiGANModule", PICTURE, BOX, standardize=False).codes(features), features)
+    for too_few in (features[:, :1], features[0]):
+        with pytest.raises(ValueError, match="features of many"):
+            built("BiGANModule", PICTURE, BOX).codes(too_few)
     with pytest.raises(ValueError, match="Raise batch_size"):
         built("BiGANModule", PICTURE, BOX, batch_size=1)
 

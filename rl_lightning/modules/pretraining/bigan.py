@@ -86,14 +86,19 @@ class BiGANModule(PretrainingModule):
         super().learn(batch)
 
     def encode(self, batch: TensorDict) -> Tensor:
-        return self.codes(super().encode(batch))
+        features = super().encode(batch)
+        return _standardized(features) if self.standardize else features
 
     def codes(self, features: Tensor) -> Tensor:
         """The latents that `generate` takes, for the encoder's `[T, B, size]` features of many frames."""
         if not self.standardize:
             return features
-        offsets = features.float() - features.float().mean((0, 1))
-        return offsets * (offsets.square().mean((0, 1)) + 1e-8).rsqrt()
+        if features.ndim != 3 or features.shape[:2].numel() < 2:
+            raise ValueError(
+                "Codes are standardised over frames, so pass the [T, B, size] features of many, and not "
+                f"{list(features.shape)}."
+            )
+        return _standardized(features)
 
     def mean_frame_and_gain(self) -> tuple[Tensor | float, Tensor | float]:
         """All pixels share one gain, since those that never change have no spread to go by."""
@@ -134,6 +139,11 @@ class BiGANModule(PretrainingModule):
         features, batch = self.encode(batch)[:, :PICTURED], batch[:, :PICTURED]
         made = (255 * self.generate(latents) for latents in (features, torch.randn_like(features)))
         return films("reconstruction", self.encoder.layout, batch["observation"], *made)
+
+
+def _standardized(features: Tensor) -> Tensor:
+    offsets = features.float() - features.float().mean((0, 1))
+    return offsets * (offsets.square().mean((0, 1)) + 1e-8).rsqrt()
 
 
 def _verdict_loss(logits: Tensor) -> Tensor:
